@@ -1,6 +1,7 @@
 //! End-to-end tests: the real binary, against real servers on loopback.
 
 mod application;
+mod clients;
 mod connections;
 mod dead_letters;
 mod delivery;
@@ -9,6 +10,7 @@ mod holes;
 mod manual;
 mod observability;
 mod outages;
+mod payloads;
 mod recipes;
 mod restarts;
 mod routing;

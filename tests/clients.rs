@@ -1,0 +1,1 @@
+//! Clients and commands that must not be able to take the relay down.

@@ -1,0 +1,1 @@
+//! Rows that would take unbounded time or memory, and values that must arrive as they were written.
