@@ -1,3 +1,5 @@
+pub(crate) mod session;
+
 use std::{collections::HashMap, ops::Deref, time::Duration};
 
 use encoding_rs::Encoding;
@@ -8,16 +10,16 @@ use tokio::{
     task::JoinHandle,
 };
 use tokio_postgres::{
-    Client, NoTls, Row, Statement,
+    Client, NoTls, Row, SimpleQueryMessage, Statement,
     config::SslMode,
     tls::{MakeTlsConnect, TlsConnect},
     types::{ToSql, Type},
 };
 use tokio_postgres_rustls::MakeRustlsConnect;
 
+use self::session::Purpose;
 use crate::{OrFault, Socket, Target, handshake, target::Endpoint, within};
 
-const OLDEST_VERSION: u32 = 14;
 /// On loopback, each of a walsender's small writes runs both ends of TCP in its own process, which doubles
 /// its cost. Once this buffer is full they only queue. Across a network it would limit the rate.
 const LOOPBACK_RECEIVE_BYTES: usize = 64 << 10;
@@ -35,7 +37,7 @@ pub struct Connection {
     statements: Mutex<HashMap<String, Statement>>,
 }
 
-pub(crate) async fn open_socket(endpoint: &Endpoint, for_replication: bool) -> std::io::Result<Socket> {
+pub(crate) async fn open_socket(endpoint: &Endpoint, purpose: Purpose) -> std::io::Result<Socket> {
     if endpoint.is_unix() {
         let path = format!("{}/.s.PGSQL.{}", endpoint.host, endpoint.port);
         return Ok(Box::new(UnixStream::connect(path).await?));
@@ -43,7 +45,7 @@ pub(crate) async fn open_socket(endpoint: &Endpoint, for_replication: bool) -> s
     let host = endpoint.address.as_deref().unwrap_or(&endpoint.host);
     let stream = TcpStream::connect((host, endpoint.port)).await?;
     stream.set_nodelay(true)?;
-    if for_replication && stream.peer_addr()?.ip().is_loopback() {
+    if purpose == Purpose::Replication && stream.peer_addr()?.ip().is_loopback() {
         socket2::SockRef::from(&stream).set_recv_buffer_size(LOOPBACK_RECEIVE_BYTES)?;
     }
     // For statements without a deadline, such as a backfill's.
@@ -104,15 +106,17 @@ impl Target {
         if let Some(password) = self.password(endpoint) {
             config.password(password);
         }
-        let socket = open_socket(endpoint, false).await.or_fault()?;
+        let socket = open_socket(endpoint, Purpose::Sql).await.or_fault()?;
         let (report_end, ended) = watch::channel(None);
-        let (client, task) = if encrypted {
+        let (client, version, task) = if encrypted {
             let (client, driver) =
                 config.connect_raw(socket, self.tls_connector(endpoint)?).await.or_fault()?;
-            (client, tokio::spawn(drive(driver, report_end)))
+            let version = session::supported_version(driver.parameter("server_version"))?;
+            (client, version, tokio::spawn(drive(driver, report_end)))
         } else {
             let (client, driver) = config.connect_raw(socket, NoTls).await.or_fault()?;
-            (client, tokio::spawn(drive(driver, report_end)))
+            let version = session::supported_version(driver.parameter("server_version"))?;
+            (client, version, tokio::spawn(drive(driver, report_end)))
         };
         let (target, endpoint) = (self.clone(), endpoint.clone());
         let mut connection = Connection {
@@ -122,7 +126,7 @@ impl Target {
             target,
             endpoint,
             encrypted,
-            version: 0,
+            version,
             encoding: String::new(),
             statements: Mutex::default(),
         };
@@ -138,31 +142,35 @@ async fn drive(
     report_end.send_replace(driver.await.or_fault().err());
 }
 
+fn no_row() -> Fault {
+    Fault::transient("Postgres returned no row where one was expected")
+}
+
 impl Connection {
     async fn prepare_session(&mut self) -> Result<()> {
         // A checkpoint must be as durable as the server can make it, whatever the role's defaults.
-        // And a statement that is given up on must not go on waiting for a lock in the server.
-        let sql = "SELECT current_setting('server_version_num')::int / 10000, pg_is_in_recovery(),
-                current_setting('server_encoding'),
+        let sql = format!(
+            "{} SELECT {} AS is_direct, pg_is_in_recovery() AS is_standby,
+                current_setting('server_encoding') AS encoding,
                 set_config('synchronous_commit', CASE current_setting('synchronous_commit')
-                    WHEN 'remote_apply' THEN 'remote_apply' ELSE 'on' END, false),
-                set_config('default_transaction_isolation', 'read committed', false),
-                set_config('default_transaction_read_only', 'off', false),
-                set_config('idle_in_transaction_session_timeout', '0', false),
-                set_config('idle_session_timeout', '0', false),
-                set_config('statement_timeout', '0', false),
-                set_config('lock_timeout', '10s', false),
-                set_config('jit', 'off', false),
-                set_config('client_min_messages', 'warning', false)";
-        let row = self.row(sql, &[]).await.map_err(|fault| match fault.is("42704") {
-            true => Fault::setup("the server is too old", format!("Use Postgres {OLDEST_VERSION} or later.")),
-            false => fault,
-        })?;
-        if row.get(1) {
+                    WHEN 'remote_apply' THEN 'remote_apply' ELSE 'on' END, false)",
+            session::set_statements(Purpose::Sql, self.version),
+            session::IS_DIRECT,
+        );
+        // This ends a long statement, and frees its locks, once we are gone. A server whose operating
+        // system can't watch a socket refuses the setting, so its outcome is ignored.
+        let watch_client = self.client.batch_execute("SET client_connection_check_interval = '1s'");
+        let (answers, _) = tokio::join!(biased; self.client.simple_query(&sql), watch_client);
+        let row = answers.or_fault()?.into_iter().find_map(|answer| match answer {
+            SimpleQueryMessage::Row(row) => Some(row),
+            _ => None,
+        });
+        let row = row.ok_or_else(no_row)?;
+        if row.get("is_standby") == Some("t") {
             return Err(Fault::transient("it is a standby"));
         }
-        self.version = row.get::<_, i32>(0) as u32;
-        self.encoding = row.get(2);
+        session::require_direct(row.get("is_direct"))?;
+        self.encoding = row.get("encoding").unwrap_or_default().to_owned();
         Ok(())
     }
 
@@ -212,9 +220,14 @@ impl Connection {
         // Asked for UTF-8, a SQL_ASCII database would fail on the first invalid byte, for ever.
         let encoding =
             if self.converts_text() && self.stream_encoding().is_none() { "UTF8" } else { "SQL_ASCII" };
+        let version = self.version;
         async move {
-            let login = handshake::log_in(&target, &endpoint, encrypted, encoding);
-            within(target.connect_timeout, "opening the replication connection", login).await
+            let open = async {
+                let mut socket = handshake::log_in(&target, &endpoint, encrypted, encoding).await?;
+                handshake::prepare_session(&mut socket, version).await?;
+                Ok(socket)
+            };
+            within(target.connect_timeout, "opening the replication connection", open).await
         }
     }
 
@@ -240,7 +253,7 @@ impl Connection {
     /// Runs a statement that always returns a row.
     pub async fn row(&self, sql: &str, parameters: &[(&(dyn ToSql + Sync), Type)]) -> Result<Row> {
         let row = self.rows(sql, parameters).await?.pop();
-        row.ok_or_else(|| Fault::transient("Postgres returned no row where one was expected"))
+        row.ok_or_else(no_row)
     }
 
     /// Runs statements that take no parameters.

@@ -2,6 +2,10 @@ use postrider_event::{Fault, Remedy, Result};
 
 /// The one table from Postgres' error codes to what an operator can do about them.
 pub fn server_fault(sqlstate: &str, message: &str) -> Fault {
+    // This is how PgBouncer refuses `options` and `replication`. Postgres has no such message.
+    if message.starts_with("unsupported startup parameter") {
+        return pooler_in_the_way(&format!("the server says \"{message}\""));
+    }
     let fix = match sqlstate {
         "28P01" => Some("Correct the user or password in the Postgres URL."),
         "28000" => {
@@ -66,6 +70,13 @@ impl<T> OrFault<T> for pgwire_replication::Result<T> {
             other => Fault::transient(format!("the replication connection failed: {other}")),
         })
     }
+}
+
+pub(crate) fn pooler_in_the_way(evidence: &str) -> Fault {
+    Fault::setup(
+        format!("a pooler such as PgBouncer is in the way: {evidence}"),
+        "Point the Postgres URL at the database's own host and port. Only the relay needs to bypass the pooler.",
+    )
 }
 
 pub(crate) fn no_tls() -> Fault {

@@ -3,7 +3,9 @@
 
 use pgwire_replication::protocol::{
     ErrorFields,
-    framing::{read_backend_message, write_password_message, write_ssl_request, write_startup_message},
+    framing::{
+        read_backend_message, write_password_message, write_query, write_ssl_request, write_startup_message,
+    },
     messages::{auth, parse_auth_request},
 };
 use postgres_protocol::authentication::{
@@ -16,7 +18,14 @@ use tokio::io::AsyncReadExt;
 use tokio_postgres::config;
 
 use crate::{
-    OrFault, Target, connection::open_socket, error::no_tls, quote_identifier, server_fault, target::Endpoint,
+    OrFault, Target,
+    connection::{
+        open_socket,
+        session::{self, Purpose},
+    },
+    error::no_tls,
+    quote_identifier, server_fault,
+    target::Endpoint,
 };
 
 const PROTOCOL_3_0: i32 = 3 << 16;
@@ -27,7 +36,7 @@ pub(crate) async fn log_in(
     encrypted: bool,
     encoding: &str,
 ) -> Result<Socket> {
-    let mut socket = open_socket(endpoint, true).await.or_fault()?;
+    let mut socket = open_socket(endpoint, Purpose::Replication).await.or_fault()?;
     let mut certificate_hash = None;
     if encrypted {
         write_ssl_request(&mut socket).await.or_fault()?;
@@ -41,16 +50,13 @@ pub(crate) async fn log_in(
         certificate_hash = certificate.and_then(postrider_tls::end_point_hash);
         socket = Box::new(stream);
     }
-    // The timeout is how soon Postgres frees the slot of a frozen leader.
-    let options =
-        format!("{} -c wal_sender_timeout=10s -c idle_in_transaction_session_timeout=0", target.options);
     let parameters = [
         ("user", &*target.user),
         ("database", &target.database),
         ("replication", "database"),
         ("client_encoding", encoding),
         ("application_name", &target.application_name),
-        ("options", &options),
+        ("options", &target.options),
     ];
     write_startup_message(&mut socket, PROTOCOL_3_0, &parameters).await.or_fault()?;
     let mut login = Login {
@@ -77,9 +83,34 @@ pub(crate) async fn log_in(
     }
 }
 
+/// Applies the settings of a replication session, and refuses a pooler.
+pub(crate) async fn prepare_session(socket: &mut Socket, server_version: u32) -> Result<()> {
+    /// In a row of one column, its value follows the count of columns and its own length.
+    const VALUE_OFFSET: usize = 6;
+
+    let settings = session::set_statements(Purpose::Replication, server_version);
+    write_query(socket, &format!("{settings} SELECT {}", session::IS_DIRECT)).await.or_fault()?;
+    let mut is_direct = None;
+    loop {
+        let message = read_backend_message(socket).await.or_fault()?;
+        match message.tag {
+            b'D' => {
+                let value = message.payload.get(VALUE_OFFSET..).unwrap_or_default();
+                is_direct = Some(String::from_utf8_lossy(value).into_owned());
+            }
+            b'E' => return Err(reported(&ErrorFields::parse(&message.payload))),
+            b'Z' => return session::require_direct(is_direct.as_deref()),
+            _ => {}
+        }
+    }
+}
+
+fn reported(error: &ErrorFields) -> Fault {
+    server_fault(error.code.as_deref().unwrap_or_default(), error.message.as_deref().unwrap_or_default())
+}
+
 fn refusal(error: &ErrorFields, user: &str) -> Fault {
-    let fault =
-        server_fault(error.code.as_deref().unwrap_or_default(), error.message.as_deref().unwrap_or_default());
+    let fault = reported(error);
     let role = quote_identifier(user);
     if fault.is("42501") {
         fault.with_fix(format!(

@@ -4,7 +4,10 @@ use postrider_event::{Fault, Result};
 use postrider_tls::{Roots, TlsSettings};
 use tokio_postgres::config::ChannelBinding;
 
-use crate::conninfo::{self, Parameters};
+use crate::{
+    connection::session::STARTUP_OPTIONS,
+    conninfo::{self, Parameters},
+};
 
 /// The keywords that are honoured, with the environment variables that libpq falls back on.
 const KEYWORDS: [(&str, &str); 15] = [
@@ -38,9 +41,6 @@ const OVERRIDDEN: [&str; 9] = [
     "keepalives_count",
     "tcp_user_timeout",
 ];
-
-/// Text values follow these settings, so every connection pins them.
-const TEXT_FORMAT: &str = "-c bytea_output=hex -c DateStyle=ISO,MDY -c IntervalStyle=postgres -c TimeZone=UTC -c extra_float_digits=3";
 
 /// One server of a [`Target`].
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -114,7 +114,7 @@ impl Target {
             endpoints: endpoints(&given)?,
             database: given.remove("dbname").unwrap_or_else(|| user.clone()),
             user,
-            options: format!("{} {TEXT_FORMAT}", given.remove("options").unwrap_or_default()),
+            options: format!("{} {STARTUP_OPTIONS}", given.remove("options").unwrap_or_default()),
             application_name: given.remove("application_name").unwrap_or_else(|| "postrider".into()),
             connect_timeout: Duration::from_secs(seconds.filter(|&seconds| seconds > 0).unwrap_or(5)),
             channel_binding: match given.get("channel_binding").map(String::as_str) {

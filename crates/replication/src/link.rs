@@ -46,6 +46,12 @@ impl Link {
     /// Creates a slot, and returns its first position and the name of the snapshot that shows all
     /// before it. The snapshot lasts until this link is used again or dropped.
     pub async fn create_slot(&mut self, slot: &str, server_version: u32) -> Result<(Lsn, String)> {
+        // While Postgres waits for open transactions it does not read the socket, so it would keep the
+        // slot after we are gone. This setting makes it look, unless its operating system can't. Only an
+        // SQL statement starts the setting's timer, which then runs on through the next command.
+        let watch_client = "DO $$ BEGIN SET client_connection_check_interval = '1s';
+            EXCEPTION WHEN invalid_parameter_value THEN NULL; END $$; SELECT 1";
+        self.command(watch_client).await?;
         let options =
             if server_version >= 17 { "(SNAPSHOT 'export', FAILOVER true)" } else { "EXPORT_SNAPSHOT" };
         let slot = quote_identifier(slot);

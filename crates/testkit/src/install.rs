@@ -36,7 +36,9 @@ pub fn installed(program: &str) -> Option<PathBuf> {
     // The wrapper on the PATH would switch to the system's rabbitmq user.
     folders.push("/usr/lib/rabbitmq/bin".into());
     let packaged = folders.into_iter().map(|folder| folder.join(program)).find(|file| file.is_file());
-    packaged.or_else(|| on_path(program))
+    // Debian leaves this folder off the PATH of ordinary users.
+    let in_sbin = || Some(Path::new("/usr/sbin").join(program)).filter(|file| file.is_file());
+    packaged.or_else(|| on_path(program)).or_else(in_sbin)
 }
 
 /// A folder that outlives `cargo clean`, and that the unprivileged user who runs Postgres can read.
@@ -162,6 +164,11 @@ fn tool(program: &'static str, package: &'static str, conda: Option<&'static str
 /// OpenSSL's command.
 pub fn openssl() -> Result<PathBuf> {
     tool("openssl", "openssl", Some("openssl"))
+}
+
+/// PgBouncer.
+pub fn pgbouncer() -> Result<PathBuf> {
+    tool("pgbouncer", "pgbouncer", None)
 }
 
 /// Prometheus' server. `promtool` is beside it.
