@@ -9,7 +9,7 @@ use postrider_replication::pgoutput::{Message, decode};
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     match decode(Bytes::copy_from_slice(input)) {
         Some(Message::Insert { tuple, .. }) => {
-            let rebuilt = Tuple::from_values(&tuple.values().collect::<Vec<_>>());
+            let rebuilt = Tuple::from_cells(tuple.cells());
             assert!(input[6..].starts_with(rebuilt.bytes()));
         }
         Some(Message::Logical { content, .. }) => assert!(input.ends_with(&content)),

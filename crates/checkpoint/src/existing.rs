@@ -10,11 +10,13 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use postrider_event::{Fault, Position, Record, Result, Tuple};
 use postrider_postgres::{Connection, quote_literal};
+use postrider_replication::Table;
 use tokio_postgres::types::Type;
 
 use crate::{Checkpoint, ExistingRows, Plan};
 
 const CHUNK_BYTES: usize = 256 << 10;
+const SERIALIZATION_FAILURE: &str = "40001";
 
 /// Copies the chosen rows as `snapshot` shows them, inside `connection`'s transaction.
 pub(crate) async fn copy(
@@ -33,6 +35,9 @@ pub(crate) async fn copy(
             ExistingRows::Publish => None,
             ExistingRows::Unpublished => Some(format!("{} IS NULL", outbox.published_at_sql()?)),
         };
+        // Rolling back to here frees this table while the next is copied.
+        reader.run("SAVEPOINT unlocked").await?;
+        lock_unchanged(&reader, connection, &outbox.table).await?;
         let relation = serde_json::to_string(&outbox.table.relation).expect("a relation is only strings");
         let mut rows = std::pin::pin!(outbox.scan(condition).rows(&reader).await?.fuse());
         loop {
@@ -61,8 +66,45 @@ pub(crate) async fn copy(
                 tracing::info!(rows = copied, "copying existing rows");
             }
         }
+        reader.run("ROLLBACK TO unlocked").await?;
     }
     Ok(copied as u64)
+}
+
+/// Whether a set-up failed only because a table was changed under it, so that another try will do.
+pub fn was_overtaken(fault: &Fault) -> bool {
+    fault.is(SERIALIZATION_FAILURE)
+}
+
+/// Locks the table in `reader`'s transaction, and fails if that transaction's snapshot no longer shows its rows.
+/// A table that was rewritten, as by `ALTER COLUMN TYPE`, looks empty to older snapshots.
+async fn lock_unchanged(reader: &Connection, present: &Connection, table: &Table) -> Result<()> {
+    let sql = "WITH RECURSIVE tree(oid) AS (
+            SELECT $1 UNION ALL SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = tree.oid AND NOT inhdetachpending)
+        SELECT ARRAY(SELECT oid || ':' || relfilenode FROM tree JOIN pg_class USING (oid) WHERE oid = ANY (coalesce($2, ARRAY[oid])) ORDER BY oid),
+            ARRAY(SELECT oid FROM tree)";
+    let files = async |connection: &Connection, among: Option<Vec<u32>>| {
+        let row = connection.row(sql, &[(&table.oid, Type::OID), (&among, Type::OID_ARRAY)]).await?;
+        Result::<(Vec<String>, Vec<u32>)>::Ok((row.get(0), row.get(1)))
+    };
+    let is_same_table = async || {
+        let now = Table::describe(present, table.oid, String::new(), Some(table.name())).await?;
+        Result::<bool>::Ok(
+            now.is_some_and(|now| now.sql_name == table.sql_name && now.relation == table.relation),
+        )
+    };
+    let (files_then, members) = files(reader, None).await?;
+    if is_same_table().await? {
+        reader.run(&format!("LOCK {} IN ACCESS SHARE MODE", table.sql_name)).await?;
+        if is_same_table().await? && files(present, Some(members)).await?.0 == files_then {
+            return Ok(());
+        }
+    }
+    let what = format!(
+        "table {} was changed before its existing rows were copied, so the copy starts over",
+        table.name()
+    );
+    Err(Fault { sqlstate: Some(SERIALIZATION_FAILURE.into()), ..Fault::transient(what) })
 }
 
 /// The next few of the copied rows, starting with the one numbered `from`. Empty at the end.

@@ -2,12 +2,12 @@
 
 use postrider_event::{Fault, Result};
 use postrider_postgres::Connection;
-use postrider_replication::{publication::Fingerprint, slot::Slot};
+use postrider_replication::{publication::Fingerprint, slot::Slot, storage::PendingDetaches};
 
 use crate::{Checkpoint, Plan};
 
 pub(crate) fn report(checkpoint: &Checkpoint, cause: &str) -> Fault {
-    let since = checkpoint.complete_until.as_deref().unwrap_or("the relay was set up");
+    let since = &checkpoint.complete_until;
     let lsn = checkpoint.acknowledgeable();
     Fault::halt(
         format!("{cause}. Events committed since {since} (after WAL location {lsn}) may be missing"),
@@ -56,6 +56,21 @@ pub async fn verify(connection: &Connection, plan: &Plan) -> Result<(Checkpoint,
         return Err(report(&checkpoint, cause));
     }
     check_publication(&checkpoint, &plan.fingerprint(connection).await?, &plan.publication)?;
+    Ok((checkpoint, slot))
+}
+
+/// As [`verify`], and also looks at the tables' storage, which a leader does only once it runs.
+pub async fn verify_all(connection: &Connection, plan: &Plan) -> Result<(Checkpoint, Slot)> {
+    let (checkpoint, slot) = verify(connection, plan).await?;
+    // A leader may have moved on since, and would itself have found any hole.
+    if let Some(earlier) = checkpoint.storage.as_ref().filter(|_| slot.active_pid.is_none()) {
+        let mut now = plan.storage(connection).await?;
+        if let Some(cause) =
+            plan.storage_change(connection, earlier, &mut now, PendingDetaches::Examine).await?
+        {
+            return Err(report(&checkpoint, &cause));
+        }
+    }
     Ok((checkpoint, slot))
 }
 

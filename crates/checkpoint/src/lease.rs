@@ -1,29 +1,61 @@
 //! The right to save, and the one fenced save.
 
+use std::{
+    cell::{Cell, RefCell},
+    time::{Instant, SystemTime},
+};
+
 use postrider_dead_letter::{LetterId, leader};
 use postrider_event::{EventLabels, Fault, Lsn, Result};
-use postrider_postgres::Connection;
-use postrider_replication::publication;
+use postrider_postgres::{Connection, redact};
+use postrider_replication::{
+    publication,
+    storage::{PendingDetaches, Sighting},
+};
 use tokio_postgres::types::{Json, PgLsn, Type};
 
 use crate::{Checkpoint, Phase, Plan, Progress, Save, cleanup, existing, hole};
+
+/// A detach can stay pending for good. Looking at its rows may take one part in this many of the leader's time.
+const DETACH_DUTY_CYCLE: u32 = 20;
 
 /// A leader's hold on the checkpoint. It ends when anyone raises the epoch again.
 pub struct Lease {
     /// The checkpoint as it was when this leader took over.
     pub checkpoint: Checkpoint,
-    epoch: i64,
+    /// Its epoch.
+    pub epoch: i64,
+    server_started: SystemTime,
+    /// The tables' storage as last seen, with the snapshot of the last save.
+    storage: RefCell<Option<Sighting>>,
+    next_look_at_detaches: Cell<Instant>,
+}
+
+/// What is written with a [`Save`], though the core does not know of it.
+#[derive(Clone, Debug, Default)]
+pub struct Annex {
+    /// The labels of the save's letters.
+    pub labels: Vec<EventLabels>,
+    /// The column history, if it has changed.
+    pub column_history: Option<serde_json::Value>,
+}
+
+/// Sets up a session for a leader's work, and returns when its server started.
+async fn prepare(connection: &Connection) -> Result<SystemTime> {
+    // A leader that freezes inside a save must lose its row lock no later than its slot.
+    let sql =
+        "SELECT pg_postmaster_start_time(), set_config('idle_in_transaction_session_timeout', '8s', false)";
+    connection.prefer_indexes().await?;
+    Ok(connection.row(sql, &[]).await?.get(0))
 }
 
 impl Lease {
     /// Fences off earlier leaders, then looks for a hole. The caller must already hold the slot.
     pub async fn take(connection: &Connection, plan: &Plan) -> Result<Self> {
-        // A leader that freezes inside a save must lose its row lock no later than its slot.
-        connection.run("SET idle_in_transaction_session_timeout = '8s'").await?;
-        connection.prefer_indexes().await?;
-        let slot = [(&plan.slot as _, Type::TEXT)];
-        let raise = "UPDATE postrider.checkpoints SET epoch = epoch + 1 WHERE slot = $1 RETURNING epoch";
-        let epoch = connection.row(raise, &slot).await?.get(0);
+        let server_started = prepare(connection).await?;
+        let raise = "UPDATE postrider.checkpoints SET epoch = epoch + 1, sending = '{}',
+            clock_ids_until = coalesce(clock_ids_until, pg_current_wal_lsn()) WHERE slot = $1 RETURNING epoch";
+        let epoch = connection.row(raise, &[(&plan.slot, Type::TEXT)]).await?.get(0);
         let (mut checkpoint, _) = hole::verify(connection, plan).await?;
         hole::require_known_tables(plan, &checkpoint)?;
 
@@ -49,16 +81,68 @@ impl Lease {
                 .await?;
             checkpoint.fingerprint = fingerprint;
         }
-        Ok(Self { checkpoint, epoch })
+        let storage = RefCell::new(checkpoint.storage.take());
+        Ok(Self { checkpoint, epoch, server_started, storage, next_look_at_detaches: Instant::now().into() })
     }
 
-    /// Fails if the publication has changed in a way that could skip rows.
-    pub async fn check_publication(&self, connection: &Connection) -> Result<()> {
+    /// Opens a session in place of one that was lost. It fails if the server has been started again since the
+    /// takeover, because its disk may have been restored, and what this leader has read may be gone.
+    pub async fn reconnect(&self, lost: &Connection) -> Result<Connection> {
+        let connection = lost.sibling().await?;
+        if prepare(&connection).await? != self.server_started {
+            return Err(Fault::transient("Postgres was restarted"));
+        }
+        Ok(connection)
+    }
+
+    /// Fails if the publication or the tables have changed in a way that could skip rows. Returns the
+    /// snapshot up to which they have not.
+    pub async fn check_for_hole(&self, connection: &Connection, plan: &Plan) -> Result<String> {
         let Checkpoint { fingerprint, publication, .. } = &self.checkpoint;
-        match fingerprint.harmful_change(&fingerprint.retake(connection, publication).await?, publication) {
-            None => Ok(()),
+        let (marks, mut storage) =
+            tokio::try_join!(fingerprint.retake(connection, publication), plan.storage(connection))?;
+        let cause = match fingerprint.harmful_change(&marks, publication) {
+            None => self.check_storage(connection, plan, &mut storage).await?,
+            cause => cause,
+        };
+        match cause {
+            None => Ok(storage.snapshot),
             Some(cause) => Err(self.record_hole(connection, &cause).await?),
         }
+    }
+
+    async fn check_storage(
+        &self,
+        connection: &Connection,
+        plan: &Plan,
+        now: &mut Sighting,
+    ) -> Result<Option<String>> {
+        let earlier = self.storage.borrow().clone();
+        if let Some(earlier) = &earlier {
+            let started = Instant::now();
+            let is_due = now.has_pending_detach() && started >= self.next_look_at_detaches.get();
+            let pending = if is_due { PendingDetaches::Examine } else { PendingDetaches::Postpone };
+            let cause = plan.storage_change(connection, earlier, now, pending).await?;
+            if is_due {
+                self.next_look_at_detaches.set(started + started.elapsed() * DETACH_DUTY_CYCLE);
+            }
+            if cause.is_some() || earlier.storage == now.storage {
+                return Ok(cause);
+            }
+        }
+        // Only a save moves the snapshot, because only a save lets rows leave the slot.
+        let snapshot = earlier.map_or_else(|| now.snapshot.clone(), |earlier| earlier.snapshot);
+        let sql = "UPDATE postrider.checkpoints SET storage = $3, storage_snapshot = $4 WHERE slot = $1 AND epoch = $2";
+        let storage = Json(&now.storage);
+        let parameters = [
+            (&plan.slot as _, Type::TEXT),
+            (&self.epoch as _, Type::INT8),
+            (&storage as _, Type::JSONB),
+            (&snapshot as _, Type::TEXT),
+        ];
+        connection.rows(sql, &parameters).await?;
+        self.storage.replace(Some(Sighting { storage: now.storage.clone(), snapshot }));
+        Ok(None)
     }
 
     /// Keeps every relay halted until a reset, and returns the report. It must not run in a transaction.
@@ -71,12 +155,26 @@ impl Lease {
         Ok(hole::report(&Checkpoint::require(connection, slot).await?, cause))
     }
 
-    /// Starts a new incarnation for the events since Postgres' last start. That start may have been from a
-    /// restored disk, after which a stream could take new events for ones that it has.
+    /// Starts a new incarnation, so that streams take every event from the checkpoint on as new.
     pub async fn renew(&self, connection: &Connection) -> Result<()> {
-        let sql = "UPDATE postrider.checkpoints SET incarnation = DEFAULT, server_started = DEFAULT WHERE slot = $1 AND epoch = $2";
+        let sql = "UPDATE postrider.checkpoints SET incarnation = DEFAULT, server_started = DEFAULT, clock_ids_until = DEFAULT
+            WHERE slot = $1 AND epoch = $2";
         connection
             .rows(sql, &[(&self.checkpoint.slot, Type::TEXT), (&self.epoch, Type::INT8)])
+            .await
+            .map(drop)
+    }
+
+    /// Stores the column history outside a save.
+    pub async fn save_column_history(
+        &self,
+        connection: &Connection,
+        history: &serde_json::Value,
+    ) -> Result<()> {
+        let sql = "UPDATE postrider.checkpoints SET column_history = $3 WHERE slot = $1 AND epoch = $2";
+        let slot = &self.checkpoint.slot;
+        connection
+            .rows(sql, &[(slot, Type::TEXT), (&self.epoch, Type::INT8), (history, Type::JSONB)])
             .await
             .map(drop)
     }
@@ -86,35 +184,51 @@ impl Lease {
         progress.watermark.lsn.max(self.checkpoint.start_lsn)
     }
 
-    /// Makes all of `save` durable or none of it, and returns the new letters' ids. `labels` are
-    /// those of its letters.
+    /// Makes all of `save` durable or none of it, and returns the new letters' ids.
+    ///
+    /// After a failure it can be tried again, unless it has called `before_commit` and the connection was
+    /// then lost: the letters may be stored in that case.
     pub async fn save(
         &self,
         connection: &Connection,
         plan: &Plan,
         save: &Save,
-        labels: &[EventLabels],
+        annex: &Annex,
+        before_commit: impl FnOnce(),
     ) -> Result<Vec<LetterId>> {
         // The progress was made before this check, so it can't reach past a change that it misses.
-        self.check_publication(connection).await?;
+        let snapshot = self.check_for_hole(connection, plan).await?;
         let backfilling = self.checkpoint.phase == Phase::Backfilling;
-        if save.letters.is_empty() && save.changes.is_empty() && save.finished.is_empty() && !backfilling {
-            return self.write_progress(connection, &save.progress).await.map(|()| Vec::new());
-        }
+        let has_outcomes = !(save.letters.is_empty() && save.changes.is_empty() && save.finished.is_empty());
         let all = async {
-            self.write_progress(connection, &save.progress).await?;
+            self.write_progress(connection, save, &snapshot).await?;
+            if let Some(history) = &annex.column_history {
+                self.save_column_history(connection, history).await?;
+            }
             if backfilling {
                 existing::forget_sent(connection, &self.checkpoint, save.progress.watermark).await?;
             }
-            save.write_outcomes(connection, plan, labels).await
+            let ids = save.write_outcomes(connection, plan, &annex.labels).await?;
+            if !ids.is_empty() {
+                before_commit();
+            }
+            Ok(ids)
         };
-        connection.atomically(all).await
+        let is_one_statement = !has_outcomes && !backfilling && annex.column_history.is_none();
+        let outcome = if is_one_statement { all.await } else { connection.atomically(all).await };
+        let ids = outcome.map_err(|fault| redact(fault, "save the checkpoint and its dead letters"))?;
+        if let Some(storage) = &mut *self.storage.borrow_mut() {
+            storage.snapshot = snapshot;
+        }
+        Ok(ids)
     }
 
-    async fn write_progress(&self, connection: &Connection, progress: &Progress) -> Result<()> {
+    async fn write_progress(&self, connection: &Connection, save: &Save, snapshot: &str) -> Result<()> {
         let sql = "UPDATE postrider.checkpoints SET lsn = $3, ordinal = $4, sequence = $5, settled = $6,
-                partly_settled = $7, saved_at = now(), phase = CASE WHEN $3 >= start_lsn THEN 'streaming' ELSE phase END
+                partly_settled = $7, saved_at = now(), phase = CASE WHEN $3 >= start_lsn THEN 'streaming' ELSE phase END,
+                complete_until = timestamptz 'epoch' + $8 * interval '1 microsecond', sending = $9, storage_snapshot = $10
             WHERE slot = $1 AND epoch = $2 RETURNING epoch";
+        let progress = &save.progress;
         let ends = progress.settled.iter().flat_map(|range| [range.start, range.end]);
         let settled: Vec<i64> =
             ends.flat_map(|position| [position.lsn.0 as i64, position.ordinal as i64]).collect();
@@ -128,9 +242,12 @@ impl Lease {
             (&sequence as _, Type::INT8),
             (&settled as _, Type::INT8_ARRAY),
             (&partly_settled as _, Type::JSONB),
+            (&progress.complete_until as _, Type::INT8),
+            (&save.sending as _, Type::INT8_ARRAY),
+            (&snapshot as _, Type::TEXT),
         ];
         if connection.prepared_rows(sql, &parameters).await?.is_empty() {
-            return Err(Fault::transient("another relay has taken over, so this one saved nothing"));
+            return Err(Fault::superseded());
         }
         Ok(())
     }

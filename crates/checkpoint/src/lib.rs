@@ -14,8 +14,8 @@ pub mod setup;
 mod stored;
 pub mod teardown;
 
-pub use hole::{require_known_tables, verify};
-pub use lease::Lease;
+pub use hole::{require_known_tables, verify, verify_all};
+pub use lease::{Annex, Lease};
 pub use plan::{AfterPublish, ExistingRows, Outbox, Plan, find_table};
 pub use progress::{Progress, Save};
 pub use reset::{Reset, reset};

@@ -2,7 +2,11 @@ use std::time::Duration;
 
 use postrider_event::{Fault, Result};
 use postrider_postgres::Connection;
-use postrider_replication::{Scan, Table, publication::Fingerprint};
+use postrider_replication::{
+    Scan, Table,
+    publication::Fingerprint,
+    storage::{PendingDetaches, Sighting, Source, Watched},
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{Checkpoint, hole};
@@ -98,15 +102,35 @@ impl Plan {
         self.outboxes.iter().map(|outbox| &outbox.table)
     }
 
-    /// Each table's name as the config spells it, and as its records carry it.
-    pub fn names(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.outboxes.iter().map(|outbox| (&*outbox.configured, outbox.table.name()))
-    }
-
     /// The publication's fingerprint as it is now.
     pub async fn fingerprint(&self, connection: &Connection) -> Result<Fingerprint> {
         let tables = self.outboxes.iter().map(|outbox| (&outbox.configured, &outbox.table));
         Fingerprint::of(tables).retake(connection, &self.publication).await
+    }
+
+    /// The tables' storage as it is now.
+    pub(crate) async fn storage(&self, connection: &Connection) -> Result<Sighting> {
+        let oids: Vec<u32> = self.tables().map(|table| table.oid).collect();
+        Sighting::take(connection, &self.publication, &oids).await
+    }
+
+    /// What happened to the tables' storage between two looks that could have made Postgres skip rows.
+    pub(crate) async fn storage_change(
+        &self,
+        connection: &Connection,
+        earlier: &Sighting,
+        now: &mut Sighting,
+        pending: PendingDetaches,
+    ) -> Result<Option<String>> {
+        let tables = self.outboxes.iter().map(|outbox| Watched {
+            table: &outbox.table,
+            published_at: outbox
+                .published_at
+                .as_deref()
+                .filter(|_| outbox.after_publish == AfterPublish::Mark),
+        });
+        let source = Source { slot: &self.slot, publication: &self.publication };
+        now.harmful_change(connection, earlier, source, &tables.collect::<Vec<_>>(), pending).await
     }
 }
 

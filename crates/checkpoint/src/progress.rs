@@ -1,7 +1,7 @@
 use std::{ops::Range, sync::Arc};
 
-use postrider_dead_letter::{Change, NewLetter, Revision};
-use postrider_event::{Position, Record};
+use postrider_dead_letter::{Change, LetterId, NewLetter, Revision};
+use postrider_event::{Lsn, Position, Record, RouteId};
 
 /// Which events are settled: confirmed by the broker, or kept as dead letters.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -10,10 +10,14 @@ pub struct Progress {
     pub watermark: Position,
     /// The last sequence number given out before the watermark.
     pub sequence: u64,
+    /// Events that commit before this are numbered as the first release numbered them.
+    pub clock_ids_until: Lsn,
+    /// When the last event before the watermark committed, in microseconds since 1970.
+    pub complete_until: Option<i64>,
     /// Settled ranges above the watermark, in order.
     pub settled: Vec<Range<Position>>,
     /// Events of which only these routes are settled, in order.
-    pub partly_settled: Vec<(Position, Vec<String>)>,
+    pub partly_settled: Vec<(Position, Vec<RouteId>)>,
 }
 
 impl Progress {
@@ -35,4 +39,6 @@ pub struct Save {
     pub changes: Vec<(Revision, Change)>,
     /// Records whose rows are to be marked or deleted, unless they still have a letter.
     pub finished: Vec<Arc<Record>>,
+    /// The stored letters that are still being sent.
+    pub sending: Vec<LetterId>,
 }

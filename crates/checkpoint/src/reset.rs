@@ -1,7 +1,7 @@
 //! Going on after a hole.
 
 use postrider_event::{Fault, Lsn, Result};
-use postrider_postgres::Connection;
+use postrider_postgres::{Connection, schema};
 use postrider_replication::{
     publication,
     slot::{self, Slot},
@@ -26,6 +26,7 @@ pub struct Reset {
 pub async fn reset(connection: &Connection, plan: &Plan) -> Result<Reset> {
     let work = async {
         let checkpoint = Checkpoint::require(connection, &plan.slot).await?;
+        schema::migrate(connection).await?;
         let found = Slot::find(connection, &plan.slot).await?;
         if let Some(pid) = found.as_ref().and_then(|slot| slot.active_pid) {
             let what = format!(
@@ -54,9 +55,11 @@ pub async fn reset(connection: &Connection, plan: &Plan) -> Result<Reset> {
             }
         };
         let moved = !checkpoint.is_of_this_wal || confirmed > checkpoint.acknowledgeable();
+        let sighting = plan.storage(connection).await?;
+        let storage = Json(&sighting.storage);
         let gap_until = connection.end_of_wal().await?;
         let sql = "UPDATE postrider.checkpoints SET epoch = epoch + 1, incarnation = DEFAULT, cluster = DEFAULT,
-                server_started = DEFAULT, hole = NULL,
+                server_started = DEFAULT, clock_ids_until = DEFAULT, hole = NULL, storage = $8, storage_snapshot = $9,
                 publication = $2, fingerprint = $3, owns_slot = $4, owns_publication = $5, gap_until = $6, saved_at = now(),
                 start_lsn = coalesce($7, start_lsn), lsn = coalesce($7 - (phase = 'backfilling')::int, lsn),
                 ordinal = CASE WHEN $7 IS NULL OR phase = 'backfilling' THEN ordinal ELSE 0 END,
@@ -73,6 +76,8 @@ pub async fn reset(connection: &Connection, plan: &Plan) -> Result<Reset> {
             (&owns_publication as _, Type::BOOL),
             (&gap as _, Type::PG_LSN),
             (&restart as _, Type::PG_LSN),
+            (&storage as _, Type::JSONB),
+            (&sighting.snapshot as _, Type::TEXT),
         ];
         connection.run(&setup::emit_key_sql(&plan.slot)).await?;
         connection.rows(sql, &parameters).await?;

@@ -64,6 +64,14 @@ pub async fn schema_only(connection: &Connection) -> Result<()> {
     exclusively(connection, schema::migrate(connection)).await
 }
 
+/// Migrates the schema if an older version made it.
+pub async fn bring_up_to_date(connection: &Connection) -> Result<()> {
+    match schema::require(connection).await {
+        Ok(()) => Ok(()),
+        Err(_) => schema_only(connection).await,
+    }
+}
+
 /// Whether there is nothing left for [`ensure`] to do.
 pub async fn is_complete(connection: &Connection, slot: &str) -> Result<bool> {
     let checkpoint = Checkpoint::load(connection, slot).await?;
@@ -142,6 +150,8 @@ async fn first_run(connection: &Connection, plan: &Plan, choice: Option<Existing
             format!("is being read by another program (server process {pid})"),
             "Stop that program, or choose another name with --slot.",
         )
+    } else if slot.is_two_phase {
+        return Err(slot::two_phase_fault(name));
     } else if owns_publication {
         (
             format!(
@@ -196,6 +206,25 @@ pub(crate) async fn create_slot(connection: &Connection, name: &str) -> Result<(
     Ok((start, snapshot, link))
 }
 
+/// A slot that was made earlier may stand before the time at which a table joined the publication.
+async fn late_table(connection: &Connection, plan: &Plan) -> Result<Option<String>> {
+    let sql = "SELECT (CASE WHEN owns_slot THEN c.xmin ELSE catalog_xmin END)::text::oid
+        FROM postrider.checkpoints c JOIN pg_replication_slots ON slot_name = slot WHERE slot = $1";
+    let found = connection.rows(sql, &[(&plan.slot, Type::TEXT)]).await?.pop();
+    let Some(since) = found.and_then(|row| row.get(0)) else { return Ok(None) };
+    for table in plan.tables() {
+        if publication::has_rows_from_before_joining(connection, &plan.publication, table, since).await? {
+            return Ok(Some(format!(
+                "slot {:?} is older than the place of table {} in publication {:?}",
+                plan.slot,
+                table.name(),
+                plan.publication
+            )));
+        }
+    }
+    Ok(None)
+}
+
 async fn complete(
     connection: &Connection,
     plan: &Plan,
@@ -204,6 +233,7 @@ async fn complete(
 ) -> Result<()> {
     let fingerprint = plan.fingerprint(connection).await?;
     fingerprint.require_coverage(&plan.publication, plan.tables())?;
+    let sighting = plan.storage(connection).await?;
     let found = Slot::find(connection, &plan.slot).await?;
     let (start, snapshot) = match found {
         // An administrator's script made it. If it is gone or has moved since, that is a hole.
@@ -220,6 +250,7 @@ async fn complete(
             (start, Some((snapshot, link)))
         }
     };
+    let hole = if snapshot.is_none() { late_table(connection, plan).await? } else { None };
     let finish = async {
         let rows = match &snapshot {
             Some((snapshot, _link)) => {
@@ -229,7 +260,9 @@ async fn complete(
         };
         let (phase, watermark) =
             if rows > 0 { ("backfilling", Position::before(start).lsn) } else { ("streaming", start) };
-        let sql = "UPDATE postrider.checkpoints SET phase = $2, fingerprint = $3, start_lsn = $4, lsn = $5, publication = $6 WHERE slot = $1";
+        let sql = "UPDATE postrider.checkpoints SET phase = $2, fingerprint = $3, start_lsn = $4, lsn = $5, publication = $6,
+            storage = $7, storage_snapshot = $8, hole = $9 WHERE slot = $1";
+        let storage = Json(&sighting.storage);
         let (marks, start, watermark) = (Json(&fingerprint), PgLsn::from(start.0), PgLsn::from(watermark.0));
         let parameters = [
             (&plan.slot as _, Type::TEXT),
@@ -238,6 +271,9 @@ async fn complete(
             (&start as _, Type::PG_LSN),
             (&watermark as _, Type::PG_LSN),
             (&plan.publication as _, Type::TEXT),
+            (&storage as _, Type::JSONB),
+            (&sighting.snapshot as _, Type::TEXT),
+            (&hole as _, Type::TEXT),
         ];
         connection.rows(sql, &parameters).await?;
         connection.run(&emit_key_sql(&plan.slot)).await?;

@@ -1,9 +1,14 @@
 //! The checkpoint's row.
 
+use std::time::{SystemTime, UNIX_EPOCH};
+
 use postrider_event::{Fault, Lsn, Position, Result};
 use postrider_postgres::{Connection, schema};
-use postrider_replication::{emitted::EmitKey, publication::Fingerprint, slot::lsn};
-use tokio_postgres::types::{Json, Type};
+use postrider_replication::{emitted::EmitKey, publication::Fingerprint, slot::lsn, storage::Sighting};
+use tokio_postgres::{
+    Row,
+    types::{FromSql, Json, Type},
+};
 
 use crate::{ExistingRows, Progress};
 
@@ -27,8 +32,10 @@ pub struct Checkpoint {
     pub phase: Phase,
     /// Changes whenever the slot's history is cut.
     pub incarnation: String,
-    /// When Postgres last started, in microseconds since 1970, unless the incarnation is newer than that.
-    pub restarted_at: Option<i64>,
+    /// Whether Postgres has been started since then.
+    pub was_restarted: bool,
+    /// The columns that have stood for each field. Only the relay knows its layout.
+    pub column_history: serde_json::Value,
     /// The publication that the fingerprint is of.
     pub publication: String,
     /// The publication as it was while `progress` was made.
@@ -51,8 +58,28 @@ pub struct Checkpoint {
     pub(crate) existing_rows: ExistingRows,
     /// Whether its positions are places in this server's WAL.
     pub(crate) is_of_this_wal: bool,
-    /// When the last event before the watermark committed.
-    pub(crate) complete_until: Option<String>,
+    /// Since when events may be missing if there is a hole, in words.
+    pub(crate) complete_until: String,
+    /// The tables' storage as the last save saw it.
+    pub(crate) storage: Option<Sighting>,
+}
+
+/// A column that a migration added. Commands that change nothing also read a schema that awaits it.
+fn added_later<'a, T: FromSql<'a>>(row: &'a Row, column: &str) -> Option<T> {
+    row.try_get(column).ok()
+}
+
+/// An event can't have committed after the save that covers it. If it seems so, the clock was set back, and
+/// events that are missing may have earlier times than it has.
+fn in_words(complete_until: Option<SystemTime>, latest_possible: SystemTime) -> String {
+    match complete_until {
+        None => "the relay was set up".into(),
+        Some(time) if time > latest_possible => "the database's clock was set back, or earlier,".into(),
+        Some(time) => {
+            let time = jiff::Timestamp::try_from(time).unwrap_or_default();
+            time.strftime("%F %T+00").to_string()
+        }
+    }
 }
 
 impl Checkpoint {
@@ -61,12 +88,11 @@ impl Checkpoint {
         if schema::version(connection).await? == 0 {
             return Ok(None);
         }
-        // A sequence number is its event's commit time in microseconds, times 1024.
         let sql = "SELECT *, incarnation::text AS incarnation_text, extract(epoch FROM now() - saved_at)::float8 AS age,
                 greatest(pg_current_wal_lsn() - lsn, 0)::bigint AS bytes_behind,
-                (extract(epoch FROM nullif(pg_postmaster_start_time(), server_started)) * 1000000)::bigint AS restarted_at,
                 cluster = (pg_control_system()).system_identifier AND lsn <= pg_current_wal_insert_lsn() AS is_of_this_wal,
-                to_timestamp(nullif(sequence, 0) / 1024000000)::text AS complete_until
+                server_started <> pg_postmaster_start_time() AS was_restarted,
+                least(saved_at, now()) AS latest_possible
             FROM postrider.checkpoints WHERE slot = $1";
         let Some(row) = connection.rows(sql, &[(&slot, Type::TEXT)]).await?.pop() else { return Ok(None) };
         let damaged = |_| {
@@ -79,6 +105,7 @@ impl Checkpoint {
         let settled: Vec<i64> = row.get("settled");
         let existing_rows =
             ExistingRows::ALL.into_iter().find(|choice| choice.name() == row.get::<_, &str>("existing_rows"));
+        let complete_until: Option<SystemTime> = added_later(&row, "complete_until");
         Ok(Some(Self {
             slot: slot.into(),
             phase: match row.get("phase") {
@@ -87,7 +114,8 @@ impl Checkpoint {
                 _ => Phase::Streaming,
             },
             incarnation: row.get("incarnation_text"),
-            restarted_at: row.get("restarted_at"),
+            was_restarted: row.get("was_restarted"),
+            column_history: added_later(&row, "column_history").unwrap_or_default(),
             publication: row.get("publication"),
             fingerprint: row
                 .try_get::<_, Option<Json<_>>>("fingerprint")
@@ -104,6 +132,10 @@ impl Checkpoint {
                     ordinal: row.get::<_, i64>("ordinal") as u64,
                 },
                 sequence: row.get::<_, i64>("sequence") as u64,
+                clock_ids_until: added_later(&row, "clock_ids_until").map_or(Lsn(u64::MAX), lsn),
+                complete_until: complete_until
+                    .and_then(|time| time.duration_since(UNIX_EPOCH).ok())
+                    .map(|elapsed| elapsed.as_micros() as i64),
                 settled: settled
                     .chunks_exact(4)
                     .map(|range| position(range)..position(&range[2..]))
@@ -115,7 +147,10 @@ impl Checkpoint {
             bytes_behind: row.get::<_, i64>("bytes_behind") as u64,
             existing_rows: existing_rows.unwrap_or(ExistingRows::Publish),
             is_of_this_wal: row.get("is_of_this_wal"),
-            complete_until: row.get("complete_until"),
+            complete_until: in_words(complete_until, row.get("latest_possible")),
+            storage: added_later(&row, "storage")
+                .zip(added_later(&row, "storage_snapshot"))
+                .map(|(Json(storage), snapshot)| Sighting { storage, snapshot }),
         }))
     }
 

@@ -6,14 +6,17 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use postrider_event::{EventLabels, Lane, Position, Record, Relation, Result};
+use postrider_event::{EventLabels, Lane, Position, Record, Relation, Result, RouteId};
 use postrider_postgres::Connection;
 use tokio_postgres::types::{PgLsn, Type};
 
 use crate::{
     Change, Hold, Letter, LetterId, NewLetter, RECORD_COLUMNS, RecordReader, Request, Revision, State,
-    Verdict,
+    Verdict, large, sending,
 };
+
+/// How long the leader waits when an operator is changing letters.
+const OPERATOR_PAUSE: Duration = Duration::from_millis(20);
 
 /// A set of verdicts as one array per column.
 #[derive(Default)]
@@ -60,7 +63,7 @@ fn json(value: &impl serde::Serialize) -> String {
     serde_json::to_string(value).expect("strings and lists always serialize")
 }
 
-/// Stores letters, and returns their ids in the same order.
+/// Stores letters inside the caller's transaction, and returns their ids in the same order.
 pub async fn insert(
     connection: &Connection,
     slot: &str,
@@ -82,13 +85,18 @@ pub async fn insert(
     let lsns: Vec<PgLsn> = records().map(|record| record.position.lsn.0.into()).collect();
     let ordinals: Vec<i64> = records().map(|record| record.position.ordinal as i64).collect();
     let times: Vec<i64> = records().map(|record| record.committed_at).collect();
-    let tuples: Vec<&[u8]> = records().map(|record| &record.tuple.bytes()[..]).collect();
-    let routes: Vec<&str> = letters.iter().map(|letter| &*letter.route).collect();
+    let mut tuples: Vec<Option<&[u8]>> = records().map(|record| Some(&record.tuple.bytes()[..])).collect();
+    for (tuple, number) in tuples.iter_mut().zip(1..) {
+        if let Some(bytes) = tuple.take_if(|bytes| bytes.len() > large::PART_BYTES) {
+            large::send(connection, number, bytes).await?;
+        }
+    }
+    let routes: Vec<&str> = letters.iter().map(|letter| letter.route.name()).collect();
+    let route_ids: Vec<&str> = letters.iter().map(|letter| letter.route.as_str()).collect();
     let others: Vec<String> = letters.iter().map(|letter| json(&letter.other_routes)).collect();
     // Bytes that the database's encoding has no character for can't be converted back to it.
-    let is_unmapped =
-        |letter| connection.stream_encoding().is_some() && matches!(letter, '\u{80}'..='\u{9f}' | '\u{fffd}');
-    let storable = |text: &str| text.replace(|letter| letter == '\0' || is_unmapped(letter), "?");
+    let storable =
+        |text: &str| text.replace(|letter| letter == '\0' || connection.lacks_character(letter), "?");
     let label = |field: fn(&EventLabels) -> Option<&str>| {
         labels.iter().map(|event| field(event).map(storable)).collect::<Vec<_>>()
     };
@@ -111,19 +119,39 @@ pub async fn insert(
         (&tuples as _, Type::BYTEA_ARRAY),
         (&relations as _, Type::TEXT_ARRAY),
         (&slot as _, Type::TEXT),
+        (&route_ids as _, Type::TEXT_ARRAY),
     ]);
     let sql = format!(
         "INSERT INTO postrider.dead_letters (slot, state, reason, error, attempts, due_at, lane, route, other_routes,
-            event_id, aggregate, key, type, lsn, ordinal, committed_at, relation, tuple)
+            event_id, aggregate, key, type, lsn, ordinal, committed_at, relation, tuple, route_id)
         SELECT $19, state, reason, error, attempts, now() + retry_seconds * interval '1 second', lane, route,
             ARRAY(SELECT json_array_elements_text(others::json)), event_id, aggregate, key, type, lsn, ordinal,
-            timestamptz 'epoch' + micros * interval '1 microsecond', $18[relation], tuple
-        FROM unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17) WITH ORDINALITY
-            AS new({}, route, others, event_id, aggregate, key, type, lsn, ordinal, micros, relation, tuple, n)
+            timestamptz 'epoch' + micros * interval '1 microsecond', $18[relation], coalesce(tuple, {}), route_id
+        FROM unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $20) WITH ORDINALITY
+            AS new({}, route, others, event_id, aggregate, key, type, lsn, ordinal, micros, relation, tuple, route_id, n)
         ORDER BY n RETURNING id",
+        large::joined_sql("n"),
         VerdictColumns::NAMES
     );
-    Ok(connection.rows(&sql, &parameters).await?.iter().map(|row| row.get(0)).collect())
+    let inserted = connection.rows(&sql, &parameters).await?;
+    if tuples.contains(&None) {
+        large::clear(connection).await?;
+    }
+    Ok(inserted.iter().map(|row| row.get(0)).collect())
+}
+
+/// Gives today's ids to some of the letters that know their routes only by name, as the first release
+/// stored them. Returns whether there may be more.
+pub async fn replace_bare_names(connection: &Connection, slot: &str, routes: &[RouteId]) -> Result<bool> {
+    let sql = "UPDATE postrider.dead_letters SET route_id = coalesce($3[array_position($2, route)], route),
+            other_routes = ARRAY(SELECT coalesce($3[array_position($2, other)], other) FROM unnest(other_routes) other)
+        WHERE id = ANY (ARRAY(SELECT id FROM postrider.dead_letters
+            WHERE slot = $1 AND route_id IS NULL AND other_routes <> '{}' LIMIT 5000)) RETURNING id";
+    let names: Vec<&str> = routes.iter().map(RouteId::name).collect();
+    let ids: Vec<&str> = routes.iter().map(RouteId::as_str).collect();
+    let parameters =
+        [(&slot as _, Type::TEXT), (&names as _, Type::TEXT_ARRAY), (&ids as _, Type::TEXT_ARRAY)];
+    Ok(!connection.rows(sql, &parameters).await?.is_empty())
 }
 
 /// Records what was done with stored letters. A request made in the meantime stays.
@@ -196,6 +224,8 @@ pub struct Fetch {
     pub busy: Vec<LetterId>,
     /// No letter is added after their records have reached this size.
     pub bytes: usize,
+    /// While the broker takes nothing, letters stay where operators can still edit or discard them.
+    pub only_discards: bool,
 }
 
 /// The answer to a [`Fetch`].
@@ -217,17 +247,51 @@ impl Bookmark {
     pub const START: Self = Self(UNIX_EPOCH, 0);
 }
 
-/// Loads letters for the leader to act on.
-pub async fn fetch(connection: &Connection, slot: &str, wanted: &Fetch, from: Bookmark) -> Result<Fetched> {
+/// Loads letters for the leader of this epoch to act on, and lists those that it may send as being sent.
+pub async fn fetch(
+    connection: &Connection,
+    slot: &str,
+    epoch: i64,
+    wanted: &Fetch,
+    from: Bookmark,
+) -> Result<Fetched> {
+    let work = async {
+        if !sending::try_lock(connection, slot).await? {
+            // The leader asks again at once, and its saves go on in between.
+            tokio::time::sleep(OPERATOR_PAUSE).await;
+            return Ok(Fetched::default());
+        }
+        let fetched = load(connection, slot, wanted, from).await?;
+        let may_send = |letter: &&Letter| matches!(letter.request, Request::Send | Request::None);
+        let ids: Vec<_> = fetched.letters.iter().filter(may_send).map(|letter| letter.revision.id).collect();
+        if !ids.is_empty() {
+            sending::claim(connection, slot, epoch, &ids).await?;
+        }
+        Ok(fetched)
+    };
+    connection.atomically(work).await
+}
+
+/// Those of these letters that are no longer in the table.
+pub async fn missing(connection: &Connection, ids: &[LetterId]) -> Result<Vec<LetterId>> {
+    if ids.is_empty() {
+        return Ok(Vec::new());
+    }
+    let sql = "SELECT wanted FROM unnest($1) wanted WHERE NOT EXISTS (SELECT FROM postrider.dead_letters WHERE id = wanted)";
+    Ok(connection.rows(sql, &[(&ids, Type::INT8_ARRAY)]).await?.iter().map(|row| row.get(0)).collect())
+}
+
+async fn load(connection: &Connection, slot: &str, wanted: &Fetch, from: Bookmark) -> Result<Fetched> {
+    let kind = if wanted.only_discards { "AND request = 'discard'" } else { "" };
     let sql = format!(
         "WITH chosen AS (SELECT unnest($2) AS id UNION (
             SELECT id FROM postrider.dead_letters WHERE slot = $1 AND due_at <= now() AND (due_at, id) >= ($6, $7)
-            AND id NOT IN (SELECT unnest($3)) ORDER BY due_at, id LIMIT $4)),
+            {kind} AND id NOT IN (SELECT unnest($3)) ORDER BY due_at, id LIMIT $4)),
         sized AS (SELECT id, d.id IS NULL AS missing, sum(octet_length(coalesce(edited_tuple, tuple)))
                 OVER (ORDER BY id ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS bytes_before
             FROM chosen LEFT JOIN postrider.dead_letters d USING (id))
-        SELECT id, missing, revision, lane, request = 'discard' AS discard, due_at <= now() AS due, attempts, route,
-            other_routes, {RECORD_COLUMNS}
+        SELECT id, missing, revision, lane, request = 'discard' AS discard, due_at <= now() AS due, attempts,
+            {RECORD_COLUMNS}
         FROM sized LEFT JOIN postrider.dead_letters USING (id) WHERE coalesce(bytes_before, 0) < $5 ORDER BY id"
     );
     let parameters = [
@@ -254,10 +318,10 @@ pub async fn fetch(connection: &Connection, slot: &str, wanted: &Fetch, from: Bo
                 (_, Some(false)) => Request::Later,
                 (_, None) => Request::None,
             },
-            attempts: row.get::<_, i32>("attempts") as u32,
-            route: row.get("route"),
-            other_routes: row.get("other_routes"),
-            record: Arc::new(records.read(&row)?),
+            attempts: row.get::<_, i32>("attempts").max(0) as u32,
+            route: crate::route(&row),
+            other_routes: crate::other_routes(&row),
+            record: Arc::new(records.read(&row)),
         });
     }
     Ok(fetched)
@@ -270,7 +334,7 @@ pub async fn next_due(
     from: Bookmark,
 ) -> Result<Option<(Duration, Bookmark)>> {
     let sql = "SELECT extract(epoch FROM due_at - now())::float8, due_at, id FROM postrider.dead_letters
-        WHERE slot = $1 AND due_at IS NOT NULL AND (due_at, id) >= ($2, $3) ORDER BY due_at, id LIMIT 1";
+        WHERE slot = $1 AND due_at < now() + interval '100 years' AND (due_at, id) >= ($2, $3) ORDER BY due_at, id LIMIT 1";
     let parameters =
         [(&slot as _, Type::TEXT), (&from.0 as _, Type::TIMESTAMPTZ), (&from.1 as _, Type::INT8)];
     let next = connection.rows(sql, &parameters).await?.pop();

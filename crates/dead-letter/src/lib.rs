@@ -3,13 +3,15 @@
 //! Operators only record requests ([`operator`]). The leader carries them out, and every change it
 //! makes is part of its fenced save ([`leader`]).
 
+mod large;
 pub mod leader;
 pub mod operator;
+mod sending;
 
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use postrider_event::{Failure, Fault, Lane, Lsn, Position, Record, Relation, Result, Tuple};
+use postrider_event::{DAMAGED, Failure, Lane, Lsn, Position, Record, Relation, RouteId, Tuple};
 use tokio_postgres::{Row, types::PgLsn};
 
 /// A dead letter's id. Among the letters of one key, it rises in commit order.
@@ -61,9 +63,9 @@ pub struct NewLetter {
     /// The original record.
     pub record: Arc<Record>,
     /// The route that failed. Empty if none matched.
-    pub route: String,
+    pub route: RouteId,
     /// The other routes that took the same record.
-    pub other_routes: Vec<String>,
+    pub other_routes: Vec<RouteId>,
     /// Where it stands.
     pub verdict: Verdict,
 }
@@ -76,7 +78,7 @@ pub enum Change {
     /// It is to be sent as soon as the letters before it are out of the way.
     Queue,
     /// It failed again, though these routes took it.
-    Fail(Verdict, Vec<String>),
+    Fail(Verdict, Vec<RouteId>),
 }
 
 /// Which version of which letter the leader acted on.
@@ -113,9 +115,9 @@ pub struct Letter {
     /// How often it has been tried.
     pub attempts: u32,
     /// The route that failed.
-    pub route: String,
+    pub route: RouteId,
     /// The routes that already have its event.
-    pub other_routes: Vec<String>,
+    pub other_routes: Vec<RouteId>,
     /// Its record, as edited.
     pub record: Arc<Record>,
 }
@@ -133,7 +135,8 @@ pub struct Hold {
 
 /// The columns that [`RecordReader`] reads, with the operator's edit in place of the original.
 const RECORD_COLUMNS: &str = "relation, coalesce(edited_tuple, tuple) AS tuple, lsn, ordinal,
-    (extract(epoch FROM committed_at) * 1000000)::bigint AS committed_micros";
+    CASE WHEN isfinite(committed_at) THEN (extract(epoch FROM committed_at) * 1000000)::bigint END AS committed_micros,
+    coalesce(route_id, route) AS route_id, other_routes";
 
 /// Reads records from rows, sharing a relation between neighbours.
 #[derive(Default)]
@@ -142,25 +145,32 @@ struct RecordReader {
 }
 
 impl RecordReader {
-    fn read(&mut self, row: &Row) -> Result<Record> {
-        let id: LetterId = row.get("id");
-        let damaged = || {
-            let fix = format!("Remove it with: DELETE FROM postrider.dead_letters WHERE id = {id};");
-            Fault::setup(format!("the record of dead letter {id} is damaged"), fix)
-        };
-        let json: &str = row.get("relation");
-        let relation = match &self.last {
-            Some((last, relation)) if last == json => relation,
-            _ => &self.last.insert((json.into(), serde_json::from_str(json).map_err(|_| damaged())?)).1,
-        };
-        Ok(Record {
-            relation: relation.clone(),
-            position: position(row),
-            committed_at: row.get("committed_micros"),
-            xid: None,
-            tuple: Tuple::take(&mut Bytes::copy_from_slice(row.get("tuple"))).ok_or_else(damaged)?,
-        })
+    /// A row that someone has damaged gives a record of the table [`DAMAGED`], so that it fails alone.
+    fn read(&mut self, row: &Row) -> Record {
+        let tuple = Tuple::take(&mut Bytes::copy_from_slice(row.get("tuple")));
+        let (relation, tuple) = self.relation(row.get("relation")).zip(tuple).unwrap_or_else(|| {
+            let relation = Relation { table: DAMAGED.into(), source: String::new(), columns: Vec::new() };
+            (Arc::new(relation), Tuple::from_cells(std::iter::empty()))
+        });
+        let committed_at = row.get::<_, Option<i64>>("committed_micros").unwrap_or_default();
+        Record { relation, position: position(row), committed_at, xid: None, tuple }
     }
+
+    fn relation(&mut self, json: &str) -> Option<Arc<Relation>> {
+        if self.last.as_ref().is_none_or(|(last, _)| last != json) {
+            self.last = Some((json.into(), serde_json::from_str(json).ok()?));
+        }
+        self.last.as_ref().map(|(_, relation)| relation.clone())
+    }
+}
+
+fn route(row: &Row) -> RouteId {
+    row.get::<_, &str>("route_id").into()
+}
+
+fn other_routes(row: &Row) -> Vec<RouteId> {
+    let stored: Vec<Option<&str>> = row.try_get("other_routes").unwrap_or_default();
+    stored.into_iter().flatten().map(RouteId::from).collect()
 }
 
 fn position(row: &Row) -> Position {

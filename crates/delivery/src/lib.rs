@@ -19,7 +19,10 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 pub use node::Node;
 use postrider_event::{Destination, Failure, Fault, Message, Sink};
 pub use settings::{Binding, QueueConfig, QueueType, Settings, StreamRoute};
-use tokio::{sync::mpsc, task::JoinSet};
+use tokio::{
+    sync::{mpsc, oneshot},
+    task::JoinSet,
+};
 
 /// Names a message between its [`Publish`] and its [`Outcome`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -127,17 +130,46 @@ impl Pauses {
     }
 }
 
+/// Whom streams take the relay for.
+#[derive(Clone, Debug)]
+pub struct Producer {
+    /// Begins the names under which streams remember publishing ids.
+    pub name: String,
+    /// A stream that remembers a higher id than this gets nothing: see [`Delivery::stream_ahead`].
+    pub known_until: u64,
+    /// Whether Postgres has been started since the name was given, perhaps from a restored disk.
+    pub may_be_restored: bool,
+}
+
+/// Why streams get nothing from a producer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StreamAhead {
+    /// One of them remembers this id, which is above [`Producer::known_until`].
+    At(u64),
+    /// The database may have been restored, and the user may not ask a stream what it remembers.
+    Unknown,
+}
+
 /// The running sinks. Dropping it closes their sockets.
 pub struct Delivery {
     inboxes: Vec<(Sink, mpsc::UnboundedSender<Vec<Publish>>)>,
     reports: mpsc::UnboundedReceiver<Report>,
+    stream_ahead: Option<oneshot::Receiver<StreamAhead>>,
     tasks: JoinSet<()>,
 }
 
 impl Delivery {
-    /// Starts the sinks that the settings call for. `producer` begins the names under which streams
-    /// remember publishing ids.
+    /// Starts the sinks that the settings call for, for messages without publishing ids.
     pub fn start(settings: &Arc<Settings>, producer: &str) -> Self {
+        Self::resume(
+            settings,
+            Producer { name: producer.into(), known_until: u64::MAX, may_be_restored: false },
+        )
+    }
+
+    /// Starts the sinks for a leader.
+    pub fn resume(settings: &Arc<Settings>, producer: Producer) -> Self {
+        let (report_ahead, stream_ahead) = oneshot::channel();
         let (send_reports, reports) = mpsc::unbounded_channel();
         let (mut inboxes, mut tasks) = (Vec::new(), JoinSet::new());
         let mut port = |sink| {
@@ -149,9 +181,20 @@ impl Delivery {
             tasks.spawn(amqp::run(settings.clone(), port(Sink::Amqp)));
         }
         if !settings.streams.is_empty() {
-            tasks.spawn(stream::run(settings.clone(), producer.into(), port(Sink::Stream)));
+            tasks.spawn(stream::run(settings.clone(), producer, report_ahead, port(Sink::Stream)));
         }
-        Self { inboxes, reports, tasks }
+        Self { inboxes, reports, stream_ahead: Some(stream_ahead), tasks }
+    }
+
+    /// Resolves if the stream sink has stopped before its first message.
+    pub fn stream_ahead(&mut self) -> impl Future<Output = StreamAhead> + use<> {
+        let reported = futures_util::future::OptionFuture::from(self.stream_ahead.take());
+        async {
+            match reported.await {
+                Some(Ok(ahead)) => ahead,
+                _ => std::future::pending().await,
+            }
+        }
     }
 
     /// The sinks that are running.

@@ -13,21 +13,37 @@ use std::{sync::Arc, time::Duration};
 
 use postrider_event::{Destination, Fault, Result};
 use rabbitmq_stream_protocol::ResponseKind;
+use tokio::sync::oneshot;
 
 pub(crate) use self::connection::try_login;
 use self::{encode::Frames, layout::Layout};
-use crate::{Link, Outcome, Pauses, Port, Publish, Settings};
+use crate::{Link, Outcome, Pauses, Port, Producer, Publish, Settings, StreamAhead};
 
 const SLOW_CONFIRM: Duration = Duration::from_secs(5);
 /// Longer than for AMQP: an alarm is not announced here, and only shows as a lack of confirms.
 const CONFIRM_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub(crate) async fn run(settings: Arc<Settings>, producer: String, mut port: Port) {
+pub(crate) async fn run(
+    settings: Arc<Settings>,
+    producer: Producer,
+    report_ahead: oneshot::Sender<StreamAhead>,
+    mut port: Port,
+) {
+    // Later sessions find the ids that the first one has published.
+    let mut report_ahead = Some(report_ahead);
     let (mut unconfirmed, mut pauses) = (Vec::new(), Pauses::default());
     for first_node in 0.. {
         let session = async {
-            let mut session =
-                Session { layout: Layout::discover(&settings, &producer, first_node).await?, sent: 0 };
+            let layout = Layout::discover(&settings, &producer.name, first_node).await?;
+            let ahead = match layout.highest_id {
+                Some(id) => (id > producer.known_until).then_some(StreamAhead::At(id)),
+                None => producer.may_be_restored.then_some(StreamAhead::Unknown),
+            };
+            if let Some((report, ahead)) = report_ahead.take().zip(ahead) {
+                let _ = report.send(ahead);
+                return Ok(());
+            }
+            let mut session = Session { layout, sent: 0 };
             let ended = session.publish(&mut port, std::mem::take(&mut unconfirmed)).await;
             unconfirmed = session.take_back();
             ended

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::Message;
+use crate::{Message, RouteId};
 
 /// The protocol that carries a route's messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -61,6 +61,8 @@ pub enum Unroutable {
 pub struct RoutePolicy {
     /// Unique among the routes. Empty for an event that no route matched.
     pub name: String,
+    /// What checkpoints and dead letters remember it by. It is unique too.
+    pub id: RouteId,
     /// The route's place in the config, or one past the last if no route matched.
     pub index: usize,
     /// Its protocol.

@@ -45,6 +45,11 @@ impl Fault {
         Self { remedy: Remedy::Decide, ..Self::transient(what).with_fix(fix) }
     }
 
+    /// A newer leader has raised the checkpoint's epoch.
+    pub fn superseded() -> Self {
+        Self::transient("another relay has taken over, so this one saved nothing")
+    }
+
     /// Names the next step.
     pub fn with_fix(self, fix: impl Into<String>) -> Self {
         Self { fix: Some(fix.into()), ..self }

@@ -9,6 +9,8 @@ mod fault;
 mod message;
 mod position;
 mod record;
+mod route_id;
+mod tuple;
 
 pub use bytestring::ByteString as Text;
 pub use dispatch::{Dispatch, Failure, Lane, Ordering, Reason, RoutePolicy, Sink, Unroutable};
@@ -18,4 +20,6 @@ pub use message::{
     Destination, HeaderValue, KEY_HEADER, Message, Properties, SHORT_TEXT_MAX, TRACEPARENT_HEADER,
 };
 pub use position::{Lsn, Position};
-pub use record::{Column, ColumnKind, EMITTED, Record, Relation, Tuple};
+pub use record::{Column, ColumnKind, DAMAGED, EMITTED, Record, Relation};
+pub use route_id::{RouteId, RouteTraits};
+pub use tuple::{Cell, Tuple};

@@ -1,12 +1,14 @@
 use std::sync::Arc;
 
-use bytes::{BufMut, Bytes};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::Position;
+use crate::{Position, Tuple};
 
 /// The `table` of events that were written to the WAL only.
 pub const EMITTED: &str = "postrider.emit";
+
+/// The `table` of a dead letter whose stored row can't be read.
+pub const DAMAGED: &str = "postrider.damaged";
 
 /// What a column's text means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,9 +41,15 @@ pub struct Relation {
     /// The configured table as `schema.name`, also for a row of one of its partitions.
     pub table: String,
     /// Names the scope in which event ids are unique.
+    #[serde(deserialize_with = "empty_if_null")]
     pub source: String,
     /// The columns, in the order of a tuple's values.
     pub columns: Vec<Column>,
+}
+
+/// `postrider.store_failed` stores its `source` argument as it is given, NULL included.
+fn empty_if_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }
 
 impl Relation {
@@ -75,68 +83,32 @@ impl Relation {
     pub fn column(&self, name: &str) -> Option<usize> {
         self.columns.iter().position(|column| column.name == name)
     }
-}
 
-/// A row's values as text, in pgoutput's `TupleData` layout. Dead letters store these bytes.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Tuple(Bytes);
-
-impl Tuple {
-    /// Takes the tuple at the start of `bytes`, or nothing if it is malformed.
-    pub fn take(bytes: &mut Bytes) -> Option<Self> {
-        let (count, mut rest) = bytes.split_first_chunk()?;
-        for _ in 0..u16::from_be_bytes(*count) {
-            next_value(&mut rest)?;
+    /// The index of the column that is called `name` in `later`, a newer shape of the same table.
+    ///
+    /// Replication sends only the columns' names and order. A column that has gone is taken to have been
+    /// renamed if a new one of the same kind stands in its place, between the same neighbours.
+    pub fn column_later_called(&self, name: &str, later: &[Column]) -> Option<usize> {
+        if let Some(unchanged) = self.column(name) {
+            return Some(unchanged);
         }
-        let length = bytes.len() - rest.len();
-        Some(Self(if rest.is_empty() { std::mem::take(bytes) } else { bytes.split_to(length) }))
-    }
+        let is_new = |column: &&Column| self.column(&column.name).is_none();
+        let is_gone = |column: &&Column| later.iter().all(|other| other.name != column.name);
 
-    /// Builds a tuple, with `None` for NULL.
-    pub fn from_values<V: AsRef<[u8]>>(values: &[Option<V>]) -> Self {
-        let size = values.iter().flatten().map(|value| value.as_ref().len() + 4).sum::<usize>();
-        let mut bytes = Vec::with_capacity(2 + values.len() + size);
-        bytes.put_u16(values.len() as u16);
-        for value in values {
-            match value.as_ref().map(AsRef::as_ref) {
-                None => bytes.put_u8(b'n'),
-                Some(value) => {
-                    bytes.put_u8(b't');
-                    bytes.put_u32(value.len() as u32);
-                    bytes.put_slice(value);
-                }
-            }
-        }
-        Self(bytes.into())
-    }
-
-    /// The values in column order, with `None` for NULL.
-    pub fn values(&self) -> impl Iterator<Item = Option<&[u8]>> {
-        let mut rest = &self.0[2..];
-        std::iter::from_fn(move || next_value(&mut rest))
-    }
-
-    /// The value of one column, unless it is NULL.
-    pub fn value(&self, column: usize) -> Option<&[u8]> {
-        self.values().nth(column).flatten()
-    }
-
-    /// The encoded tuple, from which its values can be sliced without a copy.
-    pub fn bytes(&self) -> &Bytes {
-        &self.0
-    }
-}
-
-fn next_value<'a>(rest: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
-    match rest.split_off_first()? {
-        b'n' => Some(None),
-        b't' => {
-            let (length, tail) = rest.split_first_chunk()?;
-            let (value, tail) = tail.split_at_checked(u32::from_be_bytes(*length) as usize)?;
-            *rest = tail;
-            Some(Some(value))
-        }
-        _ => None,
+        let place = later.iter().position(|column| column.name == name)?;
+        let offset = later[..place].iter().rev().take_while(is_new).count();
+        let new_run = &later[place - offset..];
+        let gone_start = match later[..place - offset].last() {
+            Some(neighbour) => self.column(&neighbour.name)? + 1,
+            None => 0,
+        };
+        let new_count = new_run.iter().take_while(is_new).count();
+        let gone_count = self.columns[gone_start..].iter().take_while(is_gone).count();
+        // Only the end of a table can gain columns.
+        let has_grown = new_count == new_run.len() && new_count > gone_count;
+        let lines_up = offset < gone_count && (new_count == gone_count || has_grown);
+        let found = gone_start + offset;
+        (lines_up && self.columns[found].kind == later[place].kind).then_some(found)
     }
 }
 
@@ -153,4 +125,39 @@ pub struct Record {
     pub xid: Option<u32>,
     /// Its values.
     pub tuple: Tuple,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn columns(names: &str) -> Vec<Column> {
+        names.split(' ').map(|name| Column { name: name.into(), kind: ColumnKind::Text }).collect()
+    }
+
+    fn former_name(earlier: &str, later: &str, name: &str) -> Option<String> {
+        let relation = Relation { table: String::new(), source: String::new(), columns: columns(earlier) };
+        let found = relation.column_later_called(name, &columns(later))?;
+        Some(relation.columns[found].name.clone())
+    }
+
+    #[test]
+    fn a_renamed_column_is_found_by_its_place() {
+        assert_eq!(former_name("id a body", "id b body", "b").unwrap(), "a");
+        assert_eq!(former_name("a b body", "x y body", "y").unwrap(), "b");
+        assert_eq!(former_name("id gone body a", "id body b added", "b").unwrap(), "a");
+    }
+
+    #[test]
+    fn an_added_column_or_an_unclear_change_gives_no_column() {
+        assert_eq!(former_name("id body", "id body b", "b"), None);
+        assert_eq!(former_name("id a body", "id body b", "b"), None);
+        assert_eq!(former_name("id a other body", "id b body", "b"), None);
+    }
+
+    #[test]
+    fn a_stored_shape_may_have_no_source() {
+        use serde::de::value::{Error, UnitDeserializer};
+        assert_eq!(empty_if_null(UnitDeserializer::<Error>::new()).unwrap(), "");
+    }
 }

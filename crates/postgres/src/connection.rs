@@ -2,7 +2,6 @@ pub(crate) mod session;
 
 use std::{collections::HashMap, ops::Deref, time::Duration};
 
-use encoding_rs::Encoding;
 use postrider_event::{Fault, Lsn, Remedy, Result};
 use tokio::{
     net::{TcpStream, UnixStream},
@@ -179,20 +178,9 @@ impl Connection {
         self.version
     }
 
-    /// Whether the database has an encoding. One in SQL_ASCII can hold any bytes as text.
-    pub fn converts_text(&self) -> bool {
-        self.encoding != "SQL_ASCII"
-    }
-
-    /// The database's encoding, if it can hold bytes that Postgres refuses to convert to UTF-8. One such
-    /// byte, from any role, would stop the stream for good. So the stream comes unconverted.
-    pub fn stream_encoding(&self) -> Option<&'static Encoding> {
-        match &*self.encoding {
-            "LATIN3" => Some(encoding_rs::ISO_8859_3),
-            "WIN866" => None,
-            name if name.starts_with("ISO_8859") => Encoding::for_label(name.replace('_', "-").as_bytes()),
-            name => Encoding::for_label(format!("windows-{}", name.strip_prefix("WIN")?).as_bytes()),
-        }
+    /// The name of the database's encoding.
+    pub(crate) fn encoding(&self) -> &str {
+        &self.encoding
     }
 
     /// What this is connected to.
@@ -217,9 +205,7 @@ impl Connection {
     /// Logs in to the same server for replication. The socket belongs to the runtime that awaits this.
     pub fn replication_socket(&self) -> impl Future<Output = Result<Socket>> + Send + use<> {
         let (target, endpoint, encrypted) = (self.target.clone(), self.endpoint.clone(), self.encrypted);
-        // Asked for UTF-8, a SQL_ASCII database would fail on the first invalid byte, for ever.
-        let encoding =
-            if self.converts_text() && self.stream_encoding().is_none() { "UTF8" } else { "SQL_ASCII" };
+        let encoding = self.transfer_encoding();
         let version = self.version;
         async move {
             let open = async {

@@ -6,8 +6,11 @@ use postrider_event::{Fault, Result};
 
 use crate::{Connection, quote_identifier};
 
-const MIGRATIONS: [&str; 2] =
-    [include_str!("../migrations/001_relay.sql"), include_str!("../migrations/002_application.sql")];
+const MIGRATIONS: [&str; 3] = [
+    include_str!("../migrations/001_relay.sql"),
+    include_str!("../migrations/002_application.sql"),
+    include_str!("../migrations/003_safeguards.sql"),
+];
 
 /// Removes all that the migrations made, and fails if anything else depends on it.
 pub const DROP_SQL: &str = "
@@ -55,7 +58,11 @@ pub async fn migrate(connection: &Connection) -> Result<()> {
     }
     match pending_sql(version) {
         sql if sql.is_empty() => Ok(()),
-        sql => connection.run(&sql).await.map_err(|fault| fault.context("can't create the postrider schema")),
+        sql => {
+            let verb = if version == 0 { "create" } else { "migrate" };
+            let outcome = connection.run(&sql).await;
+            outcome.map_err(|fault| fault.context(format_args!("can't {verb} the postrider schema")))
+        }
     }
 }
 

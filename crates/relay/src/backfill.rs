@@ -9,15 +9,15 @@ use futures_util::{
     FutureExt, StreamExt,
     future::{LocalBoxFuture, OptionFuture},
 };
-use postrider_checkpoint::{AfterPublish, Outbox, Plan, Progress};
-use postrider_delivery::{Delivery, Link, Report};
+use postrider_checkpoint::{AfterPublish, Checkpoint, Outbox, Plan, Progress};
+use postrider_delivery::{Delivery, Link, Pauses, Report};
 use postrider_event::{Position, Record, Remedy, Result, Tuple};
-use postrider_postgres::Connection;
+use postrider_postgres::{Connection, redact};
 use tokio::time::Instant;
 
 use crate::{
-    Dispatcher, Drain, Limits, RelayConfig, StatusBoard, core::Core, instruments::Instruments,
-    jobs::met_a_lock,
+    Dispatcher, Drain, Limits, RelayConfig, StatusBoard, core::Core, dispatcher::Age,
+    instruments::Instruments, jobs::BATCH_PATIENCE,
 };
 
 /// What a backfill did.
@@ -43,15 +43,14 @@ pub async fn backfill(
     config.delivery.try_login().await?;
     connection.prefer_indexes().await?;
     let (reader, scan) = (connection.sibling().await?, outbox.scan(condition));
-    // The condition is the operator's own SQL, but a slip in it should not be able to write.
-    reader.run("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY").await?;
-    let total = scan.count(&reader).await?;
-    let mut rows = std::pin::pin!(scan.rows(&reader).await?.fuse());
+    let (total, rows) = scan.rows_from_copy(&reader).await?;
+    let mut rows = std::pin::pin!(rows.fuse());
 
     let first = Position::before(connection.end_of_wal().await?);
     let read_at = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64;
-    let mut dispatcher = Dispatcher::new(config, plan.names());
-    let binding = dispatcher.binding(&outbox.table.relation, false)?;
+    let checkpoint = Checkpoint::require(connection, &plan.slot).await?;
+    let mut dispatcher = Dispatcher::for_plan(config, &checkpoint, plan, first.lsn)?;
+    let binding = dispatcher.bind(&outbox.table.relation, first.lsn, Age::Current)?;
     let (limits, progress) =
         (Limits { max_held: 0, ..config.limits }, Progress { watermark: first, ..Progress::default() });
     let mut core = Core::new(limits, outbox.after_publish != AfterPublish::Keep, progress, &[]);
@@ -86,12 +85,16 @@ pub async fn backfill(
         {
             let labels = dispatcher.labels(&save.letters);
             saving = Some(Box::pin(async move {
+                let started = Instant::now();
+                let mut pauses = Pauses::default();
                 loop {
                     match connection.atomically(save.write_outcomes(connection, plan, &labels)).await {
-                        Err(fault) if met_a_lock(&fault) => {
-                            tracing::warn!("waiting for a lock on delivered rows")
+                        Err(_) if started.elapsed() < BATCH_PATIENCE && !connection.is_closed() => {
+                            pauses.wait().await
                         }
-                        ids => return (save, labels, ids),
+                        ids => {
+                            return (save, labels, ids.map_err(|fault| redact(fault, "store dead letters")));
+                        }
                     }
                 }
             }));

@@ -3,12 +3,15 @@
 use std::{sync::Arc, time::Duration};
 
 use postrider_checkpoint::{AfterPublish, Checkpoint, ExistingRows, Outbox, Plan, cleanup, find_table};
-use postrider_event::{Fault, Relation, Result};
+use postrider_event::{ColumnKind, Fault, Lsn, Relation, Result};
 use postrider_postgres::{Connection, Target};
-use postrider_replication::Table;
+use postrider_replication::{Table, publication};
 use postrider_routing::{Binding, Field, Router, TableConfig};
 
-use crate::Limits;
+use crate::{
+    Limits,
+    column_history::{ColumnHistory, ESSENTIAL},
+};
 
 /// One `[[outbox]]`.
 #[derive(Clone, Debug, Default)]
@@ -67,26 +70,16 @@ impl RelayConfig {
             }
             reject_generated(&table, &config.reading)?;
             let binding = Binding::new(table.relation.clone(), &config.reading)?;
-            let mut marks = checkpoint.iter().flat_map(|known| known.fingerprint.tables.values());
-            if let Some(mark) = marks.find(|mark| mark.oid == table.oid) {
-                let then = Relation { columns: mark.columns.clone(), ..Relation::clone(&table.relation) };
-                let reading = config.reading.without_columns_absent_from(&then);
-                Binding::new(Arc::new(then), &reading)
-                    .map_or(Ok(()), |before| binding.require_fields_of(&before))?;
+            if let Some(checkpoint) = &checkpoint {
+                let mut history = ColumnHistory::of(checkpoint);
+                history.begin(checkpoint, &table, &config.reading);
+                history.require_essentials(table.name(), &binding, &config.reading, Lsn(u64::MAX))?;
             }
+            self.reject_unlisted(connection, &table, &binding, config.after_publish).await?;
             let column = |field| binding.column_name(field).map(str::to_owned);
-            // A random id says nothing of age. The order of rows on disk says more.
-            let serial = |name: &String| {
-                table
-                    .relation
-                    .column(name)
-                    .is_some_and(|n| table.relation.columns[n].kind == postrider_event::ColumnKind::Number)
-            };
-            let serials =
-                table.row_key.iter().map(|(name, _)| name.clone()).chain(column(Field::Id)).filter(serial);
             let outbox = Outbox {
                 configured: config.table.clone(),
-                order: serials.take(1).chain(column(Field::CreatedAt)).collect(),
+                order: oldest_first(&table, &binding),
                 published_at: column(Field::PublishedAt),
                 after_publish: config.after_publish,
                 retention: config.retention,
@@ -102,6 +95,61 @@ impl RelayConfig {
         }
         Ok(Plan { slot: self.slot.clone(), publication: self.publication.clone(), outboxes })
     }
+
+    /// Fails if the publication's column list leaves out a column that the relay can't do without.
+    async fn reject_unlisted(
+        &self,
+        connection: &Connection,
+        table: &Table,
+        binding: &Binding,
+        after_publish: AfterPublish,
+    ) -> Result<()> {
+        let unlisted = publication::unlisted_columns(connection, &self.publication, table).await?;
+        let fields = ESSENTIAL.into_iter().chain([Field::Payload]);
+        let for_events = fields
+            .filter_map(|field| Some((binding.column_name(field)?, format!("the event's {}", field.name()))));
+        let for_cleanup = table.row_key.iter().filter(|_| after_publish != AfterPublish::Keep);
+        let mut needed = for_events
+            .chain(for_cleanup.map(|(name, _)| (&**name, "what `after_publish` finds rows by".into())));
+        match needed.find(|(column, _)| unlisted.iter().any(|other| other == column)) {
+            None => Ok(()),
+            Some((column, role)) => Err(Fault::setup(
+                format!(
+                    "publication {:?} leaves out column {column:?} of table {}, which is {role}",
+                    self.publication,
+                    table.name()
+                ),
+                "Add it to the publication's column list, or choose another publication with --publication.",
+            )),
+        }
+    }
+}
+
+/// The columns that put a table's oldest row first.
+fn oldest_first(table: &Table, binding: &Binding) -> Vec<String> {
+    let is_number = |name: &&str| {
+        table
+            .relation
+            .column(name)
+            .is_some_and(|place| table.relation.columns[place].kind == ColumnKind::Number)
+    };
+    let row_key: Vec<&str> = table.row_key.iter().map(|(name, _)| &**name).collect();
+    // The first part of a composite key is usually a tenant, and a random id says nothing of age.
+    let whole_key = row_key.first().copied().filter(|_| row_key.len() == 1);
+    let numeric_ids = whole_key.into_iter().chain(binding.column_name(Field::Id)).filter(is_number);
+    let serials = table.serials.iter().map(String::as_str).filter(is_number);
+    // An event store numbers each aggregate's events in the last part of its key.
+    let per_key = match (row_key.split_last(), binding.column_name(Field::Key)) {
+        (Some((last, rest)), Some(key)) if rest.contains(&key) => Some(*last).filter(is_number),
+        _ => None,
+    };
+    let counter = serials.chain(numeric_ids).next();
+    counter
+        .into_iter()
+        .chain(binding.column_name(Field::CreatedAt))
+        .chain(per_key)
+        .map(String::from)
+        .collect()
 }
 
 /// Replication leaves generated columns out, so a key in one would be lost without a word.
@@ -110,7 +158,7 @@ fn reject_generated(table: &Table, reading: &TableConfig) -> Result<()> {
     let generated = table
         .generated
         .iter()
-        .map(|name| postrider_event::Column { name: name.clone(), kind: postrider_event::ColumnKind::Text });
+        .map(|name| postrider_event::Column { name: name.clone(), kind: ColumnKind::Text });
     relation.columns.extend(generated);
     let binding = Binding::new(Arc::new(relation), reading)?;
     match Field::ALL.into_iter().find(|&field| {

@@ -18,6 +18,7 @@
 mod holds;
 mod lanes;
 mod ledger;
+mod numbering;
 mod outgoing;
 mod replays;
 #[cfg(test)]
@@ -31,10 +32,11 @@ use std::{sync::Arc, time::Duration};
 use postrider_checkpoint::{Progress, Save};
 use postrider_dead_letter::{Hold, LetterId};
 use postrider_delivery::{Outcome, Publish, Ticket};
-use postrider_event::{Dispatch, Failure, Lsn, Position, Reason, Record, Unroutable};
+use postrider_event::{Dispatch, Failure, Lsn, Position, Reason, Record, Sink, Unroutable};
 use serde::Serialize;
 use slab::Slab;
 
+pub(crate) use self::numbering::Numbering;
 use self::{
     holds::Holds, lanes::Lanes, ledger::Ledger, outgoing::Outgoing, replays::Replays, unsaved::Unsaved,
 };
@@ -242,10 +244,14 @@ impl Core {
         confirmed
     }
 
-    /// The next save. There is one at a time, and if it fails the core must be dropped.
+    /// The next save. There is one at a time. If it fails, it must be tried again or the core be dropped.
     pub fn poll_save(&mut self, now: Time) -> Option<Save> {
         let due = self.unsaved.due(now, &self.limits, self.ledger.version(), self.stopping)?;
-        (due <= now).then(|| self.unsaved.start(self.ledger.progress(), self.ledger.version(), now))
+        if due > now {
+            return None;
+        }
+        let save = self.unsaved.start(self.ledger.progress(), self.ledger.version(), now);
+        Some(Save { sending: self.replays.sending(), ..save })
     }
 
     /// Takes note that the save is durable, with the ids of its letters.
@@ -293,9 +299,9 @@ impl Core {
         self.flights.is_empty() && self.replays.is_idle() && !self.holds.has_released()
     }
 
-    /// Whether any message for a stream is unsettled.
-    pub(crate) fn has_stream_messages(&self) -> bool {
-        self.lanes.has_stream_messages() || self.outgoing.has_stream_messages()
+    /// Whether this sink has a message that it has yet to answer.
+    pub(crate) fn awaits_answer(&self, sink: Sink) -> bool {
+        self.outgoing.awaits_answer(sink)
     }
 
     pub(crate) fn load(&self) -> Load {

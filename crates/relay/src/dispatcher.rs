@@ -2,69 +2,147 @@
 
 use std::sync::Arc;
 
+use postrider_checkpoint::{Checkpoint, Plan};
 use postrider_dead_letter::NewLetter;
-use postrider_event::{Dispatch, EventLabels, Failure, Reason, Record, Relation, Result};
+use postrider_event::{
+    Cell, Column, DAMAGED, Dispatch, EMITTED, EventLabels, Failure, Lsn, Reason, Record, Relation, Result,
+    RouteId,
+};
 use postrider_routing::{Binding, TableConfig};
 
-use crate::{RelayConfig, instruments::deprecated};
+use crate::{RelayConfig, column_history::ColumnHistory, instruments::deprecated};
 
 /// Shapes come and go with DDL and with pages of dead letters.
 const REMEMBERED_SHAPES: usize = 64;
 
+/// How a row relates to the config, which describes its table as it was at the takeover.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Age {
+    /// It committed later, so it must fit the config.
+    Current,
+    /// It committed earlier, perhaps with other columns.
+    Backlog,
+    /// It is a dead letter. An operator has seen it, so it may even lack its key.
+    Stored,
+}
+
+/// A relayed table.
+struct Source<'a> {
+    /// The name that its records carry.
+    name: String,
+    reading: &'a TableConfig,
+    columns: Vec<Column>,
+}
+
 /// Routes records, remembering what each shape of row means.
 pub struct Dispatcher<'a> {
     config: &'a RelayConfig,
-    tables: Vec<(String, &'a TableConfig)>,
+    tables: Vec<Source<'a>>,
     bindings: Vec<(Arc<Relation>, Arc<Binding>)>,
+    history: ColumnHistory,
+    saved_history: ColumnHistory,
 }
 
 impl<'a> Dispatcher<'a> {
-    /// `names` gives each table's name as the config spells it, and as its records carry it.
-    pub fn new<'n>(config: &'a RelayConfig, names: impl Iterator<Item = (&'n str, &'n str)>) -> Self {
-        let reading = |configured: &str| {
-            config.outboxes.iter().find(|outbox| outbox.table == configured).map(|outbox| &outbox.reading)
-        };
-        let tables =
-            names.filter_map(|(configured, carried)| Some((carried.to_owned(), reading(configured)?)));
-        let tables: Vec<_> = tables.collect();
-        for contract in config.router.contracts().iter().filter(|contract| contract.deprecated) {
-            tables
-                .iter()
-                .map(|(table, _)| &**table)
-                .chain([postrider_event::EMITTED])
-                .for_each(|table| deprecated(contract, table).increment(0));
+    /// For the tables as the checkpoint's last leader saw them.
+    pub fn new(config: &'a RelayConfig, checkpoint: &Checkpoint) -> Self {
+        let tables = checkpoint.fingerprint.tables.iter().filter_map(|(configured, mark)| {
+            let outbox = config.outboxes.iter().find(|outbox| outbox.table == *configured)?;
+            Some(Source { name: mark.name.clone(), reading: &outbox.reading, columns: mark.columns.clone() })
+        });
+        let history = ColumnHistory::of(checkpoint);
+        Self {
+            config,
+            tables: tables.collect(),
+            bindings: Vec::new(),
+            saved_history: history.clone(),
+            history,
         }
-        Self { config, tables, bindings: Vec::new() }
     }
 
-    /// What a shape's columns mean. A row that is older than the config may lack a column that the
-    /// config names. Any other row may not.
-    pub fn binding(&mut self, relation: &Arc<Relation>, predates_config: bool) -> Result<Arc<Binding>> {
+    /// For the tables of a plan, which was made while the WAL ended at `planned_at`. `checkpoint` must be
+    /// from before the takeover, since that replaces the columns in its fingerprint.
+    pub(crate) fn for_plan(
+        config: &'a RelayConfig,
+        checkpoint: &Checkpoint,
+        plan: &Plan,
+        planned_at: Lsn,
+    ) -> Result<Self> {
+        let mut dispatcher = Self::new(config, checkpoint);
+        dispatcher.tables.clear();
+        for (table, outbox) in plan.tables().zip(&config.outboxes) {
+            dispatcher.history.begin(checkpoint, table, &outbox.reading);
+            let columns = table.relation.columns.clone();
+            dispatcher.tables.push(Source { name: table.name().into(), reading: &outbox.reading, columns });
+            dispatcher.bind(&table.relation, planned_at, Age::Current)?;
+        }
+        for contract in config.router.contracts().iter().filter(|contract| contract.deprecated) {
+            for table in plan.tables().map(|table| table.name()).chain([EMITTED]) {
+                deprecated(contract, table).increment(0);
+            }
+        }
+        Ok(dispatcher)
+    }
+
+    /// The column history, if it has changed since this was last called.
+    pub(crate) fn take_changed_history(&mut self) -> Option<serde_json::Value> {
+        if self.history == self.saved_history {
+            return None;
+        }
+        self.saved_history = self.history.clone();
+        Some(self.history.to_json())
+    }
+
+    /// What the columns of a dead letter mean.
+    pub fn binding(&mut self, record: &Record) -> Result<Arc<Binding>> {
+        self.bind(&record.relation, record.position.lsn, Age::Stored)
+    }
+
+    /// What the columns of a row that committed at `lsn` mean.
+    pub(crate) fn bind(&mut self, relation: &Arc<Relation>, lsn: Lsn, age: Age) -> Result<Arc<Binding>> {
         if let Some((_, binding)) = self.bindings.iter().rev().find(|(known, _)| Arc::ptr_eq(known, relation))
         {
             return Ok(binding.clone());
         }
-        let configured = self.tables.iter().find(|(table, _)| *table == relation.table);
-        let mut reading = configured.map(|(_, reading)| TableConfig::clone(reading)).unwrap_or_default();
-        if predates_config {
-            reading = reading.without_columns_absent_from(relation);
+        let Some(Source { name, reading, columns }) =
+            self.tables.iter().find(|table| table.name == relation.table)
+        else {
+            let binding = Binding::new(relation.clone(), &TableConfig::default())?;
+            return Ok(self.remember(relation, binding));
+        };
+        let binding = match age {
+            Age::Current => Binding::new(relation.clone(), reading)?,
+            Age::Backlog | Age::Stored => {
+                Binding::new(relation.clone(), &self.history.reading_for(relation, lsn, reading, columns))?
+            }
+        };
+        let is_whole = self.history.require_essentials(name, &binding, reading, lsn);
+        match (age, is_whole) {
+            // It is not remembered, so that rows of the same shape in the slot still fail.
+            (Age::Stored, Err(_)) => return Ok(Arc::new(binding)),
+            (Age::Stored, Ok(())) => {}
+            (Age::Current | Age::Backlog, is_whole) => {
+                is_whole?;
+                self.history.note(name, &binding, reading, lsn);
+            }
         }
-        let binding = Arc::new(Binding::new(relation.clone(), &reading)?);
-        if !predates_config
-            && let Some((_, before)) =
-                self.bindings.iter().rev().find(|(known, _)| known.table == relation.table)
-        {
-            binding.require_fields_of(before)?;
-        }
+        Ok(self.remember(relation, binding))
+    }
+
+    fn remember(&mut self, relation: &Arc<Relation>, binding: Binding) -> Arc<Binding> {
         if self.bindings.len() >= REMEMBERED_SHAPES {
             self.bindings.remove(0);
         }
+        let binding = Arc::new(binding);
         self.bindings.push((relation.clone(), binding.clone()));
-        Ok(binding)
+        binding
     }
 
     /// Fills the empty `dispatches` with what becomes of a record.
     pub fn dispatch(&self, binding: &Binding, record: &Arc<Record>, dispatches: &mut Vec<Dispatch>) {
+        if let Some(flaw) = flaw(record) {
+            return self.withhold(binding, record, &flaw, dispatches);
+        }
         if let Some(contract) =
             self.config.router.route(binding, record, dispatches).filter(|contract| contract.deprecated)
         {
@@ -82,7 +160,7 @@ impl<'a> Dispatcher<'a> {
         dispatches: &mut Vec<Dispatch>,
     ) {
         self.config.router.route(binding, record, dispatches);
-        dispatches.iter_mut().for_each(|dispatch| dispatch.message = Err(Failure::new(Reason::Invalid, why)));
+        fail_all(dispatches, why);
     }
 
     pub(crate) fn reject(&self, detail: &str) -> Dispatch {
@@ -90,21 +168,54 @@ impl<'a> Dispatcher<'a> {
     }
 
     /// What becomes of a dead letter's record today.
-    pub fn replay(&mut self, record: &Arc<Record>, route: &str, other_routes: &[String]) -> Vec<Dispatch> {
-        let mut dispatches = match self.binding(&record.relation, true) {
+    pub fn replay(
+        &mut self,
+        record: &Arc<Record>,
+        route: &RouteId,
+        other_routes: &[RouteId],
+    ) -> Vec<Dispatch> {
+        if record.relation.table == DAMAGED {
+            return vec![
+                self.reject("its row in postrider.dead_letters is damaged: restore that row, or discard it"),
+            ];
+        }
+        let mut dispatches = match self.binding(record) {
             Ok(binding) => self.config.router.replay(&binding, record, route, other_routes),
             Err(fault) => vec![self.reject(&fault.to_string())],
         };
+        if let Some(flaw) = flaw(record) {
+            fail_all(&mut dispatches, &flaw);
+        }
         self.config.delivery.judge(&mut dispatches);
         dispatches
     }
 
     /// What people look these letters up by.
     pub fn labels(&mut self, letters: &[NewLetter]) -> Vec<EventLabels> {
-        let labels = |NewLetter { record, .. }: &NewLetter| match self.binding(&record.relation, true) {
+        let labels = |NewLetter { record, .. }: &NewLetter| match self.binding(record) {
             Ok(binding) => binding.labels(record),
             Err(_) => EventLabels { id: record.position.to_sortable(), ..EventLabels::default() },
         };
         letters.iter().map(labels).collect()
     }
+}
+
+fn fail_all(dispatches: &mut [Dispatch], why: &str) {
+    for dispatch in dispatches {
+        dispatch.message = Err(Failure::new(Reason::Invalid, why));
+    }
+}
+
+/// Why the record is not the row that was written, if it is not.
+fn flaw(record: &Record) -> Option<String> {
+    record.tuple.cells().zip(&record.relation.columns).find_map(|(cell, column)| {
+        let problem = match cell {
+            Cell::Null | Cell::Text(_) => return None,
+            Cell::Omitted => {
+                "was left out by Postgres, because an UPDATE moved the row into the publication's row filter"
+            }
+            Cell::Unconvertible(_) => "has characters that Unicode lacks, which are shown as their bytes",
+        };
+        Some(format!("column {} {problem}; give it a value with `postrider dlq edit`", column.name))
+    })
 }

@@ -142,7 +142,7 @@ impl Instruments {
             tracing::warn!(
                 event_id = event.id,
                 correlation_id = event.correlation_id,
-                route = letter.route,
+                route = letter.route.name(),
                 reason = reason.name(),
                 state = state.name(),
                 "an event was not delivered; see `postrider dlq show {id}`"

@@ -4,10 +4,10 @@ use std::{collections::VecDeque, sync::Arc};
 
 use postrider_checkpoint::{Checkpoint, Phase};
 use postrider_event::{Dispatch, Fault, Lsn, Record, Relation, Result, Tuple};
-use postrider_replication::{Item, Stamp};
+use postrider_replication::{Item, LargeRow, Stamp};
 use rustc_hash::FxHashMap;
 
-use crate::{Dispatcher, core::Core, jobs::Job};
+use crate::{Dispatcher, core::Core, dispatcher::Age, jobs::Job, term::End};
 
 const MAYBE_A_PARTITION: &str = "its table had the outbox's columns, and was dropped or altered since: replay it if that was a partition of the outbox";
 
@@ -17,8 +17,6 @@ pub(crate) struct Intake {
     items: VecDeque<Item>,
     /// None for a table that is not ours.
     relations: FxHashMap<u32, Option<(Arc<Relation>, bool)>>,
-    /// The commit of the transaction in which the stream failed.
-    pub interrupted_at: Option<Lsn>,
     emitted: Arc<Relation>,
     start_lsn: Lsn,
     gap_until: Lsn,
@@ -26,8 +24,6 @@ pub(crate) struct Intake {
     checked_at: Lsn,
     /// With `--once`, where to stop.
     until: Option<Lsn>,
-    /// Events that commit from this time on must wait for the streams' producers to be renamed.
-    renewal: Option<i64>,
     dispatches: Vec<Dispatch>,
 }
 
@@ -37,19 +33,16 @@ impl Intake {
         emitted: Relation,
         checked_at: Lsn,
         until: Option<Lsn>,
-        renewal: Option<i64>,
     ) -> Self {
         Self {
             existing: (checkpoint.phase == Phase::Backfilling).then(VecDeque::new),
             items: VecDeque::new(),
             relations: FxHashMap::default(),
-            interrupted_at: None,
             emitted: Arc::new(emitted),
             start_lsn: checkpoint.start_lsn,
             gap_until: checkpoint.gap_until,
             checked_at,
             until,
-            renewal,
             dispatches: Vec::new(),
         }
     }
@@ -78,10 +71,6 @@ impl Intake {
         }
     }
 
-    pub(crate) fn awaits_renewal(&self) -> bool {
-        self.renewal.is_some_and(|since| self.next_committed_at().is_some_and(|next| next >= since))
-    }
-
     /// What must be asked of the database before more can be fed.
     pub(crate) fn job(&self, core: &Core) -> Option<Job> {
         match (&self.existing, self.items.front()) {
@@ -104,9 +93,9 @@ impl Intake {
         }
     }
 
-    /// Hands the core all that it has room for. Fails on a row that the config can't make sense of.
-    pub(crate) fn feed(&mut self, core: &mut Core, dispatcher: &mut Dispatcher<'_>) -> Result<()> {
-        while core.has_room() && !self.has_reached_end(core) && !self.awaits_renewal() {
+    /// Hands the core all that it has room for.
+    pub(crate) fn feed(&mut self, core: &mut Core, dispatcher: &mut Dispatcher<'_>) -> Result<(), End> {
+        while core.has_room() && !self.has_reached_end(core) {
             if let Some(rows) = &mut self.existing {
                 let Some(record) = rows.pop_front() else { break };
                 self.admit(record, true, core, dispatcher)?;
@@ -119,8 +108,15 @@ impl Intake {
                         core.handle_boundary(lsn);
                         continue;
                     }
-                    Some(Item::Interrupted(lsn)) => {
-                        self.interrupted_at = Some(lsn);
+                    Some(Item::PublicationMissing) if core.frontier().lsn < self.gap_until => continue,
+                    Some(Item::PublicationMissing) => {
+                        return Err(End::Hole(
+                            "Postgres skipped changes from before the publication existed".into(),
+                        ));
+                    }
+                    Some(Item::LargeRow(oid, answer)) => {
+                        let is_foreign = matches!(self.relations.get(&oid), Some(None));
+                        let _ = answer.send(if is_foreign { LargeRow::Skip } else { LargeRow::Read });
                         continue;
                     }
                     Some(Item::Foreign(stamp)) => {
@@ -129,8 +125,11 @@ impl Intake {
                     }
                     Some(Item::Emitted(stamp, tuple)) => (stamp, Some((self.emitted.clone(), true)), tuple),
                     Some(Item::Row(stamp, oid, tuple)) => {
-                        let unknown =
-                            || Fault::transient("Postgres sent a row of a table that it had not described");
+                        let unknown = || {
+                            End::Failed(Fault::transient(
+                                "Postgres sent a row of a table that it had not described",
+                            ))
+                        };
                         (stamp, self.relations.get(&oid).ok_or_else(unknown)?.clone(), tuple)
                     }
                 };
@@ -150,14 +149,15 @@ impl Intake {
         is_certain: bool,
         core: &mut Core,
         dispatcher: &mut Dispatcher<'_>,
-    ) -> Result<()> {
+    ) -> Result<(), End> {
         let position = record.position;
         if core.was_settled(position) {
             core.handle_skipped(position, record.committed_at);
             return Ok(());
         }
         let record = Arc::new(record);
-        match dispatcher.binding(&record.relation, position.lsn < self.checked_at) {
+        let age = if position.lsn < self.checked_at { Age::Backlog } else { Age::Current };
+        match dispatcher.bind(&record.relation, position.lsn, age) {
             Ok(binding) if !is_certain => {
                 dispatcher.withhold(&binding, &record, MAYBE_A_PARTITION, &mut self.dispatches)
             }
@@ -170,7 +170,8 @@ impl Intake {
                     "{} Then restart the relay. Or run `postrider reset --accept-gap` to turn such rows into dead letters.",
                     fault.fix.unwrap_or_default()
                 );
-                return Err(Fault::halt(format!("as of WAL location {}, {}", position.lsn, fault.what), fix));
+                let what = format!("as of WAL location {}, {}", position.lsn, fault.what);
+                return Err(End::Stuck(Fault::halt(what, fix)));
             }
         }
         core.handle_event(record, &mut self.dispatches, true);

@@ -3,6 +3,7 @@
 
 mod acknowledger;
 mod backfill;
+mod column_history;
 mod config;
 mod core;
 mod dispatcher;

@@ -4,16 +4,16 @@ use std::{convert::Infallible, time::Duration};
 
 use postrider_checkpoint::{Plan, cleanup};
 use postrider_event::Result;
-use postrider_postgres::{Connection, within};
+use postrider_postgres::{Target, within};
 
 /// Sweeps on a connection of its own, so that saves never wait for it.
-pub(crate) async fn expire_rows(leader: &Connection, plan: &Plan) -> Infallible {
+pub(crate) async fn expire_rows(database: &Target, plan: &Plan) -> Infallible {
     let Some(shortest) = plan.outboxes.iter().filter_map(|outbox| outbox.retention).min() else {
         return std::future::pending().await;
     };
     loop {
         let sweep = async {
-            let connection = leader.sibling().await?;
+            let connection = database.connect().await?;
             for outbox in &plan.outboxes {
                 while within(
                     Duration::from_secs(300),

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use postrider_checkpoint::{
-    AfterPublish, Checkpoint, Lease, Plan, emit_key, existing, require_known_tables, setup, verify,
+    AfterPublish, Checkpoint, Lease, Plan, Progress, emit_key, existing, require_known_tables, setup, verify,
 };
 use postrider_dead_letter::leader;
-use postrider_delivery::{Delivery, Pauses};
-use postrider_event::{EMITTED, Fault, Lsn, Relation, Remedy, Result};
+use postrider_delivery::{Delivery, Pauses, Producer, StreamAhead};
+use postrider_event::{Column, EMITTED, Fault, Lsn, Relation, Remedy, Result, RouteId};
 use postrider_postgres::{Connection, within};
 use postrider_replication::{
     Reader,
@@ -23,6 +23,7 @@ use crate::{
     intake::Intake,
     jobs::Database,
     retention::expire_rows,
+    survey,
     term::{End, Term},
 };
 
@@ -55,8 +56,28 @@ struct Supervisor<'a> {
     /// How many terms in a row read for long, got nowhere, and lost their stream.
     fruitless_tries: u32,
     until: Option<Lsn>,
-    /// A halt that only reading the slot shows, and the incarnation that it applies to.
-    stuck: Option<(String, Fault)>,
+    /// A halt that only reading the slot shows. It lasts until its circumstances change.
+    stuck: Option<(Circumstances, Fault)>,
+    /// A publishing id that was just found to belong to an event in the slot.
+    recognised_id: u64,
+}
+
+/// What an operator can change to get a relay past a row or a transaction that stops it.
+#[derive(PartialEq, Eq)]
+struct Circumstances {
+    incarnation: String,
+    columns: Vec<Vec<Column>>,
+    is_two_phase: bool,
+}
+
+/// A slot that this relay has just begun to read.
+struct Taken {
+    connection: Connection,
+    plan: Plan,
+    reader: Reader,
+    /// As it was before the takeover.
+    checkpoint: Checkpoint,
+    circumstances: Circumstances,
 }
 
 async fn stopped(mut stop: watch::Receiver<bool>) {
@@ -82,6 +103,7 @@ pub async fn run(
         fruitless_tries: 0,
         until: None,
         stuck: None,
+        recognised_id: 0,
     };
     let overdue = async {
         stopped(stop).await;
@@ -111,8 +133,14 @@ impl Supervisor<'_> {
             let fault = match outcome {
                 Ok(true) => break,
                 Ok(false) => continue,
+                Err(fault) if existing::was_overtaken(&fault) => {
+                    tracing::warn!("{fault}");
+                    continue;
+                }
                 Err(fault) => fault,
             };
+            // The database may come back from a restored disk.
+            self.recognised_id = 0;
             let before = self.board.read().state;
             let state = match (fault.remedy, self.has_started, self.mode) {
                 (Remedy::Configure, false, _)
@@ -155,12 +183,13 @@ impl Supervisor<'_> {
     /// Returns whether the relay is done.
     async fn attempt(&mut self) -> Result<bool> {
         let stop = self.stop.clone();
-        let (connection, plan, reader) = tokio::select! {
+        let Taken { connection, plan, reader, checkpoint: before, circumstances } = tokio::select! {
             biased;
             () = stopped(stop) => return Ok(true),
             taken = self.take_slot() => taken?,
         };
         let config = self.config;
+        let mut dispatcher = Dispatcher::for_plan(config, &before, &plan, reader.end_of_wal)?;
         let Some(lease) =
             self.unless_stopped(within(STEP_DEADLINE, "taking over", Lease::take(&connection, &plan))).await
         else {
@@ -173,31 +202,38 @@ impl Supervisor<'_> {
                 self.until = Some(connection.end_of_wal().await?);
             }
             let emitted = Relation::emitted(source_name(&connection, EMITTED, 0).await?);
-            let renewal = checkpoint.restarted_at.filter(|_| !config.delivery.streams.is_empty());
-            let intake = Intake::new(checkpoint, emitted, reader.end_of_wal, self.until, renewal);
+            if let Some(history) = dispatcher.take_changed_history() {
+                lease.save_column_history(&connection, &history).await?;
+            }
+            let intake = Intake::new(checkpoint, emitted, reader.end_of_wal, self.until);
             Ok((intake, leader::holds(&connection, slot).await?, existing::total(&connection, slot).await?))
         };
         let (intake, holds, existing_rows) = within(STEP_DEADLINE, "taking over", load).await?;
+        let routes: Vec<RouteId> = config.router.routes().map(|(route, _)| route.id.clone()).collect();
+        while within(STEP_DEADLINE, "taking over", leader::replace_bare_names(&connection, slot, &routes))
+            .await?
+        {}
         self.has_started = true;
 
         let cleans_up = plan.outboxes.iter().any(|outbox| outbox.after_publish != AfterPublish::Keep);
-        // Any change to these makes streams take events again, rather than drop them as repeats.
-        let producer = format!(
-            "postrider/{slot}/{}/{}/{:016x}",
-            checkpoint.incarnation, reader.timeline, config.routing_hash
-        );
-        let mut dispatcher = Dispatcher::new(config, plan.names());
-        for table in plan.tables() {
-            dispatcher.binding(&table.relation, false)?;
-        }
-        let bookmark = leader::Bookmark::START.into();
+        let producer = Producer {
+            // Any change to these makes streams take events again, rather than drop them as repeats.
+            name: format!(
+                "postrider/{slot}/{}/{}/{:016x}",
+                checkpoint.incarnation, reader.timeline, config.routing_hash
+            ),
+            known_until: checkpoint.progress.sequence.max(std::mem::take(&mut self.recognised_id)),
+            may_be_restored: checkpoint.was_restarted,
+        };
+        let database =
+            within(STEP_DEADLINE, "taking over", Database::new(connection, &plan, &lease, self.mode)).await?;
         let term = Term {
-            database: Database { connection: &connection, plan: &plan, lease: &lease, bookmark: &bookmark },
-            core: Core::new(config.limits, cleans_up, checkpoint.progress.clone(), &holds),
+            database: &database,
+            core: Core::new(config.limits, cleans_up, self.with_todays_routes(&checkpoint.progress), &holds),
             intake,
             dispatcher,
             reader,
-            delivery: Delivery::start(&config.delivery, &producer),
+            delivery: Delivery::resume(&config.delivery, producer),
             instruments: &mut self.instruments,
             board: self.board,
             until: self.until,
@@ -206,41 +242,78 @@ impl Supervisor<'_> {
         drop(holds);
         let began = tokio::time::Instant::now();
         let end = tokio::select! {
-            end = term.run(stopped(self.stop.clone())) => match end {
-                Err(fault) if fault.remedy == Remedy::Decide => End::Stuck(fault),
-                end => end?,
-            },
-            never = expire_rows(&connection, &plan) => match never {},
+            end = term.run(stopped(self.stop.clone())) => end?,
+            never = expire_rows(&config.postgres, &plan) => match never {},
         };
-        match end {
+        let conclude = async |connection: &Connection| match end {
             End::Finished => Ok(true),
             End::Failed(fault) => {
                 let saved =
-                    within(STEP_DEADLINE, "reading the checkpoint", Checkpoint::require(&connection, slot))
+                    within(STEP_DEADLINE, "reading the checkpoint", Checkpoint::require(connection, slot))
                         .await?;
                 let is_fruitless = began.elapsed() > STEP_DEADLINE && saved.progress == checkpoint.progress;
                 self.fruitless_tries = if is_fruitless { self.fruitless_tries + 1 } else { 0 };
                 Err(fault)
             }
-            End::Stuck(fault) => Err(self.stuck.insert((checkpoint.incarnation.clone(), fault)).1.clone()),
-            End::Unreadable(fault) => {
-                let cause = format!(
-                    "the slot can't be read any further ({}), and a reset skips what Postgres can't decode",
-                    fault.what
-                );
-                Err(within(STEP_DEADLINE, "recording a hole", lease.record_hole(&connection, &cause)).await?)
+            End::Stuck(fault) => {
+                self.stuck = Some((circumstances, fault.clone()));
+                Err(fault)
             }
-            End::Renew => {
-                within(STEP_DEADLINE, "saving the checkpoint", lease.renew(&connection)).await.map(|()| false)
+            End::Hole(cause) => {
+                Err(within(STEP_DEADLINE, "recording a hole", lease.record_hole(connection, &cause)).await?)
+            }
+            End::StreamAhead(StreamAhead::Unknown) => {
+                tracing::warn!(
+                    "Postgres was restarted, so streams get again what was not checkpointed; give the RabbitMQ user read permission on them to avoid that"
+                );
+                within(STEP_DEADLINE, "saving the checkpoint", lease.renew(connection)).await.map(|()| false)
+            }
+            End::StreamAhead(StreamAhead::At(id)) => {
+                self.look_for_id(connection, &plan, &lease, id).await.map(|()| false)
             }
             End::Skip(lsn) => {
                 tracing::warn!(%lsn, "skipping WAL that Postgres can't decode, as `reset --accept-gap` allowed");
-                slot::skip_to(&connection, slot, lsn).await.map(|()| false)
+                slot::skip_to(connection, slot, lsn).await.map(|()| false)
             }
-        }
+        };
+        database.with(conclude).await
     }
 
-    async fn take_slot(&mut self) -> Result<(Connection, Plan, Reader)> {
+    /// A route that has changed may now make other messages, so it does not count as settled any more.
+    fn with_todays_routes(&self, saved: &Progress) -> Progress {
+        let mut progress = saved.clone();
+        for (_, routes) in &mut progress.partly_settled {
+            *routes = routes.iter().filter_map(|stored| self.config.router.unchanged_route(stored)).collect();
+        }
+        progress
+    }
+
+    /// A stream is ahead of the checkpoint after any crash. But if no event in the slot has the id that it saw
+    /// last, the events that it has were erased from the database, and it would drop new ones in their place.
+    async fn look_for_id(
+        &mut self,
+        connection: &Connection,
+        plan: &Plan,
+        lease: &Lease,
+        id: u64,
+    ) -> Result<()> {
+        match self.unless_stopped(survey::has_event_numbered(connection, plan, id)).await {
+            None => {}
+            Some(Ok(true)) => self.recognised_id = id,
+            Some(Ok(false)) => {
+                tracing::warn!(
+                    "a stream has events that the database lacks, as after a restore; it gets all from the checkpoint on"
+                );
+                within(STEP_DEADLINE, "saving the checkpoint", lease.renew(connection)).await?;
+            }
+            // A standby has taken the slot, and looks for itself.
+            Some(Err(fault)) if fault.is(SLOT_IN_USE) => {}
+            Some(Err(fault)) => return Err(fault),
+        }
+        Ok(())
+    }
+
+    async fn take_slot(&mut self) -> Result<Taken> {
         let config = self.config;
         let connection = config.postgres.connect().await?;
         let mut plan = within(STEP_DEADLINE, "reading the tables", config.plan(&connection)).await?;
@@ -264,19 +337,29 @@ impl Supervisor<'_> {
                 if polls > 0 {
                     plan = config.plan(&connection).await?;
                 }
-                let (checkpoint, _) = verify(&connection, &plan).await?;
+                let (checkpoint, slot) = verify(&connection, &plan).await?;
                 require_known_tables(&plan, &checkpoint)?;
-                self.check_not_stuck(&checkpoint)?;
+                let circumstances = Circumstances {
+                    incarnation: checkpoint.incarnation.clone(),
+                    columns: plan.tables().map(|table| table.relation.columns.clone()).collect(),
+                    is_two_phase: slot.is_two_phase,
+                };
+                if let Some((_, fault)) = self.stuck.as_ref().filter(|(then, _)| *then == circumstances) {
+                    return Err(fault.clone());
+                }
                 let key = emit_key(&connection, &config.slot).await?;
                 match Reader::start(&connection, &config.slot, &config.publication, key, self.fruitless_tries)
                     .await
                 {
                     Err(fault) if fault.is(SLOT_IN_USE) => Ok(None),
-                    started => started.map(Some),
+                    started => Ok(Some((started?, checkpoint, circumstances))),
                 }
             };
-            if let Some(reader) = within(STEP_DEADLINE, "taking the slot", look).await? {
-                return Ok((connection, plan, reader));
+            if let Some((reader, checkpoint, circumstances)) =
+                within(STEP_DEADLINE, "taking the slot", look).await?
+            {
+                self.stuck = None;
+                return Ok(Taken { connection, plan, reader, checkpoint, circumstances });
             } else if self.mode == Mode::Once && !self.has_started && polls >= ONCE_SLOT_POLLS {
                 break;
             }
@@ -287,10 +370,5 @@ impl Supervisor<'_> {
         }
         Err(Fault::transient(format!("another relay is reading slot {:?}", config.slot))
             .with_fix("Stop it, or let it do the work."))
-    }
-
-    fn check_not_stuck(&self, checkpoint: &Checkpoint) -> Result<()> {
-        let same = self.stuck.as_ref().filter(|(incarnation, _)| *incarnation == checkpoint.incarnation);
-        same.map_or(Ok(()), |(_, fault)| Err(fault.clone()))
     }
 }

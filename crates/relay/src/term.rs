@@ -3,9 +3,10 @@
 use std::{pin::Pin, time::Duration};
 
 use futures_util::future::{LocalBoxFuture, OptionFuture};
-use postrider_delivery::{Delivery, Link, Report};
+use postrider_checkpoint::Annex;
+use postrider_delivery::{Delivery, Link, Report, StreamAhead};
 use postrider_event::{Fault, Lsn, Position, Remedy, Result, Sink};
-use postrider_replication::Reader;
+use postrider_replication::{Break, Reader, slot};
 use tokio::time::Instant;
 
 use crate::{
@@ -25,15 +26,6 @@ const PATIENCE: Duration = Duration::from_secs(3);
 /// Letters that are due may all be ones that the core is already working on.
 const DUE_RECHECK: Duration = Duration::from_millis(100);
 
-/// Before Postgres 18, WAL from while the publication did not exist can't be decoded.
-const NO_PUBLICATION: &str = "42704";
-
-/// Whether Postgres failed on a value that it can never send: unconvertible text, or a gigabyte of it.
-fn is_unprintable(fault: &Fault) -> bool {
-    ["22021", "22P05", "54000"].iter().any(|code| fault.is(code))
-        || fault.what.contains("invalid memory alloc request size")
-}
-
 /// Why a term ended without an error of its SQL connection.
 pub(crate) enum End {
     /// It was asked to, or `--once` is done.
@@ -42,16 +34,16 @@ pub(crate) enum End {
     Failed(Fault),
     /// The next row in the slot stops it, and would again.
     Stuck(Fault),
-    /// Postgres can't decode what comes next in the slot.
-    Unreadable(Fault),
+    /// Postgres has skipped changes, or can't decode what comes next in the slot. This is the cause.
+    Hole(String),
     /// The slot can't be read up to here, which an operator has accepted.
     Skip(Lsn),
-    /// Streams have all from before Postgres' last start, so their producers can be renamed.
-    Renew,
+    /// A stream is past the checkpoint, or may be. Nothing was sent to streams.
+    StreamAhead(StreamAhead),
 }
 
 pub(crate) struct Term<'a> {
-    pub database: Database<'a>,
+    pub database: &'a Database<'a>,
     pub core: Core,
     pub intake: Intake,
     pub dispatcher: Dispatcher<'a>,
@@ -103,18 +95,14 @@ impl<'a> Term<'a> {
     }
 
     async fn relay(&mut self, run: &mut Run<'a>, mut stop: Pin<&mut impl Future<Output = ()>>) -> Result<()> {
-        let mut disconnected = std::pin::pin!(self.database.connection.ended());
+        let mut stream_ahead = std::pin::pin!(self.delivery.stream_ahead());
         let mut timer = std::pin::pin!(tokio::time::sleep_until(run.started));
         loop {
             let now = run.started.elapsed();
             if run.end.is_none()
-                && let Err(fault) = self.intake.feed(&mut self.core, &mut self.dispatcher)
+                && let Err(end) = self.intake.feed(&mut self.core, &mut self.dispatcher)
             {
-                run.end =
-                    Some(if fault.remedy == Remedy::Decide { End::Stuck(fault) } else { End::Failed(fault) });
-            }
-            if run.end.is_none() && self.intake.awaits_renewal() && !self.core.has_stream_messages() {
-                self.wind_down(run, End::Renew);
+                run.end = Some(end);
             }
             self.instruments.publish(&mut self.core, &self.delivery, now);
             if self.is_over(run, now) {
@@ -144,7 +132,10 @@ impl<'a> Term<'a> {
                     Ok(items) => self.intake.add_items(items),
                     Err(fault) => self.stream_failed(run, fault),
                 },
-                fault = &mut disconnected => return Err(fault),
+                ahead = &mut stream_ahead, if run.settle_by.is_none() => {
+                    run.links.retain(|(sink, _)| *sink != Sink::Stream);
+                    self.wind_down(run, End::StreamAhead(ahead));
+                }
                 () = &mut timer => {}
             }
         }
@@ -156,26 +147,36 @@ impl<'a> Term<'a> {
         run.settle_by.get_or_insert(run.started.elapsed() + SETTLE_LIMIT);
     }
 
-    fn stream_failed(&mut self, run: &mut Run<'a>, fault: Fault) {
-        let gap_until = self.database.lease.checkpoint.gap_until;
-        let (failed_at, resume_at) = match self.intake.interrupted_at {
-            _ if fault.is(NO_PUBLICATION) => (self.core.frontier().lsn, gap_until),
-            // Only that transaction is lost. The next commit record starts at least eight bytes on.
-            Some(commit) if is_unprintable(&fault) => (commit, Lsn(commit.0 + 8)),
-            _ => return self.wind_down(run, End::Failed(fault)),
+    fn stream_failed(&mut self, run: &mut Run<'a>, failure: Break) {
+        let checkpoint = &self.database.lease.checkpoint;
+        let (cause, transaction) = match failure {
+            Break::Lost(fault) => return self.wind_down(run, End::Failed(fault)),
+            Break::TwoPhase => {
+                return self.wind_down(run, End::Stuck(slot::two_phase_fault(&checkpoint.slot)));
+            }
+            Break::Undecodable { cause, transaction } => (cause, transaction),
         };
-        if failed_at <= gap_until {
+        let (is_accepted, resume_at) = match transaction {
+            // Only that transaction is lost. The next commit record starts at least eight bytes on.
+            Some(commit) => (commit <= checkpoint.gap_until, Lsn(commit.0 + 8)),
+            None => (self.core.frontier().lsn < checkpoint.gap_until, checkpoint.gap_until),
+        };
+        run.end = Some(if is_accepted {
             self.core.handle_boundary(resume_at);
-            run.end = Some(End::Skip(resume_at));
+            End::Skip(resume_at)
         } else {
-            run.end = Some(End::Unreadable(fault));
-        }
+            End::Hole(format!(
+                "the slot can't be read any further ({cause}), and a reset skips what Postgres can't decode"
+            ))
+        });
     }
 
     fn is_over(&mut self, run: &Run<'a>, now: Time) -> bool {
         if let Some(settle_by) = run.settle_by {
-            let answers_may_come = run.links.iter().any(|(_, link)| matches!(link, None | Some(Link::Up)));
-            return self.core.load().unconfirmed == 0 || !answers_may_come || now >= settle_by;
+            let may_answer = |(sink, link): &(Sink, Option<Link>)| {
+                matches!(link, None | Some(Link::Up)) && self.core.awaits_answer(*sink)
+            };
+            return !run.links.iter().any(may_answer) || now >= settle_by;
         }
         let has_read_all = run.end.is_some() || self.intake.has_reached_end(&self.core);
         if !has_read_all || !self.core.is_idle() || run.job.is_some() || self.core.has_due(now) {
@@ -190,28 +191,30 @@ impl<'a> Term<'a> {
         if now >= run.next_probe {
             run.next_probe = now + PROBE_INTERVAL;
             self.instruments.flush_log();
-            return Some(Job::Probe { has_acknowledged: std::mem::take(&mut run.has_acknowledged) });
+            let has_acknowledged = std::mem::take(&mut run.has_acknowledged);
+            return Some(Job::Probe { has_acknowledged, awaited: self.core.poll_awaited() });
         }
         let for_intake = self
             .intake
             .job(&self.core)
             .filter(|_| run.end.is_none() && !self.intake.has_reached_end(&self.core));
+        self.core.handle_sinks(run.links.iter().all(|(_, link)| *link == Some(Link::Up)));
         self.save_job(now).or(for_intake).or_else(|| self.core.poll_fetch(now).map(Job::Fetch))
     }
 
     fn save_job(&mut self, now: Time) -> Option<Job> {
         let save = self.core.poll_save(now)?;
         let labels = self.dispatcher.labels(&save.letters);
-        Some(Job::Save(save, labels))
+        Some(Job::Save(save, Annex { labels, column_history: self.dispatcher.take_changed_history() }))
     }
 
     fn take(&mut self, done: Done, run: &mut Run<'a>) {
         let now = run.started.elapsed();
         let (mut acknowledge, mut due_in) = (None, None);
         match done {
-            Done::Saved(save, labels, ids) => {
+            Done::Saved(save, annex, ids) => {
                 self.core.handle_saved(&ids);
-                self.instruments.saved(&save, &labels, &ids);
+                self.instruments.saved(&save, &annex.labels, &ids);
                 acknowledge = run.acknowledger.saved(self.database.lease.acknowledgeable(&save.progress));
             }
             Done::Fetched(fetched, next_due) => {
@@ -223,7 +226,8 @@ impl<'a> Term<'a> {
                 self.core.handle_fetched(routed.collect(), &fetched.missing, now);
                 due_in = next_due.map(|wait| wait.max(DUE_RECHECK));
             }
-            Done::Probed { slot_holder, next_due, standbys } => {
+            Done::Probed { slot_holder, next_due, standbys, deleted } => {
+                self.core.handle_deleted(deleted.into_iter());
                 (acknowledge, due_in) = (run.acknowledger.probed(standbys), next_due);
                 // What has already arrived is read first, since it may end in Postgres' own reason.
                 let is_lost = run.end.is_none() && slot_holder != Some(self.reader.backend_pid);
@@ -265,11 +269,19 @@ impl<'a> Term<'a> {
         while let Some(report) = self.delivery.report().await {
             self.hear(report, run);
         }
-        if let Some((_, job)) = run.job.take() {
-            self.take(job.await?, run);
-        }
-        while let Some(job) = self.save_job(run.started.elapsed()) {
-            self.take(self.database.run(job).await?, run);
+        loop {
+            let now = run.started.elapsed();
+            if run.job.is_none() {
+                run.job = self.save_job(now).map(|job| (now, Box::pin(self.database.run(job)) as _));
+            }
+            let Some((_, job)) = &mut run.job else { break };
+            match tokio::time::timeout(PROBE_INTERVAL, job).await {
+                Ok(done) => {
+                    run.job = None;
+                    self.take(done?, run);
+                }
+                Err(_) => self.report(run, run.started.elapsed()),
+            }
         }
         self.report(run, run.started.elapsed());
         Ok(())
@@ -277,7 +289,7 @@ impl<'a> Term<'a> {
 
     fn report(&self, run: &mut Run<'a>, now: Time) {
         let load = self.core.load();
-        if let Some((state, reason)) = state(run, &load, now) {
+        if let Some((state, reason)) = state(run, &load, self.database.obstacle(), now) {
             self.board.enter(state, reason.as_ref());
         }
         let (then, before) = std::mem::replace(&mut run.last_report, (now, load));
@@ -301,7 +313,10 @@ impl<'a> Term<'a> {
 }
 
 /// None while a sink is making its first connection.
-fn state(run: &Run<'_>, load: &Load, now: Time) -> Option<(State, Option<Fault>)> {
+fn state(run: &Run<'_>, load: &Load, obstacle: Option<Fault>, now: Time) -> Option<(State, Option<Fault>)> {
+    if obstacle.is_some() {
+        return Some((State::Blocked, obstacle));
+    }
     for (_, link) in &run.links {
         match link.as_ref()? {
             Link::Up => {}

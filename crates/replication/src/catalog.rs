@@ -37,6 +37,8 @@ pub struct Table {
     pub generated: Vec<String>,
     /// The names and SQL types of the columns of its primary key, or of another key without NULLs.
     pub row_key: Vec<(String, String)>,
+    /// The columns that take their values from a sequence.
+    pub serials: Vec<String>,
     /// Whether it is a table whose inserts reach the WAL: not a view, and not unlogged.
     pub is_logged: bool,
     /// Whether its rows live in partitions.
@@ -99,7 +101,7 @@ impl Table {
                 c.relkind = 'v'
             FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid = $1"
         );
-        let Some(table) = connection.rows(&sql, &this).await?.pop() else { return Ok(None) };
+        let Some(table) = connection.prepared_rows(&sql, &this).await?.pop() else { return Ok(None) };
         let sql = "WITH RECURSIVE typed AS (
                 SELECT attnum, atttypid AS oid FROM pg_attribute WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped
                 UNION ALL SELECT attnum, typbasetype FROM typed JOIN pg_type USING (oid) WHERE typtype = 'd')
@@ -108,11 +110,17 @@ impl Table {
                     WHERE indrelid = $1 AND indisunique AND indisvalid AND indpred IS NULL AND indexprs IS NULL
                     AND NOT EXISTS (SELECT FROM pg_attribute k WHERE k.attrelid = $1 AND k.attnum = ANY (indkey)
                         AND (NOT k.attnotnull OR k.attgenerated <> ''))
-                    ORDER BY indisprimary DESC, indexrelid LIMIT 1)::int2[]), false)
+                    ORDER BY indisprimary DESC, indexrelid LIMIT 1)::int2[]), false),
+                attidentity <> '' OR EXISTS (SELECT FROM pg_attrdef d JOIN pg_depend ON objid = d.oid AND classid = d.tableoid
+                    JOIN pg_class s ON s.oid = refobjid AND s.relkind = 'S' WHERE adrelid = $1 AND adnum = a.attnum) AS is_serial
             FROM typed JOIN pg_type USING (oid) JOIN pg_attribute a ON attrelid = $1 AND a.attnum = typed.attnum
             WHERE typtype <> 'd' ORDER BY a.attnum";
         let (mut columns, mut generated, mut row_key) = (Vec::new(), Vec::new(), Vec::new());
-        for row in connection.rows(sql, &this).await? {
+        let mut serials = Vec::new();
+        for row in connection.prepared_rows(sql, &this).await? {
+            if row.get("is_serial") {
+                serials.push(row.get(0));
+            }
             if row.get(4) {
                 row_key.push((row.get(0), row.get(3)));
             }
@@ -133,6 +141,7 @@ impl Table {
             relation: Arc::new(relation),
             generated,
             row_key,
+            serials,
             is_partitioned: table.get(2),
             is_logged: table.get(3),
             is_partition: table.get(5),
@@ -160,7 +169,7 @@ impl Table {
 pub async fn source_name(connection: &Connection, table: &str, oid: u32) -> Result<String> {
     let sql = "SELECT system_identifier || '/' || d.oid FROM pg_control_system(), pg_database d
         WHERE datname = current_database()";
-    let database: String = connection.row(sql, &[]).await?.get(0);
+    let database: String = connection.prepared_rows(sql, &[]).await?[0].get(0);
     let unique = xxhash_rust::xxh3::xxh3_64(format!("{database}/{oid}").as_bytes()) as u32;
     Ok(format!("{}/{table}@{unique:08x}", connection.target().database()))
 }

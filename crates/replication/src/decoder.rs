@@ -1,14 +1,16 @@
 //! From pgoutput's messages to positions in commit order.
 
 use bytes::Bytes;
-use encoding_rs::Encoding;
 use pgwire_replication::protocol::PG_EPOCH_MICROS;
-use postrider_event::{Column, ColumnKind, Fault, Lsn, Position, Result, Tuple};
+use postrider_event::{Column, ColumnKind, Lsn, Position, Tuple};
+use postrider_postgres::Charset;
 use rustc_hash::FxHashMap;
+use tokio::sync::oneshot;
 
 use crate::{
     catalog::column_kind,
     emitted::EmitKey,
+    failure::Break,
     pgoutput::{self, Message},
 };
 
@@ -35,26 +37,37 @@ pub struct Shape {
 }
 
 /// One step of the stream.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Debug)]
 pub enum Item {
     /// It comes before a table's first row.
     Shape(Shape),
     /// An insert into the table with this oid.
     Row(Stamp, u32, Tuple),
+    /// A very large insert into the table with this oid comes next. The stream waits for the answer, so
+    /// that only one such row is in memory at a time, and none of a table that is not ours.
+    LargeRow(u32, oneshot::Sender<LargeRow>),
     /// An event from `postrider.emit`.
     Emitted(Stamp, Tuple),
     /// Someone else's message. It takes a position, so that positions don't depend on the config.
     Foreign(Stamp),
     /// Every transaction that commits before this has been read.
     Boundary(Lsn),
-    /// The stream is about to fail, inside the transaction that commits here.
-    Interrupted(Lsn),
+    /// Postgres has skipped changes from a time when the publication did not exist.
+    PublicationMissing,
+}
+
+/// What to do with a very large row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LargeRow {
+    /// It comes as an [`Item::Row`].
+    Read,
+    /// It comes as an [`Item::Foreign`].
+    Skip,
 }
 
 pub(crate) struct Decoder {
     emit_key: EmitKey,
-    /// The stream's, unless it comes in UTF-8.
-    encoding: Option<&'static Encoding>,
+    charset: Charset,
     /// The stamp of the next insert or message, while inside a transaction.
     next: Option<Stamp>,
     domains: FxHashMap<u32, ColumnKind>,
@@ -62,8 +75,8 @@ pub(crate) struct Decoder {
 }
 
 impl Decoder {
-    pub(crate) fn new(emit_key: EmitKey, encoding: Option<&'static Encoding>) -> Self {
-        Self { emit_key, encoding, next: None, domains: FxHashMap::default(), last_commit_time: i64::MAX }
+    pub(crate) fn new(emit_key: EmitKey, charset: Charset) -> Self {
+        Self { emit_key, charset, next: None, domains: FxHashMap::default(), last_commit_time: i64::MAX }
     }
 
     /// When the transaction last begun committed, by the server's clock and epoch.
@@ -71,25 +84,27 @@ impl Decoder {
         self.last_commit_time
     }
 
-    pub(crate) fn interrupted(&self) -> Option<Item> {
-        self.next.map(|stamp| Item::Interrupted(stamp.position.lsn))
+    /// Where the transaction that is being read commits.
+    pub(crate) fn open_transaction(&self) -> Option<Lsn> {
+        self.next.map(|stamp| stamp.position.lsn)
     }
 
-    fn text(&self, bytes: &[u8]) -> String {
-        self.encoding.unwrap_or(encoding_rs::UTF_8).decode_without_bom_handling(bytes).0.into_owned()
+    pub(crate) fn malformed(&self) -> Break {
+        let cause = "Postgres sent a message that is not valid pgoutput".into();
+        Break::Undecodable { cause, transaction: self.open_transaction() }
     }
 
     pub(crate) fn keepalive(&self, wal_end: Lsn) -> Option<Item> {
         self.next.is_none().then_some(Item::Boundary(wal_end))
     }
 
-    /// Accounts for a message that was too large to be ours, and was not read.
-    pub(crate) fn skipped_message(&mut self, flags: u8) -> Result<Option<Item>> {
-        Ok(if flags & 1 == 1 { Some(Item::Foreign(self.stamp()?)) } else { None })
+    /// Gives its position to an insert or a transactional message that is not read.
+    pub(crate) fn pass_over(&mut self) -> Result<Item, Break> {
+        self.stamp().map(Item::Foreign)
     }
 
-    pub(crate) fn decode(&mut self, data: Bytes) -> Result<Option<Item>> {
-        Ok(match pgoutput::decode(data).ok_or_else(malformed)? {
+    pub(crate) fn decode(&mut self, data: Bytes) -> Result<Option<Item>, Break> {
+        Ok(match pgoutput::decode(data).ok_or_else(|| self.malformed())? {
             Message::Begin { final_lsn, commit_time, xid } => {
                 let committed_at = commit_time.saturating_add(PG_EPOCH_MICROS);
                 self.next = Some(Stamp { position: Position::at(final_lsn), committed_at, xid });
@@ -107,18 +122,14 @@ impl Decoder {
             Message::Relation { oid, columns } => {
                 let columns = columns
                     .into_iter()
-                    .map(|(name, oid)| Column { name: self.text(&name), kind: self.kind(oid) });
+                    .map(|(name, oid)| Column { name: self.charset.name(&name), kind: self.kind(oid) });
                 Some(Item::Shape(Shape {
                     oid,
                     columns: columns.collect(),
-                    xid: self.next.ok_or_else(malformed)?.xid,
+                    xid: self.next.ok_or_else(|| self.malformed())?.xid,
                 }))
             }
-            Message::Insert { oid, tuple } if self.encoding.is_some() => {
-                let values: Vec<_> = tuple.values().map(|value| Some(self.text(value?))).collect();
-                Some(Item::Row(self.stamp()?, oid, Tuple::from_values(&values)))
-            }
-            Message::Insert { oid, tuple } => Some(Item::Row(self.stamp()?, oid, tuple)),
+            Message::Insert { oid, tuple } => Some(Item::Row(self.stamp()?, oid, self.charset.tuple(tuple))),
             Message::Logical { transactional: true, prefix, content } => {
                 let stamp = self.stamp()?;
                 Some(match self.emit_key.open(stamp.xid, &prefix, content) {
@@ -126,14 +137,14 @@ impl Decoder {
                     None => Item::Foreign(stamp),
                 })
             }
+            Message::TwoPhase => return Err(Break::TwoPhase),
             Message::Logical { transactional: false, .. } | Message::Other => None,
         })
     }
 
-    fn stamp(&mut self) -> Result<Stamp> {
-        let next = self.next.as_mut().ok_or_else(malformed)?;
-        let stamp = *next;
-        next.position = next.position.next();
+    fn stamp(&mut self) -> Result<Stamp, Break> {
+        let stamp = self.next.ok_or_else(|| self.malformed())?;
+        self.next = Some(Stamp { position: stamp.position.next(), ..stamp });
         Ok(stamp)
     }
 
@@ -143,8 +154,4 @@ impl Decoder {
             None => self.domains.get(&type_oid).copied().unwrap_or(ColumnKind::Text),
         }
     }
-}
-
-pub(crate) fn malformed() -> Fault {
-    Fault::transient("Postgres sent a replication message that is not valid pgoutput")
 }

@@ -3,6 +3,7 @@
 mod catalog;
 mod decoder;
 pub mod emitted;
+mod failure;
 mod link;
 mod pacer;
 pub mod pgoutput;
@@ -10,9 +11,11 @@ pub mod publication;
 mod reader;
 mod scan;
 pub mod slot;
+pub mod storage;
 
 pub use catalog::{Table, owner_of, source_name};
-pub use decoder::{Item, Shape, Stamp};
+pub use decoder::{Item, LargeRow, Shape, Stamp};
+pub use failure::Break;
 pub use link::Link;
 pub use reader::Reader;
 pub use scan::Scan;

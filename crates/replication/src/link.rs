@@ -3,12 +3,10 @@
 use bytes::{Buf, Bytes};
 use pgwire_replication::protocol::{ErrorFields, framing::read_backend_message};
 use postrider_event::{Fault, Lsn, Result};
-use postrider_postgres::{OrFault, Socket, quote_identifier, server_fault};
+use postrider_postgres::{Connection, OrFault, Socket, quote_identifier, server_fault};
 
-use encoding_rs::Encoding;
 use tokio::io::AsyncWriteExt;
-
-use crate::decoder::malformed;
+use tokio_postgres::types::Type;
 
 /// A connection that takes replication commands.
 pub struct Link {
@@ -59,17 +57,11 @@ impl Link {
         Ok((field(&row, 1)?, field(&row, 2)?))
     }
 
-    /// Takes the slot and starts to stream from wherever it stands.
-    pub(crate) async fn start(
-        &mut self,
-        slot: &str,
-        publication: &str,
-        encoding: Option<&'static Encoding>,
-    ) -> Result<()> {
-        let (slot, names) = (quote_identifier(slot), quote_identifier(publication).replace('\'', "''"));
-        let options = format!("proto_version '1', publication_names '{names}', messages 'true'");
-        let command = format!("START_REPLICATION SLOT {slot} LOGICAL 0/0 ({options})");
-        self.command(encoding.unwrap_or(encoding_rs::UTF_8).encode(&command).0).await.map(drop)
+    /// Takes the slot and starts to stream from wherever it stands. `publication` is [`names_option`]'s.
+    pub(crate) async fn start(&mut self, slot: &str, publication: &[u8]) -> Result<()> {
+        let start = format!("START_REPLICATION SLOT {} LOGICAL 0/0", quote_identifier(slot));
+        let options = b" (proto_version '1', messages 'true', publication_names '";
+        self.command([start.as_bytes(), options, publication, b"')"].concat()).await.map(drop)
     }
 
     async fn command(&mut self, command: impl AsRef<[u8]>) -> Result<Vec<String>> {
@@ -80,13 +72,24 @@ impl Link {
         loop {
             let message = read_backend_message(&mut self.socket).await.or_fault()?;
             match message.tag {
-                b'D' => row = data_row(message.payload).ok_or_else(malformed)?,
+                b'D' => row = data_row(message.payload).ok_or_else(unexpected_answer)?,
                 b'E' => return Err(reported(&message.payload)),
                 b'Z' | b'W' => return Ok(row),
                 _ => {}
             }
         }
     }
+}
+
+/// A publication's name as the text of pgoutput's option, in the encoding of the replication connection.
+pub(crate) async fn names_option(connection: &Connection, publication: &str) -> Result<Vec<u8>> {
+    let quoted = quote_identifier(publication).replace('\'', "''");
+    if quoted.is_ascii() {
+        return Ok(quoted.into_bytes());
+    }
+    let encoding = connection.transfer_encoding();
+    let parameters = [(&quoted as _, Type::TEXT), (&encoding as _, Type::TEXT)];
+    Ok(connection.row("SELECT convert_to($1, $2)", &parameters).await?.get(0))
 }
 
 fn data_row(mut row: Bytes) -> Option<Vec<String>> {
@@ -100,5 +103,9 @@ fn data_row(mut row: Bytes) -> Option<Vec<String>> {
 }
 
 fn field<T: std::str::FromStr>(row: &[String], index: usize) -> Result<T> {
-    row.get(index).and_then(|text| text.parse().ok()).ok_or_else(malformed)
+    row.get(index).and_then(|text| text.parse().ok()).ok_or_else(unexpected_answer)
+}
+
+fn unexpected_answer() -> Fault {
+    Fault::transient("Postgres' answer to a replication command makes no sense")
 }

@@ -34,8 +34,16 @@ pub enum Message {
         prefix: Bytes,
         content: Bytes,
     },
-    /// An update, delete, truncate or origin: none of them is an event.
+    /// A step of a prepared transaction. Only a slot with `two_phase` gives these, whatever the version.
+    TwoPhase,
+    /// An update, delete, truncate or origin: none of them is an event. Or the abort of a streamed
+    /// transaction, which Postgres 18 sends for a large one that was rolled back, though none of it was sent.
     Other,
+}
+
+/// Whether a message that begins with this byte can be passed over unread.
+pub(crate) fn carries_no_event(tag: u8) -> bool {
+    matches!(tag, b'U' | b'D' | b'T' | b'O' | b'A')
 }
 
 /// Decodes one message, or nothing if it is malformed.
@@ -77,7 +85,8 @@ pub fn decode(mut input: Bytes) -> Option<Message> {
             input.try_get_u32().ok().filter(|&length| length as usize == input.len())?;
             Message::Logical { transactional: flags & 1 == 1, prefix, content: std::mem::take(input) }
         }
-        b'U' | b'D' | b'T' | b'O' => Message::Other,
+        b'b' | b'P' | b'K' | b'r' => Message::TwoPhase,
+        tag if carries_no_event(tag) => Message::Other,
         _ => return None,
     })
 }
@@ -113,6 +122,15 @@ mod tests {
             for length in 0..sample.len() {
                 assert_eq!(decode(Bytes::from_static(&sample[..length])), None);
             }
+        }
+    }
+
+    #[test]
+    fn an_abort_is_no_event_and_streamed_changes_are_refused() {
+        assert_eq!(decode(Bytes::from_static(b"A\0\0\0\x30\0\0\0\x31")), Some(Message::Other));
+        // Passing over these would send rows that may yet be rolled back.
+        for streamed in [b"S", b"E", b"c", b"p"] {
+            assert_eq!(decode(Bytes::from_static(streamed)), None);
         }
     }
 

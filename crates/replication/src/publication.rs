@@ -42,6 +42,14 @@ pub struct TableMark {
     pub published_by: Vec<String>,
 }
 
+impl TableMark {
+    /// An entry of the first release lacks the words that follow its oid.
+    fn still_has(&self, entry: &str) -> bool {
+        let mut rests = self.published_by.iter().filter_map(|own| own.strip_prefix(entry));
+        rests.any(|rest| rest.is_empty() || rest.starts_with(' '))
+    }
+}
+
 impl Fingerprint {
     /// A fingerprint of these tables that has not been taken yet.
     pub fn of<'a>(tables: impl IntoIterator<Item = (&'a String, &'a Table)>) -> Self {
@@ -62,15 +70,19 @@ impl Fingerprint {
     /// Takes the fingerprint of the same tables as they are now.
     pub async fn retake(&self, connection: &Connection, publication: &str) -> Result<Self> {
         let by_schema = if connection.version() >= 15 {
-            "UNION ALL SELECT 'schema ' || n.oid FROM pg_publication_namespace n
-                WHERE pnpubid = p.oid AND pnnspid = (SELECT relnamespace FROM pg_class WHERE oid = member)"
+            "UNION ALL SELECT 'schema ' || n.oid || coalesce(' since ' || (SELECT d.xmin FROM pg_depend d
+                    WHERE classid = c.tableoid AND objid = member AND refclassid = 'pg_namespace'::regclass), '')
+                FROM pg_publication_namespace n WHERE pnpubid = p.oid AND pnnspid = (SELECT relnamespace FROM pg_class WHERE oid = member)"
         } else {
             ""
         };
         // With `pubviaroot`, a partition's rows come under the name of any ancestor that is published.
+        // A publication of all tables lists only those that it excepts, which Postgres 19 allows.
         let sql = format!(
             "SELECT p.oid || ':' || p.xmin, coalesce((SELECT oid FROM pg_class WHERE oid = to_regclass(sought_as) AND relkind <> 'v'), wanted.oid),
-                (SELECT CASE WHEN NOT bool_or(pubviaroot AND member <> c.oid) THEN array_agg(DISTINCT entry) END
+                (SELECT CASE WHEN NOT bool_or(pubviaroot AND member <> c.oid) AND NOT bool_or(puballtables AND entry <> 'all')
+                    THEN array_agg(DISTINCT entry || CASE WHEN member = c.oid THEN '' ELSE ' attached ' || (SELECT string_agg(i.xmin::text, ',')
+                        FROM pg_partition_ancestors(c.oid) JOIN pg_inherits i ON inhrelid = relid) END) END
                 FROM pg_class c, unnest(c.oid || ARRAY(SELECT relid::oid FROM pg_partition_ancestors(c.oid))) member,
                     LATERAL (SELECT 'all' WHERE puballtables
                         UNION ALL SELECT 'table ' || r.oid FROM pg_publication_rel r WHERE prpubid = p.oid AND prrelid = member
@@ -108,11 +120,11 @@ impl Fingerprint {
                 now.tables.get(key).or_else(|| now.tables.values().find(|table| table.oid == then.oid))?;
             if now.oid != then.oid {
                 Some(format!("table {} was dropped or replaced by another", then.name))
-            } else if then.published_by.iter().any(|entry| now.published_by.contains(entry)) {
+            } else if then.published_by.iter().any(|entry| now.still_has(entry)) {
                 None
             } else {
                 Some(format!(
-                    "table {} was dropped, made unlogged, inherited from, taken out of publication {publication:?} or filtered anew",
+                    "table {} was dropped, made unlogged, inherited from, taken out of publication {publication:?} or its schema, or filtered anew",
                     then.name
                 ))
             }
@@ -157,6 +169,53 @@ impl Fingerprint {
 pub async fn exists(connection: &Connection, name: &str) -> Result<bool> {
     let sql = "SELECT FROM pg_publication WHERE pubname = $1";
     Ok(!connection.rows(sql, &[(&name, Type::TEXT)]).await?.is_empty())
+}
+
+/// The columns of a table that the publication's column list leaves out.
+pub async fn unlisted_columns(connection: &Connection, name: &str, table: &Table) -> Result<Vec<String>> {
+    if connection.version() < 15 {
+        return Ok(Vec::new());
+    }
+    // Without `publish_via_partition_root`, each partition's own list counts.
+    let sql = "SELECT DISTINCT attname::text FROM pg_publication p JOIN pg_publication_rel ON prpubid = p.oid
+            JOIN pg_attribute ON attrelid = prrelid AND attnum > 0 AND NOT attisdropped AND attnum <> ALL (prattrs::int2[])
+        WHERE pubname = $1 AND prattrs IS NOT NULL AND (prrelid = $2 OR NOT pubviaroot AND pg_partition_root(prrelid) = $2)";
+    let rows = connection.rows(sql, &[(&name, Type::TEXT), (&table.oid, Type::OID)]).await?;
+    Ok(rows.iter().map(|row| row.get(0)).collect())
+}
+
+/// Whether the table has rows from between transaction `since` and the last change that put it in the
+/// publication. A slot that stands at `since` skips those. A role that may not look assumes that it has.
+pub async fn has_rows_from_before_joining(
+    connection: &Connection,
+    name: &str,
+    table: &Table,
+    since: u32,
+) -> Result<bool> {
+    let by_schema = if connection.version() >= 15 {
+        "UNION ALL SELECT unnest(ARRAY[n.xmin, d.xmin]) FROM pg_publication_namespace n JOIN pg_depend d ON refobjid = pnnspid
+            WHERE pnpubid = p.oid AND classid = 'pg_class'::regclass AND objid = $2 AND refclassid = 'pg_namespace'::regclass"
+    } else {
+        ""
+    };
+    let sql = format!(
+        "SELECT changed::text, has_table_privilege($2, 'SELECT') AND NOT row_security_active($2) FROM pg_publication p,
+            LATERAL (SELECT p.xmin UNION ALL SELECT xmin FROM pg_publication_rel WHERE prpubid = p.oid AND prrelid = $2
+                {by_schema}) changes(changed)
+        WHERE pubname = $1 AND age(changed) BETWEEN 0 AND age($3::text::xid) - 1 ORDER BY age(changed) LIMIT 1"
+    );
+    let parameters = [(&name as _, Type::TEXT), (&table.oid as _, Type::OID), (&since as _, Type::OID)];
+    let Some(change) = connection.rows(&sql, &parameters).await?.pop() else { return Ok(false) };
+    let joined: &str = change.get(0);
+    let may_look: bool = change.get(1);
+    if !may_look {
+        return Ok(true);
+    }
+    let sql = format!(
+        "SELECT EXISTS (SELECT FROM {} WHERE age(xmin) BETWEEN age($1::xid) + 1 AND age($2::text::xid))",
+        table.sql_name
+    );
+    Ok(connection.row(&sql, &[(&joined, Type::TEXT), (&since, Type::OID)]).await?.get(0))
 }
 
 /// Inserts only: publishing updates or deletes would make them fail on a table without a key.

@@ -12,13 +12,13 @@ use postrider_postgres::{Connection, OrFault, within};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use self::stream::Stream;
-use crate::{Item, Link, decoder::Decoder, emitted::EmitKey};
+use crate::{Break, Item, Link, decoder::Decoder, emitted::EmitKey, link::names_option};
 
 const SILENCE_LIMIT: Duration = Duration::from_secs(25);
 
 /// The slot, held. Dropping it lets go.
 pub struct Reader {
-    batches: mpsc::Receiver<Result<Vec<Item>>>,
+    batches: mpsc::Receiver<Result<Vec<Item>, Break>>,
     acknowledged: watch::Sender<Lsn>,
     finished: oneshot::Receiver<()>,
     /// The server process that holds the slot for us.
@@ -42,13 +42,14 @@ impl Reader {
         fruitless_tries: u32,
     ) -> Result<Self> {
         let silence_limit = SILENCE_LIMIT * (1 << fruitless_tries.saturating_sub(1).min(8));
-        let (socket, slot, publication) =
-            (connection.replication_socket(), slot.to_owned(), publication.to_owned());
-        let encoding = connection.stream_encoding();
+        let socket = connection.replication_socket();
+        let slot = slot.to_owned();
+        let publication = names_option(connection, publication).await?;
+        let charset = connection.charset().await?;
         let open = async move {
             let mut link = Link::new(socket.await?);
             let identity = (link.identify().await?, link.backend_pid().await?);
-            link.start(&slot, &publication, encoding).await?;
+            link.start(&slot, &publication).await?;
             Ok((link.socket, identity))
         };
         let (send_batches, batches) = mpsc::channel(1);
@@ -61,7 +62,7 @@ impl Reader {
                 Err(fault) => drop(report_start.send(Err(fault))),
                 Ok((socket, identity)) => {
                     let _ = report_start.send(Ok(identity));
-                    Stream::new(socket, Decoder::new(emit_key, encoding), silence_limit)
+                    Stream::new(socket, Decoder::new(emit_key, charset), silence_limit)
                         .run(send_batches, acknowledgements)
                         .await;
                 }
@@ -77,8 +78,8 @@ impl Reader {
     }
 
     /// The next items. It is safe to cancel.
-    pub async fn next(&mut self) -> Result<Vec<Item>> {
-        self.batches.recv().await.unwrap_or_else(|| Err(closed()))
+    pub async fn next(&mut self) -> Result<Vec<Item>, Break> {
+        self.batches.recv().await.unwrap_or_else(|| Err(closed().into()))
     }
 
     /// Lets Postgres forget every transaction that commits before `lsn`. Returns whether that is news.

@@ -1,11 +1,13 @@
 //! Reads a table's rows as replication would have sent them.
 
-use futures_util::{Stream, StreamExt};
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use postrider_event::{Result, Tuple};
-use postrider_postgres::{Connection, OrFault, quote_identifier};
+use postrider_postgres::{Charset, Connection, OrFault, quote_identifier};
 use tokio_postgres::types::ToSql;
 
 use crate::Table;
+
+const ROWS_PER_FETCH: u64 = 5000;
 
 /// Which rows of a table to read, and in what order.
 pub struct Scan<'a> {
@@ -13,7 +15,7 @@ pub struct Scan<'a> {
     pub table: &'a Table,
     /// An SQL condition, as the operator wrote it.
     pub condition: Option<String>,
-    /// The columns that put the oldest row first, before the order on disk. None is any order.
+    /// The columns that put the oldest row first, before the order of writing. None is any order.
     pub order: Option<Vec<String>>,
     /// At most this many rows.
     pub limit: Option<u64>,
@@ -30,15 +32,39 @@ impl Scan<'_> {
         connection.prepare(&format!("SELECT {}", self.rows_wanted())).await.map(drop).or_fault()
     }
 
-    /// How many rows match.
-    pub async fn count(&self, connection: &Connection) -> Result<u64> {
-        let row = connection.row(&format!("SELECT count(*) {}", self.rows_wanted()), &[]).await?;
-        Ok(row.get::<_, i64>(0) as u64)
+    /// The rows. They are read from the server no faster than they are taken, and the table stays locked
+    /// against changes of its definition until the last one is.
+    pub async fn rows(&self, connection: &Connection) -> Result<impl Stream<Item = Result<Tuple>> + use<>> {
+        let charset = prepare(connection).await?;
+        tuples(connection, &self.query(connection), charset).await
     }
 
-    /// The rows. They are read from the server no faster than they are taken.
-    pub async fn rows(&self, connection: &Connection) -> Result<impl Stream<Item = Result<Tuple>> + use<>> {
-        let encoding = if connection.converts_text() { "UTF8" } else { "SQL_ASCII" };
+    /// The number of rows, and the rows, from a copy that the server keeps for this session. So the table is not
+    /// locked while they wait to be taken. An `ALTER TABLE` would queue behind that lock, and every insert behind it.
+    pub async fn rows_from_copy<'c>(
+        &self,
+        connection: &'c Connection,
+    ) -> Result<(u64, impl Stream<Item = Result<Tuple>> + use<'c>)> {
+        let charset = prepare(connection).await?;
+        let declare = async {
+            // The condition is the operator's own SQL, but a slip in it should not be able to write.
+            connection.run("SET TRANSACTION READ ONLY; SET LOCAL cursor_tuple_fraction = 1").await?;
+            connection
+                .rows(&format!("DECLARE copy SCROLL CURSOR WITH HOLD FOR {}", self.query(connection)), &[])
+                .await
+        };
+        connection.atomically(declare).await?;
+        let count = connection.execute("MOVE FORWARD ALL IN copy", &[]).await.or_fault()?;
+        connection.run("MOVE ABSOLUTE 0 IN copy").await?;
+        let fetches = stream::iter(0..count.div_ceil(ROWS_PER_FETCH)).then(move |_| {
+            let charset = charset.clone();
+            async move { tuples(connection, &format!("FETCH {ROWS_PER_FETCH} FROM copy"), charset).await }
+        });
+        Ok((count, fetches.try_flatten()))
+    }
+
+    fn query(&self, connection: &Connection) -> String {
+        let encoding = connection.transfer_encoding();
         // `format` uses the type's output function, as pgoutput does. A cast to text may not.
         let values = self.table.relation.columns.iter().map(|column| {
             let name = quote_identifier(&column.name);
@@ -48,22 +74,33 @@ impl Scan<'_> {
             let qualified = columns
                 .iter()
                 .map(|column| format!("{}.{}, ", self.table.sql_name, quote_identifier(column)));
-            format!("ORDER BY {}ctid", qualified.collect::<String>())
+            // The place on disk alone says nothing across partitions, or once a vacuum has freed space.
+            format!("ORDER BY {}age(xmin) DESC, ctid", qualified.collect::<String>())
         });
-        let sql = format!(
+        format!(
             "SELECT {} {} {order} LIMIT {}",
             values.collect::<Vec<_>>().join(", "),
             self.rows_wanted(),
             self.limit.map_or("ALL".into(), |limit| limit.to_string()),
-        );
-        // Under row-level security this fails rather than leave rows out in silence.
-        connection.run("SET row_security = off").await?;
-        let rows = connection.query_raw(&sql, std::iter::empty::<&dyn ToSql>()).await.or_fault()?;
-        Ok(rows.map(|row| {
-            let row = row.or_fault()?;
-            Ok(Tuple::from_values(
-                &(0..row.len()).map(|n| row.get::<_, Option<&[u8]>>(n)).collect::<Vec<_>>(),
-            ))
-        }))
+        )
     }
+}
+
+async fn prepare(connection: &Connection) -> Result<Charset> {
+    // Under row-level security a scan then fails, rather than leave rows out in silence.
+    connection.run("SET row_security = off").await?;
+    connection.charset().await
+}
+
+async fn tuples(
+    connection: &Connection,
+    sql: &str,
+    charset: Charset,
+) -> Result<impl Stream<Item = Result<Tuple>> + use<>> {
+    let rows = connection.query_raw(sql, std::iter::empty::<&dyn ToSql>()).await.or_fault()?;
+    Ok(rows.map(move |row| {
+        let row = row.or_fault()?;
+        let values: Vec<Option<&[u8]>> = (0..row.len()).map(|column| row.get(column)).collect();
+        Ok(charset.tuple(Tuple::from_values(&values)))
+    }))
 }

@@ -17,6 +17,8 @@ pub struct Slot {
     pub is_lost: bool,
     /// Whether standbys keep a copy of it.
     pub survives_failover: bool,
+    /// Whether it sends prepared transactions before they commit.
+    pub is_two_phase: bool,
     /// The WAL after `confirmed`.
     pub lag_bytes: u64,
     /// The WAL that it keeps on the server's disk.
@@ -42,7 +44,7 @@ impl Slot {
             "SELECT coalesce(plugin = 'pgoutput' AND database = current_database(), false), active_pid,
                 coalesce(confirmed_flush_lsn, '0/0'), coalesce(wal_status = 'lost', false) OR {invalid}, {failover},
                 coalesce(greatest(pg_current_wal_lsn() - confirmed_flush_lsn, 0), 0)::bigint,
-                coalesce(greatest(pg_current_wal_lsn() - restart_lsn, 0), 0)::bigint, safe_wal_size
+                coalesce(greatest(pg_current_wal_lsn() - restart_lsn, 0), 0)::bigint, safe_wal_size, two_phase
             FROM pg_replication_slots WHERE slot_name = $1"
         );
         Ok(connection.prepared_rows(&sql, &[(&name, Type::TEXT)]).await?.pop().map(|row| Self {
@@ -54,8 +56,27 @@ impl Slot {
             lag_bytes: row.get::<_, i64>(5) as u64,
             retained_bytes: row.get::<_, i64>(6) as u64,
             headroom_bytes: row.get(7),
+            is_two_phase: row.get("two_phase"),
         }))
     }
+}
+
+/// The relay sends only what has committed, and can't keep a prepared transaction until its outcome is known.
+pub fn two_phase_fault(name: &str) -> Fault {
+    // A copy stands where its original does, and never has `two_phase`.
+    let copy = |from: &str, to: &str| {
+        format!(
+            "SELECT pg_copy_logical_replication_slot('{from}', '{to}'); SELECT pg_drop_replication_slot('{from}');"
+        )
+    };
+    Fault::setup(
+        format!("slot {name:?} has two_phase set, so it sends prepared transactions before they commit"),
+        format!(
+            "Replace it with a copy, which loses nothing. Run: {} {}",
+            copy(name, "postrider_copy"),
+            copy("postrider_copy", name)
+        ),
+    )
 }
 
 /// Drops a slot that nothing is reading.

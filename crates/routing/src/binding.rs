@@ -81,24 +81,6 @@ impl Binding {
         Ok(Self { relation, source, columns, roles })
     }
 
-    /// Fails if a column has gone since `before`, without which events would lose their order or their ids.
-    pub fn require_fields_of(&self, before: &Self) -> Result<()> {
-        for field in [Field::Key, Field::Aggregate, Field::Id] {
-            if let (Some(column), None) = (before.column_name(field), self.column_name(field)) {
-                let (table, field) = (&self.relation.table, field.name());
-                return Err(Fault::setup(
-                    format!(
-                        "table {table} no longer has the column {column:?}, which was the event's {field}"
-                    ),
-                    format!(
-                        "Give its new name, or \"\" to go without it: columns = {{ {field} = \"...\" }}."
-                    ),
-                ));
-            }
-        }
-        Ok(())
-    }
-
     /// The name of the column that stands for a field.
     pub fn column_name(&self, field: Field) -> Option<&str> {
         Some(&self.relation.columns[self.columns[field as usize]?].name)

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use postrider_event::{Ordering, Relation, Unroutable};
+use postrider_event::{Column, Ordering, Relation, Unroutable};
 use serde::{Deserialize, Serialize};
 
 use crate::{Field, fields::alike};
@@ -24,6 +24,24 @@ impl TableConfig {
             name.is_empty() || relation.columns.iter().any(|column| alike(&column.name, name))
         });
         config
+    }
+
+    /// The name of the one of these columns that stands for a field.
+    pub fn column_among<'a>(&self, field: Field, columns: &'a [Column]) -> Option<&'a str> {
+        let mut names = columns.iter().map(|column| &*column.name);
+        match self.columns.get(&field) {
+            Some(configured) if configured.is_empty() => None,
+            Some(configured) => names.find(|name| alike(name, configured)),
+            None => {
+                let is_taken = |name: &str| self.columns.values().any(|other| alike(name, other));
+                names.find(|name| field.recognises(name) && !is_taken(name))
+            }
+        }
+    }
+
+    /// Whether the config says that events have no such field.
+    pub fn turns_off(&self, field: Field) -> bool {
+        self.columns.get(&field).is_some_and(String::is_empty)
     }
 }
 

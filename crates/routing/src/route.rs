@@ -107,6 +107,7 @@ impl Route {
         };
         let policy = RoutePolicy {
             name: name.into(),
+            id: name.into(),
             index,
             sink: if matches!(address, Address::Stream(_)) { Sink::Stream } else { Sink::Amqp },
             ordering: config.ordering.unwrap_or_default(),

@@ -1,8 +1,11 @@
+mod identity;
+
 use std::{cell::OnceCell, sync::Arc};
 
 use minijinja::Environment;
 use postrider_event::{
-    Dispatch, Failure, Fault, Lane, Message, Reason, Record, Relation, Result, RoutePolicy, Sink, Text,
+    Dispatch, Failure, Fault, Lane, Message, Reason, Record, Relation, Result, RouteId, RoutePolicy, Sink,
+    Text,
 };
 
 use crate::{
@@ -38,18 +41,27 @@ impl Router {
             } else {
                 Route::compile(config, &name, index, streams, &mut environment)
             };
-            routes.push(compiled.map_err(|problem| {
+            let mut route = compiled.map_err(|problem| {
                 Fault::setup(format!("route {name:?}: {problem}"), "Correct it in the config file.")
-            })?);
+            })?;
+            let id = RouteId::new(&name, identity::traits(configs, index, route.policy.sink));
+            Arc::make_mut(&mut route.policy).id = id;
+            routes.push(route);
         }
         let unmatched = RoutePolicy {
             name: String::new(),
+            id: RouteId::default(),
             index: routes.len(),
             sink: routes[0].policy.sink,
             ordering: Default::default(),
             unroutable: Default::default(),
         };
-        let imported = Arc::new(RoutePolicy { name: IMPORTED.into(), sink: Sink::Amqp, ..unmatched.clone() });
+        let imported = Arc::new(RoutePolicy {
+            name: IMPORTED.into(),
+            id: IMPORTED.into(),
+            sink: Sink::Amqp,
+            ..unmatched.clone()
+        });
         let conditions = configs.iter().map(|config| config.when.clone()).collect();
         Ok(Self {
             routes,
@@ -74,6 +86,15 @@ impl Router {
     /// Each route, with what it publishes to.
     pub fn routes(&self) -> impl Iterator<Item = (&RoutePolicy, &Target)> {
         self.routes.iter().map(|route| (&*route.policy, &route.target))
+    }
+
+    fn policies(&self) -> impl Iterator<Item = &RoutePolicy> + Clone {
+        self.routes.iter().map(|route| &*route.policy)
+    }
+
+    /// Today's id of a stored route, if it still makes the same messages.
+    pub fn unchanged_route(&self, stored: &RouteId) -> Option<RouteId> {
+        identity::unchanged(self.policies(), stored).map(|route| route.id.clone())
     }
 
     /// The routes that no event can reach, each with the earlier route that takes its events.
@@ -179,22 +200,26 @@ impl Router {
         &self,
         binding: &Binding,
         record: &Arc<Record>,
-        route: &str,
-        other_routes: &[String],
+        route: &RouteId,
+        other_routes: &[RouteId],
     ) -> Vec<Dispatch> {
         let mut dispatches = Vec::new();
         self.route(binding, record, &mut dispatches);
+        let today = |stored: &RouteId| identity::successor(self.policies(), stored);
+        let still_owed = identity::unchanged(self.policies(), route).filter(|_| route.traits().is_some());
+        let served: Vec<_> =
+            other_routes.iter().filter_map(today).filter(|&other| Some(other) != still_owed).collect();
         // Where the event also took the other sink, that sink has its own message or letter.
-        let sink = |name: &str| {
-            self.routes.iter().find(|route| route.policy.name == name).map(|route| route.policy.sink)
+        let sink = |stored: &RouteId| match stored.traits() {
+            Some(traits) => Some(traits.sink),
+            None => today(stored).map(|route| route.sink),
         };
-        let only = sink(route)
-            .filter(|&own| other_routes.iter().any(|other| sink(other).is_some_and(|other| other != own)));
+        let only = sink(route).filter(|&own| other_routes.iter().filter_map(sink).any(|other| other != own));
         let is_its_own =
             |policy: &RoutePolicy| policy.name.is_empty() || only.is_none_or(|own| policy.sink == own);
-        let (own, others): (Vec<_>, Vec<_>) = dispatches.into_iter().partition(|dispatch| {
-            !other_routes.contains(&dispatch.route.name) && is_its_own(&dispatch.route)
-        });
+        let (own, others): (Vec<_>, Vec<_>) = dispatches
+            .into_iter()
+            .partition(|dispatch| !served.contains(&&*dispatch.route) && is_its_own(&dispatch.route));
         if !own.is_empty() {
             return own;
         }

@@ -32,6 +32,8 @@ pub(super) struct Line {
     unconfirmed: Unconfirmed,
     /// A return whose header frame is still to come.
     returning: Option<basic::Return>,
+    /// Messages that no queue took, in the order of their answers.
+    pub returned: Vec<Publish>,
     /// The reason of the alarm that blocks it.
     alarm: Option<String>,
     /// The first nack on this channel.
@@ -48,6 +50,7 @@ impl Line {
             wire,
             unconfirmed: Unconfirmed::default(),
             returning: None,
+            returned: Vec::new(),
             alarm: None,
             first_nack: None,
             waiting_since: Instant::now(),
@@ -111,7 +114,7 @@ impl Line {
         }
     }
 
-    /// Takes one frame, and adds the outcomes that it gives.
+    /// Takes one frame, and adds the outcomes that it gives, other than those of [`Self::returned`] messages.
     pub(super) fn receive(
         &mut self,
         frame: AMQPFrame,
@@ -161,7 +164,11 @@ impl Line {
     ) {
         let depth = self.depth();
         self.unconfirmed.answer(tag, multiple, |publish, returned| {
-            outcomes.push((publish.ticket, if returned { unroutable(&publish) } else { outcome.clone() }))
+            if returned {
+                self.returned.push(publish);
+            } else {
+                outcomes.push((publish.ticket, outcome.clone()));
+            }
         });
         // Confirms from other queues must not hide one that never confirms.
         if self.depth() < depth {
@@ -170,7 +177,7 @@ impl Line {
     }
 }
 
-fn unroutable(publish: &Publish) -> Outcome {
+pub(super) fn unroutable(publish: &Publish) -> Outcome {
     let (exchange, key) = (encode::exchange(&publish.message), &*publish.message.routing_key);
     let detail = format!("no queue is bound to exchange {exchange:?} for the routing key {key:?}");
     Outcome::Failed(Failure::new(Reason::Unroutable, detail))

@@ -4,6 +4,9 @@
 //! then be sent again. So a message that might close it goes alone: the first to each exchange, one
 //! larger than any before it, and each of those that were unconfirmed at a close.
 //!
+//! A returned message that a `[[queue]]` should have taken shows that the queue or its binding was deleted.
+//! They are then declared again, and the message is sent once more before it counts as unroutable.
+//!
 //! One connection keeps only part of the broker busy, so a backlog opens a few more. Connections have
 //! no order among them. Only a message that has its key to itself may leave the first.
 
@@ -22,7 +25,7 @@ use tokio::time::Instant;
 use super::{
     broker::{ACCESS_REFUSED, INTERNAL_ERROR, NOT_FOUND, PRECONDITION_FAILED, call, reply_fault},
     encode,
-    line::{Closed, Line},
+    line::{Closed, Line, unroutable},
 };
 use crate::{Link, Node, Outcome, Port, Publish, Settings, Ticket};
 
@@ -70,6 +73,10 @@ pub(super) struct Publisher<'a> {
     exchanges: FxHashSet<String>,
     largest_body: usize,
     missing_exchanges: FxHashMap<String, (Instant, Failure)>,
+    /// Returned messages that wait for the queues to be declared again.
+    awaiting_queues: Vec<Publish>,
+    /// Those that have been sent again since.
+    second_tries: FxHashSet<Ticket>,
 }
 
 impl<'a> Publisher<'a> {
@@ -92,6 +99,8 @@ impl<'a> Publisher<'a> {
             exchanges: FxHashSet::default(),
             largest_body: SAFE_BODY_BYTES,
             missing_exchanges: FxHashMap::default(),
+            awaiting_queues: Vec::new(),
+            second_tries: FxHashSet::default(),
         }
     }
 
@@ -103,6 +112,7 @@ impl<'a> Publisher<'a> {
             self.backlog.suspects += if self.backlog.suspects > 0 { unanswered.len() } else { 0 };
             self.backlog.put_back(unanswered);
         }
+        self.backlog.put_back(self.awaiting_queues);
         self.port.report(self.outcomes);
         ended?;
         join_all(self.lines.into_iter().map(|line| line.wire.close())).await;
@@ -118,9 +128,10 @@ impl<'a> Publisher<'a> {
             for line in &mut self.lines {
                 line.renew_if_refusing().await?;
             }
+            self.declare_again_if_due().await?;
             self.send();
             self.open_more_if_busy();
-            self.port.report(std::mem::take(&mut self.outcomes));
+            self.report_outcomes();
             let frames = self.lines.iter_mut().map(|line| line.wire.next_frame().boxed());
             tokio::select! {
                 biased;
@@ -140,6 +151,27 @@ impl<'a> Publisher<'a> {
                 }
             }
         }
+    }
+
+    fn report_outcomes(&mut self) {
+        if !self.second_tries.is_empty() {
+            for (ticket, _) in &self.outcomes {
+                self.second_tries.remove(ticket);
+            }
+        }
+        self.port.report(std::mem::take(&mut self.outcomes));
+    }
+
+    /// It waits until nothing is in flight, so that no later message gets into a new queue first.
+    async fn declare_again_if_due(&mut self) -> Result<()> {
+        if self.awaiting_queues.is_empty() || self.lines.iter().any(|line| line.depth() > 0) {
+            return Ok(());
+        }
+        self.report_outcomes();
+        super::declare(self.settings, 0).await?;
+        self.second_tries.extend(self.awaiting_queues.iter().map(|publish| publish.ticket));
+        self.backlog.put_back(std::mem::take(&mut self.awaiting_queues));
+        Ok(())
     }
 
     fn report_link(&mut self) -> Result<()> {
@@ -165,6 +197,7 @@ impl<'a> Publisher<'a> {
 
     fn send(&mut self) {
         while self.alone.is_none()
+            && self.awaiting_queues.is_empty()
             && let Some(next) = self.backlog.queue.front()
         {
             let (message, exchange) = (&next.message, encode::exchange(&next.message));
@@ -212,12 +245,27 @@ impl<'a> Publisher<'a> {
                     }
                     return Err(reply_fault(code, &text));
                 }
-                None if self.outcomes.len() > before => self.note_answers(self.outcomes.len() - before),
-                None => {}
+                None => {
+                    let answered = self.outcomes.len() - before + self.lines[line].returned.len();
+                    self.take_returned(line);
+                    if answered > 0 {
+                        self.note_answers(answered);
+                    }
+                }
             }
             next = self.lines[line].wire.buffered_frame()?;
         }
         Ok(())
+    }
+
+    fn take_returned(&mut self, line: usize) {
+        for publish in self.lines[line].returned.drain(..) {
+            if self.settings.may_bind(&publish.message) && !self.second_tries.contains(&publish.ticket) {
+                self.awaiting_queues.push(publish);
+            } else {
+                self.outcomes.push((publish.ticket, unroutable(&publish)));
+            }
+        }
     }
 
     fn note_answers(&mut self, count: usize) {

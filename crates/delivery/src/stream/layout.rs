@@ -6,8 +6,11 @@ use postrider_event::{Fault, KEY_HEADER, Message, Result};
 use rabbitmq_stream_protocol::{
     ResponseCode, ResponseKind,
     commands::{
-        create_stream::CreateStreamCommand, create_super_stream::CreateSuperStreamCommand,
-        declare_publisher::DeclarePublisherCommand, metadata::MetadataCommand,
+        create_stream::CreateStreamCommand,
+        create_super_stream::CreateSuperStreamCommand,
+        declare_publisher::DeclarePublisherCommand,
+        metadata::MetadataCommand,
+        query_publisher_sequence::{QueryPublisherRequest, QueryPublisherResponse},
         superstream_partitions::SuperStreamPartitionsRequest,
     },
 };
@@ -37,6 +40,8 @@ pub(super) struct Layout {
     pub connections: Vec<Connection>,
     pub responses: mpsc::UnboundedReceiver<(usize, Result<ResponseKind>)>,
     pub frame_max: usize,
+    /// The highest publishing id that any of the streams remembered of this producer, if all would tell.
+    pub highest_id: Option<u64>,
     streams: Vec<Stream>,
     /// For each route, its partitions among `streams`.
     routes: Vec<Vec<usize>>,
@@ -73,6 +78,7 @@ impl Layout {
 
         let mut reached = HashMap::from([(seed.advertised.clone(), 0)]);
         let (mut dialogues, mut publishers, mut streams) = (vec![seed], vec![Vec::new()], Vec::new());
+        let mut highest_id = Some(0);
         for stream in metadata.stream_metadata {
             let leader = metadata.brokers.iter().find(|broker| {
                 broker.reference == stream.leader_reference && stream.code == ResponseCode::Ok
@@ -102,6 +108,8 @@ impl Layout {
                 // With other partitions a key goes elsewhere, where its id would look like a repeat.
                 let producer =
                     format!("{producer}/{route}/{:08x}", xxh3_64(partitions.join("\0").as_bytes()) as u32);
+                let last = last_id(dialogue, &producer, &name).await?;
+                highest_id = highest_id.zip(last).map(|(highest, last)| last.max(highest));
                 named.push((route, declare(dialogue, declared, Some(producer), &name).await?));
             }
             streams.push(Stream {
@@ -125,6 +133,7 @@ impl Layout {
             connections,
             responses,
             frame_max: settings.stream_frame_max as usize,
+            highest_id,
             streams,
             routes,
             publishers,
@@ -189,6 +198,27 @@ async fn declare(
         code => return Err(refused(&format!("publish to stream {stream:?}"), &code)),
     }
     Ok(id)
+}
+
+/// None if the user lacks the permission to read the stream.
+async fn last_id(dialogue: &mut Dialogue, producer: &str, stream: &str) -> Result<Option<u64>> {
+    let mut correlation = 0;
+    let ask = |id| {
+        correlation = id;
+        QueryPublisherRequest::new(id, producer.into(), stream.into())
+    };
+    let ResponseKind::QueryPublisherSequence(answer) = dialogue.ask(ask).await? else {
+        return Err(unexpected());
+    };
+    // The library shows the answer's code only to a comparison.
+    let has_code = |code| answer == QueryPublisherResponse::new(correlation, code, answer.from_response());
+    if has_code(ResponseCode::Ok) {
+        Ok(Some(answer.from_response()))
+    } else if has_code(ResponseCode::AccessRefused) {
+        Ok(None)
+    } else {
+        Err(Fault::transient(format!("stream {stream:?} is not available")))
+    }
 }
 
 /// The names of a route's streams. An existing super stream keeps the partitions that it has.

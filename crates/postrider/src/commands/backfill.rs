@@ -1,4 +1,4 @@
-use postrider_checkpoint::Checkpoint;
+use postrider_checkpoint::{Checkpoint, setup};
 use postrider_event::{Fault, Result};
 use postrider_relay::{Backfilled, StatusBoard};
 
@@ -10,6 +10,7 @@ pub(super) async fn backfill(config: &Config, condition: Option<String>, json: b
     let connection = relay.postgres.connect().await?;
     // Failures need somewhere to go.
     Checkpoint::require(&connection, &relay.slot).await?;
+    setup::bring_up_to_date(&connection).await?;
     let plan = relay.plan(&connection).await?;
     if plan.outboxes.is_empty() {
         return Err(Fault::setup(

@@ -8,7 +8,7 @@ mod view;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, error::ErrorKind};
-use postrider_checkpoint::Checkpoint;
+use postrider_checkpoint::{Checkpoint, setup};
 use postrider_dead_letter::operator::{self, Action, Filter};
 use postrider_event::{Fault, Result};
 use postrider_postgres::Connection;
@@ -65,10 +65,12 @@ impl Session {
     }
 
     fn dispatcher(&self) -> Dispatcher<'_> {
-        let marks = self.checkpoint.fingerprint.tables.iter();
-        Dispatcher::new(&self.relay, marks.map(|(configured, mark)| (&**configured, &*mark.name)))
+        Dispatcher::new(&self.relay, &self.checkpoint)
     }
 }
+
+/// What to do about a letter that can't be called back.
+const WHILE_BEING_SENT: &str = "Try again once the broker has answered, or stop the relay first.";
 
 fn no_such_letter(id: i64) -> Fault {
     Fault::transient(format!("there is no dead letter {id}"))
@@ -94,6 +96,9 @@ pub(super) async fn dlq(config: &Config, command: Dlq, json: bool) -> Result<Exi
     let relay = config.relay()?;
     let connection = relay.postgres.connect().await?;
     let checkpoint = Checkpoint::require(&connection, &relay.slot).await?;
+    if !matches!(command, Dlq::Summary(_) | Dlq::List { .. }) {
+        setup::bring_up_to_date(&connection).await?;
+    }
     // These read a page at a time.
     if matches!(command, Dlq::List { .. } | Dlq::Show(_) | Dlq::Replay { dry_run: true, .. }) {
         connection.prefer_indexes().await?;

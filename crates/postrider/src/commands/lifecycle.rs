@@ -43,8 +43,13 @@ pub(super) async fn setup(
         connection.run(&setup::create_table_sql(table)).await?;
         output::line(format!("Created table {table}."));
     }
-    let plan = relay.plan(&connection).await?;
-    setup::ensure(&connection, &plan, existing_rows).await?;
+    let plan = loop {
+        let plan = relay.plan(&connection).await?;
+        match setup::ensure(&connection, &plan, existing_rows).await {
+            Err(fault) if existing::was_overtaken(&fault) => tracing::warn!("{fault}"),
+            outcome => break outcome.map(|()| plan)?,
+        }
+    };
     verify(&connection, &plan).await?;
     if let rows @ 1.. = existing::total(&connection, &relay.slot).await? {
         output::line(format!("{rows} existing rows will be sent before any new event."));

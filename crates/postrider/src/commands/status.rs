@@ -1,7 +1,7 @@
 //! A relay as the database sees it, whether or not it is running.
 
 use indicatif::HumanBytes;
-use postrider_checkpoint::verify;
+use postrider_checkpoint::verify_all;
 use postrider_event::{Fault, Remedy, Result};
 
 use crate::{config::Config, measurements::Measurements, output};
@@ -13,7 +13,7 @@ pub(super) async fn status(config: &Config, json: bool) -> Result<()> {
     let relay = config.relay()?;
     let connection = relay.postgres.connect().await?;
     let measured = Measurements::take(&connection, &relay.slot).await?;
-    let checked = async { verify(&connection, &relay.plan(&connection).await?).await };
+    let checked = async { verify_all(&connection, &relay.plan(&connection).await?).await };
     let (state, reason) = match checked.await {
         Err(fault) if fault.remedy == Remedy::Decide => ("halted", Some(fault)),
         _ if !measured.active => (

@@ -95,6 +95,10 @@ impl Monitor {
             for queue in &mut queues {
                 queue.depth = broker.queue_depth(&queue.name).await?;
             }
+            // While another queue takes the same messages, nothing else shows that one was deleted.
+            if queues.iter().any(|queue| queue.depth.is_none() && !queue.holds_dead_letters) {
+                broker.declare(settings).await?;
+            }
             // The broker logs an error for each look at a queue that does not exist.
             let all_exist = queues.iter().all(|queue| queue.depth.is_some());
             let any_exists = queues.iter().any(|queue| queue.depth.is_some());

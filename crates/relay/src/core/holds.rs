@@ -1,6 +1,9 @@
 //! For each held key, the chain of dead letters that it waits for. Only ids are kept in memory.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::{
+    collections::{BTreeSet, VecDeque},
+    ops::Bound,
+};
 
 use postrider_dead_letter::{Hold, LetterId, State, Verdict};
 use postrider_event::Lane;
@@ -41,6 +44,10 @@ pub(super) struct Holds {
     chains: FxHashMap<Lane, Chain>,
     /// Lanes that may have a letter whose turn has come.
     released: BTreeSet<Lane>,
+    /// Lanes that may wait for an operator or a retry.
+    blocked: BTreeSet<Lane>,
+    /// The last of those that [`Self::next_blocked`] gave.
+    last_listed: Bound<Lane>,
     letters: usize,
     max_held: usize,
     /// How many letters of one lane are loaded at a time, and may be waited for.
@@ -50,8 +57,15 @@ pub(super) struct Holds {
 impl Holds {
     pub(super) fn new(limits: &Limits, stored: &[Hold]) -> Self {
         let (max_held, stride) = (limits.max_held, (limits.window_events / 16).max(2));
-        let mut holds =
-            Self { chains: FxHashMap::default(), released: BTreeSet::new(), letters: 0, max_held, stride };
+        let mut holds = Self {
+            chains: FxHashMap::default(),
+            released: BTreeSet::new(),
+            blocked: BTreeSet::new(),
+            last_listed: Bound::Unbounded,
+            letters: 0,
+            max_held,
+            stride,
+        };
         for hold in stored {
             holds.append(hold.lane, Link { id: hold.id, blocked: hold.blocked });
             holds.released.insert(hold.lane);
@@ -62,6 +76,9 @@ impl Holds {
     fn append(&mut self, lane: Lane, link: Link) {
         let chain = self.chains.entry(lane).or_default();
         chain.blocked += usize::from(link.blocked);
+        if link.blocked {
+            self.blocked.insert(lane);
+        }
         chain.links.push_back(link);
         self.letters += 1;
     }
@@ -114,7 +131,10 @@ impl Holds {
         let chain = self.chain(lane);
         chain.blocked += usize::from(blocked);
         chain.blocked -= usize::from(std::mem::replace(&mut chain.links[place].blocked, blocked));
-        chain.taken = if blocked { chain.taken.min(place) } else { chain.taken };
+        if blocked {
+            chain.taken = chain.taken.min(place);
+            self.blocked.insert(lane);
+        }
         self.released.insert(lane);
     }
 
@@ -144,9 +164,25 @@ impl Holds {
         chain.unsaved_changes -= 1;
         if chain.unsaved_changes == 0 && chain.links.is_empty() {
             self.chains.remove(&lane);
+            self.blocked.remove(&lane);
         } else {
             self.released.insert(lane);
         }
+    }
+
+    /// For up to `limit` lanes, the first stored letter that the lane waits for. Each call goes on from the last.
+    pub(super) fn next_blocked(&mut self, limit: usize) -> Vec<(LetterId, Lane)> {
+        let lanes: Vec<Lane> =
+            self.blocked.range((self.last_listed, Bound::Unbounded)).take(limit).copied().collect();
+        self.last_listed = match lanes.last() {
+            Some(&last) if lanes.len() == limit => Bound::Excluded(last),
+            _ => Bound::Unbounded,
+        };
+        let first_blocked = |lane: Lane| {
+            let link = self.chains.get(&lane)?.links.iter().find(|link| link.blocked)?;
+            (link.id != UNSAVED).then_some((link.id, lane))
+        };
+        lanes.into_iter().filter_map(first_blocked).collect()
     }
 
     /// Up to `limit` letters whose turn has come, each with its lane.

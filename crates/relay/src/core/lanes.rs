@@ -35,10 +35,6 @@ impl Lanes {
         self.waiting
     }
 
-    pub(super) fn has_stream_messages(&self) -> bool {
-        !self.stream_line.is_empty()
-    }
-
     pub(super) fn any_gated(&self) -> bool {
         !self.gated.is_empty()
     }
@@ -132,10 +128,10 @@ impl Core {
             }
             self.holds.park(&verdict);
             let (record, other_routes) =
-                (self.ledger.record(entry).clone(), self.ledger.other_routes(entry, &route.name));
-            self.unsaved.add_letter(NewLetter { record, route: route.name.clone(), other_routes, verdict });
+                (self.ledger.record(entry).clone(), self.ledger.other_routes(entry, &route.id));
+            self.unsaved.add_letter(NewLetter { record, route: route.id.clone(), other_routes, verdict });
         }
-        if let Some(record) = self.ledger.settle(entry, &route.name).filter(|_| self.reports_finished) {
+        if let Some(record) = self.ledger.settle(entry, &route.id).filter(|_| self.reports_finished) {
             self.unsaved.add_finished(record);
         }
     }

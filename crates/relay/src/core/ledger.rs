@@ -6,7 +6,9 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use postrider_checkpoint::Progress;
-use postrider_event::{Dispatch, Position, Record};
+use postrider_event::{Dispatch, Position, Record, RouteId};
+
+use super::Numbering;
 
 /// Counts inserts and messages as they are read.
 pub(super) type EntryId = u64;
@@ -14,16 +16,19 @@ pub(super) type EntryId = u64;
 struct Entry {
     record: Arc<Record>,
     sequence_before: u64,
+    /// When the insert or message before it committed.
+    committed_before: Option<i64>,
     bytes: usize,
     unsettled: usize,
     /// Each route and whether it is settled. Empty if there is only one.
-    routes: Vec<(String, bool)>,
+    routes: Vec<(RouteId, bool)>,
 }
 
 pub(super) struct Ledger {
     inherited: Progress,
     frontier: Position,
-    sequence: u64,
+    numbering: Numbering,
+    last_committed_at: Option<i64>,
     next_id: EntryId,
     open: BTreeMap<EntryId, Entry>,
     messages: usize,
@@ -42,11 +47,11 @@ pub(super) fn message_bytes(record: &Record, dispatches: &[Dispatch]) -> usize {
         .sum()
 }
 
-/// Something was still to be sent. If all that is left of it is a failure under a settled route's name,
+/// Something was still to be sent. If all that is left of it is a failure under a settled route's id,
 /// that failure stands for it.
-fn drop_settled(dispatches: &mut Vec<Dispatch>, settled: &[String]) {
+fn drop_settled(dispatches: &mut Vec<Dispatch>, settled: &[RouteId]) {
     let dropped: Vec<_> =
-        dispatches.extract_if(.., |dispatch| settled.contains(&dispatch.route.name)).collect();
+        dispatches.extract_if(.., |dispatch| settled.contains(&dispatch.route.id)).collect();
     if dispatches.is_empty() {
         dispatches.extend(dropped.into_iter().find(|dispatch| dispatch.message.is_err()));
     }
@@ -54,11 +59,11 @@ fn drop_settled(dispatches: &mut Vec<Dispatch>, settled: &[String]) {
 
 impl Ledger {
     pub(super) fn new(inherited: Progress) -> Self {
-        let (frontier, sequence) = (inherited.watermark, inherited.sequence);
         Self {
+            frontier: inherited.watermark,
+            numbering: Numbering::resume(&inherited),
+            last_committed_at: inherited.complete_until,
             inherited,
-            frontier,
-            sequence,
             next_id: 0,
             open: BTreeMap::new(),
             messages: 0,
@@ -72,12 +77,10 @@ impl Ledger {
     }
 
     /// Gives the insert or message at this position the next sequence number.
-    ///
-    /// Numbers follow commit time, so a replay gives the same ones, and the new events of a database
-    /// that was restored from an older copy still get higher ones than any stream has seen.
     pub(super) fn pass(&mut self, position: Position, committed_at: i64) {
         if position >= self.frontier {
-            self.sequence = (self.sequence + 1).max((committed_at.clamp(0, i64::MAX >> 11) as u64) << 10);
+            self.numbering.advance(position, committed_at);
+            self.last_committed_at = Some(committed_at);
             self.next_id += 1;
             self.reach(position.next());
         }
@@ -98,30 +101,35 @@ impl Ledger {
         dispatches: &mut Vec<Dispatch>,
     ) -> Option<(EntryId, u64)> {
         assert!(record.position >= self.frontier, "events must be handed in once, in commit order");
-        let (id, sequence_before) = (self.next_id, self.sequence);
+        let id = self.next_id;
+        let sequence_before = self.numbering.last();
+        let committed_before = self.last_committed_at;
         self.pass(record.position, record.committed_at);
         let mut routes = Vec::new();
         let partly_settled = &self.inherited.partly_settled;
         if let Ok(found) = partly_settled.binary_search_by_key(&record.position, |(position, _)| *position) {
             let settled = &partly_settled[found].1;
             drop_settled(dispatches, settled);
-            let is_open = |name: &String| dispatches.iter().any(|dispatch| dispatch.route.name == *name);
+            let is_open = |route: &RouteId| dispatches.iter().any(|dispatch| dispatch.route.id == *route);
             routes.extend(settled.iter().filter(|name| !is_open(name)).map(|name| (name.clone(), true)));
         }
         if dispatches.is_empty() {
             return None;
         } else if dispatches.len() + routes.len() > 1 {
-            routes.extend(dispatches.iter().map(|dispatch| (dispatch.route.name.clone(), false)));
+            routes.extend(dispatches.iter().map(|dispatch| (dispatch.route.id.clone(), false)));
         }
         let bytes = record.tuple.bytes().len() + message_bytes(&record, dispatches);
         self.messages += dispatches.len();
         self.bytes += bytes;
-        self.open.insert(id, Entry { record, sequence_before, bytes, unsettled: dispatches.len(), routes });
-        Some((id, self.sequence))
+        self.open.insert(
+            id,
+            Entry { record, sequence_before, committed_before, bytes, unsettled: dispatches.len(), routes },
+        );
+        Some((id, self.numbering.last()))
     }
 
     /// Settles one message of an event. Returns its record if that was the last.
-    pub(super) fn settle(&mut self, id: EntryId, route: &str) -> Option<Arc<Record>> {
+    pub(super) fn settle(&mut self, id: EntryId, route: &RouteId) -> Option<Arc<Record>> {
         let std::collections::btree_map::Entry::Occupied(mut found) = self.open.entry(id) else {
             unreachable!("an event stays open until its last message is settled")
         };
@@ -146,7 +154,7 @@ impl Ledger {
     }
 
     /// The event's routes but one.
-    pub(super) fn other_routes(&self, id: EntryId, route: &str) -> Vec<String> {
+    pub(super) fn other_routes(&self, id: EntryId, route: &RouteId) -> Vec<RouteId> {
         self.open[&id].routes.iter().map(|(name, _)| name).filter(|name| *name != route).cloned().collect()
     }
 
@@ -159,14 +167,18 @@ impl Ledger {
     }
 
     pub(super) fn progress(&self) -> Progress {
-        let mut progress = match self.open.first_key_value() {
-            Some((_, first)) => Progress {
-                watermark: first.record.position,
-                sequence: first.sequence_before,
-                ..Progress::default()
-            },
-            None => Progress { watermark: self.frontier, sequence: self.sequence, ..Progress::default() },
+        let mut progress = Progress {
+            watermark: self.frontier,
+            sequence: self.numbering.last(),
+            complete_until: self.last_committed_at,
+            clock_ids_until: self.inherited.clock_ids_until,
+            ..Progress::default()
         };
+        if let Some((_, first)) = self.open.first_key_value() {
+            progress.watermark = first.record.position;
+            progress.sequence = first.sequence_before;
+            progress.complete_until = first.committed_before;
+        }
         let mut entries = self.open.iter().peekable();
         while let Some((id, entry)) = entries.next() {
             let position = entry.record.position;

@@ -101,8 +101,11 @@ impl Outgoing {
         self.unconfirmed_amqp + self.nacked.len() + self.stubborn.count()
     }
 
-    pub(super) fn has_stream_messages(&self) -> bool {
-        !self.stream.is_empty() || self.unconfirmed_stream > 0
+    pub(super) fn awaits_answer(&self, sink: Sink) -> bool {
+        match sink {
+            Sink::Amqp => self.unconfirmed_amqp > 0,
+            Sink::Stream => self.unconfirmed_stream > 0,
+        }
     }
 
     pub(super) fn unconfirmed(&self) -> usize {

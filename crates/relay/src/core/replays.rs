@@ -6,13 +6,16 @@ use std::{collections::VecDeque, time::Duration};
 
 use postrider_dead_letter::{Change, Letter, LetterId, Request, Revision, Verdict, leader::Fetch};
 use postrider_delivery::Ticket;
-use postrider_event::{Dispatch, Failure, Lane};
+use postrider_event::{Dispatch, Failure, Lane, RouteId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Core, Flight, Owner, Time, ledger::message_bytes, verdict};
 
 /// How long to wait for the budget to be half free, before fetching for what room there is.
 const FETCH_PATIENCE: Duration = Duration::from_millis(100);
+
+/// How many held keys have their letter looked for at a time.
+const LOOKED_FOR: usize = 1000;
 
 /// The letters of one key go one at a time. Those that hold it are a queue apart from those that don't.
 type QueueKey = (Lane, bool);
@@ -22,7 +25,7 @@ struct Replay {
     queue: Option<QueueKey>,
     bytes: usize,
     unsent: VecDeque<Dispatch>,
-    delivered_to: Vec<String>,
+    delivered_to: Vec<RouteId>,
     failed: Option<Verdict>,
 }
 
@@ -38,6 +41,8 @@ pub(super) struct Replays {
     last_fetch: Time,
     /// The released letters of the fetch that is under way.
     asked_for: Vec<(LetterId, Lane)>,
+    /// While a sink takes nothing, no letter is loaded to be sent, so that operators can still change it.
+    is_paused: bool,
 }
 
 impl Replays {
@@ -51,6 +56,10 @@ impl Replays {
 
     pub(super) fn change_saved(&mut self, id: LetterId) {
         self.changed.remove(&id);
+    }
+
+    pub(super) fn sending(&self) -> Vec<LetterId> {
+        self.open.keys().copied().collect()
     }
 
     fn is_busy(&self, id: LetterId) -> bool {
@@ -73,6 +82,26 @@ impl Core {
         self.replays.due_at = Some(self.replays.due_at.map_or(at, |known| known.min(at)));
     }
 
+    /// Takes note of whether every sink takes messages.
+    pub(crate) fn handle_sinks(&mut self, all_up: bool) {
+        self.replays.is_paused = !all_up;
+    }
+
+    /// Some of the letters that keys wait for. Nothing else would show that someone has deleted one by SQL.
+    pub(crate) fn poll_awaited(&mut self) -> Vec<(LetterId, Lane)> {
+        self.holds.next_blocked(LOOKED_FOR)
+    }
+
+    /// Lets keys go on whose letters someone has deleted from the table.
+    pub(crate) fn handle_deleted(&mut self, letters: impl Iterator<Item = (LetterId, Lane)>) {
+        for (id, lane) in letters {
+            if !self.replays.is_busy(id) && self.holds.contains(lane, id) {
+                self.holds.remove(lane, id);
+                self.record_change(Revision { id, number: 0 }, Some(lane), Change::Remove);
+            }
+        }
+    }
+
     /// Whether a request or retry is due, and may not have been fetched yet.
     pub(crate) fn has_due(&self, now: Time) -> bool {
         self.replays.due_at.is_some_and(|at| at <= now)
@@ -83,7 +112,11 @@ impl Core {
         if self.stopping || letters == 0 || bytes == 0 || self.replays.changed.len() > 2 * budget.0 {
             return None;
         }
-        let wanted = if self.holds.has_released() { Time::ZERO } else { self.replays.due_at? };
+        let wanted = if self.holds.has_released() && !self.replays.is_paused {
+            Time::ZERO
+        } else {
+            self.replays.due_at?
+        };
         let crowded = letters < budget.0 / 2 || bytes < budget.1 / 2;
         Some(if crowded { wanted.max(self.replays.last_fetch + FETCH_PATIENCE) } else { wanted })
     }
@@ -94,8 +127,12 @@ impl Core {
         let (room, bytes) = self.replay_room();
         let replays = &mut self.replays;
         let is_due = replays.due_at.take_if(|at| *at <= now).is_some();
-        replays.asked_for =
-            self.holds.next_released(if is_due { room / 2 } else { room }, |id| replays.is_busy(id));
+        let for_released = match (replays.is_paused, is_due) {
+            (true, _) => 0,
+            (false, true) => room / 2,
+            (false, false) => room,
+        };
+        replays.asked_for = self.holds.next_released(for_released, |id| replays.is_busy(id));
         if replays.asked_for.is_empty() && !is_due {
             return None;
         }
@@ -105,6 +142,7 @@ impl Core {
             due: if is_due { room - replays.asked_for.len() } else { 0 },
             busy: replays.open.keys().chain(&replays.changed).copied().collect(),
             bytes,
+            only_discards: replays.is_paused,
         })
     }
 
@@ -116,12 +154,8 @@ impl Core {
         missing: &[LetterId],
         now: Time,
     ) {
-        for (id, lane) in
-            std::mem::take(&mut self.replays.asked_for).into_iter().filter(|(id, _)| missing.contains(id))
-        {
-            self.holds.remove(lane, id);
-            self.record_change(Revision { id, number: 0 }, Some(lane), Change::Remove);
-        }
+        let asked_for = std::mem::take(&mut self.replays.asked_for);
+        self.handle_deleted(asked_for.into_iter().filter(|(id, _)| missing.contains(id)));
         for (mut letter, dispatches) in letters {
             if matches!(letter.request, Request::Send | Request::Discard) {
                 // There may be more where this came from.
@@ -230,7 +264,7 @@ impl Core {
     pub(super) fn replay_answered(&mut self, ticket: Ticket, id: LetterId, failure: Option<Failure>) {
         let dispatch = self.flights.remove(ticket.0).dispatch;
         match failure {
-            None => self.replay(id).delivered_to.push(dispatch.route.name.clone()),
+            None => self.replay(id).delivered_to.push(dispatch.route.id.clone()),
             Some(failure) => self.note_failure(id, failure, &dispatch),
         }
         self.send_next(id);

@@ -3,24 +3,18 @@
 use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
-use futures_util::FutureExt;
+use futures_util::{FutureExt, future::OptionFuture};
 use pgwire_replication::protocol::{ReplicationCopyData, parse_copy_data};
 use postrider_event::{Fault, Lsn, Result};
 use postrider_postgres::{OrFault, Socket};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
-    sync::{mpsc, watch},
+    sync::{mpsc, oneshot, watch},
     time::{Instant, MissedTickBehavior},
 };
 
 use super::closed;
-use crate::{
-    Item,
-    decoder::{Decoder, malformed},
-    emitted,
-    link::reported,
-    pacer::Pacer,
-};
+use crate::{Break, Item, LargeRow, decoder::Decoder, emitted, link::reported, pacer::Pacer, pgoutput};
 
 const READ_BYTES: usize = 256 << 10;
 const STATUS_INTERVAL: Duration = Duration::from_secs(1);
@@ -29,13 +23,32 @@ const PING_AFTER: Duration = Duration::from_secs(5);
 const FRAME_HEADER: usize = 5;
 /// Where pgoutput's own bytes start in a CopyData frame that holds XLogData.
 const PGOUTPUT_OFFSET: usize = FRAME_HEADER + 25;
+/// A frame that is larger than this is not read before it is known to be wanted.
+const LARGE_FRAME: usize = 4 << 20;
+/// The code of the warning that Postgres 18 gives, where older versions fail, if the publication is missing.
+const PUBLICATION_SKIPPED: &str = "55000";
+
+/// Where the stream stands with the very large row at the front of its buffer.
+enum Permission {
+    NotAsked,
+    Awaited(oneshot::Receiver<LargeRow>),
+    Given(LargeRow),
+}
+
+/// What to do with the frame at the front of the buffer.
+enum Treatment {
+    Read,
+    Discard,
+    Wait,
+}
 
 pub(super) struct Stream {
     socket: Socket,
     buffer: BytesMut,
     decoder: Decoder,
-    /// Bytes still to be thrown away, of a message too large to be ours.
+    /// Bytes still to be thrown away, of a large message that is not wanted.
     discard: usize,
+    permission: Permission,
     received: Lsn,
     pacer: Pacer,
     silence_limit: Duration,
@@ -44,12 +57,21 @@ pub(super) struct Stream {
 impl Stream {
     pub(super) fn new(socket: Socket, decoder: Decoder, silence_limit: Duration) -> Self {
         let buffer = BytesMut::with_capacity(READ_BYTES);
-        Self { socket, buffer, decoder, discard: 0, received: Lsn(0), pacer: Pacer::new(), silence_limit }
+        Self {
+            socket,
+            buffer,
+            decoder,
+            discard: 0,
+            permission: Permission::NotAsked,
+            received: Lsn(0),
+            pacer: Pacer::new(),
+            silence_limit,
+        }
     }
 
     pub(super) async fn run(
         mut self,
-        batches: mpsc::Sender<Result<Vec<Item>>>,
+        batches: mpsc::Sender<Result<Vec<Item>, Break>>,
         mut acknowledgements: watch::Receiver<Lsn>,
     ) {
         let mut batch = Vec::new();
@@ -59,7 +81,6 @@ impl Stream {
                 let _ = tokio::time::timeout(Duration::from_secs(1), self.say_goodbye(last)).await;
             }
             Err(fault) => {
-                batch.extend(self.decoder.interrupted());
                 drop(self);
                 // What came before the error is sound, and may be all that can ever be read.
                 let _ = batches.send(Ok(batch)).await;
@@ -71,14 +92,19 @@ impl Stream {
     /// Returns when the relay lets go.
     async fn pump(
         &mut self,
-        batches: &mpsc::Sender<Result<Vec<Item>>>,
+        batches: &mpsc::Sender<Result<Vec<Item>, Break>>,
         acknowledgements: &mut watch::Receiver<Lsn>,
         batch: &mut Vec<Item>,
-    ) -> Result<()> {
+    ) -> Result<(), Break> {
         let mut ticks = tokio::time::interval(STATUS_INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let (started, mut listening_since) = (Instant::now(), Instant::now());
         loop {
+            let answer = match &mut self.permission {
+                Permission::Awaited(answer) => Some(answer),
+                Permission::NotAsked | Permission::Given(_) => None,
+            };
+            let is_listening = batch.is_empty() && answer.is_none();
             tokio::select! {
                 biased;
                 changed = acknowledgements.changed() => {
@@ -87,9 +113,9 @@ impl Stream {
                     self.send_status(Some(lsn), false).await?;
                 }
                 _ = ticks.tick() => {
-                    let silence = if batch.is_empty() { listening_since.elapsed() } else { Duration::ZERO };
+                    let silence = if is_listening { listening_since.elapsed() } else { Duration::ZERO };
                     if silence > self.silence_limit {
-                        return Err(Fault::transient("the replication connection went silent"));
+                        return Err(Fault::transient("the replication connection went silent").into());
                     }
                     self.send_status(None, silence > PING_AFTER).await?;
                 }
@@ -102,9 +128,14 @@ impl Stream {
                     }
                     listening_since = Instant::now();
                 }
-                read = self.socket.read_buf(&mut self.buffer), if batch.is_empty() => {
+                Some(answer) = OptionFuture::from(answer) => {
+                    let Ok(answer) = answer else { return Ok(()) };
+                    self.permission = Permission::Given(answer);
+                    listening_since = Instant::now();
+                }
+                read = self.socket.read_buf(&mut self.buffer), if is_listening => {
                     if read.or_fault()? == 0 {
-                        return Err(closed());
+                        return Err(closed().into());
                     }
                     listening_since = Instant::now();
                     self.read_what_has_arrived();
@@ -125,7 +156,7 @@ impl Stream {
     }
 
     /// Decodes the complete frames in the buffer. Returns whether the server wants a reply.
-    fn take_frames(&mut self, batch: &mut Vec<Item>) -> Result<bool> {
+    fn take_frames(&mut self, batch: &mut Vec<Item>) -> Result<bool, Break> {
         let mut reply_requested = false;
         while let Some((tag, payload)) = self.next_frame(batch)? {
             match tag {
@@ -141,15 +172,16 @@ impl Stream {
                         batch.extend(self.decoder.keepalive(Lsn(wal_end.0)));
                     }
                 },
-                b'E' => return Err(reported(&payload)),
-                b'c' | b'C' => return Err(closed()),
+                b'N' if reported(&payload).is(PUBLICATION_SKIPPED) => batch.push(Item::PublicationMissing),
+                b'E' => return Err(Break::reported(reported(&payload), self.decoder.open_transaction())),
+                b'c' | b'C' => return Err(closed().into()),
                 _ => {}
             }
         }
         Ok(reply_requested)
     }
 
-    fn next_frame(&mut self, batch: &mut Vec<Item>) -> Result<Option<(u8, Bytes)>> {
+    fn next_frame(&mut self, batch: &mut Vec<Item>) -> Result<Option<(u8, Bytes)>, Break> {
         loop {
             let discarded = self.discard.min(self.buffer.len());
             self.buffer.advance(discarded);
@@ -157,23 +189,22 @@ impl Stream {
             let Some(&[tag, a, b, c, d]) = self.buffer.first_chunk() else { return Ok(self.await_more(0)) };
             let size = 1 + u32::from_be_bytes([a, b, c, d]) as usize;
             if size < FRAME_HEADER {
-                return Err(malformed());
+                return Err(Fault::transient("Postgres sent a frame with an impossible length").into());
             }
-            if tag == b'd' && size > emitted::LARGEST {
-                // Any role can write a message of a gigabyte. It must not cost the relay that memory.
-                match self.buffer.get(PGOUTPUT_OFFSET..PGOUTPUT_OFFSET + 2) {
-                    None => return Ok(self.await_more(0)),
-                    Some(&[b'M', flags]) => {
-                        batch.extend(self.decoder.skipped_message(flags)?);
+            if tag == b'd' && size > LARGE_FRAME {
+                match self.treat_large(size, batch)? {
+                    Treatment::Read => {}
+                    Treatment::Wait => return Ok(self.await_more(0)),
+                    Treatment::Discard => {
                         self.discard = size;
                         continue;
                     }
-                    Some(_) => {}
                 }
             }
             if self.buffer.len() < size {
                 return Ok(self.await_more(size - self.buffer.len()));
             }
+            self.permission = Permission::NotAsked;
             let payload = if matches!(self.buffer[..size].get(PGOUTPUT_OFFSET), Some(b'B' | b'C')) {
                 // Nothing of a Begin or Commit is kept.
                 self.buffer.split_to(size).freeze().slice(FRAME_HEADER..)
@@ -188,6 +219,36 @@ impl Stream {
             };
             return Ok(Some((tag, payload)));
         }
+    }
+
+    /// Any role can write a message of a gigabyte, or such a row in another table of the publication. Those
+    /// must not cost the relay that memory.
+    fn treat_large(&mut self, size: usize, batch: &mut Vec<Item>) -> Result<Treatment, Break> {
+        let start = self.buffer.get(PGOUTPUT_OFFSET..).and_then(<[u8]>::first_chunk);
+        let Some(&[kind, a, b, c, d]) = start else { return Ok(Treatment::Wait) };
+        Ok(match (kind, &self.permission) {
+            (b'M', _) if size > emitted::LARGEST => {
+                let is_transactional = a & 1 == 1;
+                if is_transactional {
+                    batch.push(self.decoder.pass_over()?);
+                }
+                Treatment::Discard
+            }
+            (b'I', Permission::NotAsked) => {
+                let (ask, answer) = oneshot::channel();
+                batch.push(Item::LargeRow(u32::from_be_bytes([a, b, c, d]), ask));
+                self.permission = Permission::Awaited(answer);
+                Treatment::Wait
+            }
+            (b'I', Permission::Awaited(_)) => Treatment::Wait,
+            (b'I', Permission::Given(LargeRow::Skip)) => {
+                batch.push(self.decoder.pass_over()?);
+                self.permission = Permission::NotAsked;
+                Treatment::Discard
+            }
+            _ if pgoutput::carries_no_event(kind) => Treatment::Discard,
+            _ => Treatment::Read,
+        })
     }
 
     fn await_more<T>(&mut self, missing: usize) -> Option<T> {

@@ -1,6 +1,6 @@
 //! The checks of Postgres. None of them changes anything.
 
-use postrider_checkpoint::{Checkpoint, Phase, Plan, verify};
+use postrider_checkpoint::{Checkpoint, Phase, Plan, verify_all};
 use postrider_event::{Fault, Result};
 use postrider_postgres::{Connection, quote_identifier, schema};
 use postrider_replication::{
@@ -22,6 +22,10 @@ pub(super) async fn check(config: &Config, findings: &mut Findings) -> Result<()
     findings.step("wal_level", slot::require_logical_wal(connection).await, |()| "it is logical".into());
     let slot = Slot::find(connection, &relay.slot).await?;
     capacity(connection, slot.as_ref(), findings).await?;
+    if slot.as_ref().is_some_and(|slot| slot.is_two_phase) {
+        let fault = slot::two_phase_fault(&relay.slot);
+        findings.warn("slot", fault.what, fault.fix.unwrap_or_default());
+    }
     // Some hosts grant replication without setting rolreplication, so only a connection can tell.
     let replicate = async { Link::new(connection.replication_socket().await?).identify().await };
     findings.step("replication", replicate.await, |_| {
@@ -49,7 +53,7 @@ pub(super) async fn check(config: &Config, findings: &mut Findings) -> Result<()
     }
     match checkpoint {
         Some(checkpoint) if checkpoint.phase != Phase::Creating => {
-            findings.step("slot", verify(connection, &plan).await, |(_, slot)| {
+            findings.step("slot", verify_all(connection, &plan).await, |(_, slot)| {
                 format!("there is no hole, and it is {} bytes behind", slot.lag_bytes)
             });
         }

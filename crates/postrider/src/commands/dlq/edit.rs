@@ -2,11 +2,11 @@
 
 use std::{io::IsTerminal, path::Path};
 
-use postrider_dead_letter::operator::{self, Filter};
-use postrider_event::{ColumnKind, Fault, Record, Result, Tuple};
+use postrider_dead_letter::operator::{self, Edited, Filter};
+use postrider_event::{Cell, ColumnKind, Fault, Record, Result, Tuple};
 use postrider_routing::Field;
 
-use super::{Session, no_such_letter, usage_error};
+use super::{Session, WHILE_BEING_SENT, no_such_letter, usage_error};
 use crate::{
     cli::Edit,
     output,
@@ -32,8 +32,13 @@ pub(super) async fn edit(session: &Session, edit: Edit) -> Result<()> {
     } else {
         Some(apply(&stored.record, assignments(session, &stored.record, edit)?)?)
     };
-    if !operator::edit(&session.connection, id, tuple.as_ref()).await? {
-        return Err(no_such_letter(id));
+    match operator::edit(&session.connection, &filter.slot, id, tuple.as_ref()).await? {
+        Edited::Saved => {}
+        Edited::Gone => return Err(no_such_letter(id)),
+        Edited::BeingSent => {
+            let what = format!("dead letter {id} was not edited, because the relay is sending it as it is");
+            return Err(Fault::transient(what).with_fix(WHILE_BEING_SENT));
+        }
     }
     if session.json {
         output::json(&serde_json::json!({ "id": id, "edited": tuple.is_some() }));
@@ -57,7 +62,7 @@ fn assignments(session: &Session, record: &Record, edit: Edit) -> Result<Vec<Ass
         .or(edit.payload_file.as_deref().map(read))
         .transpose()?
     {
-        let binding = session.dispatcher().binding(&record.relation, true)?;
+        let binding = session.dispatcher().binding(record)?;
         let name = binding.column_name(Field::Payload).unwrap_or_default();
         let stored = match record.relation.column(name).map(|column| record.relation.columns[column].kind) {
             Some(ColumnKind::Bytea) => format!("\\x{}", const_hex::encode(payload)).into_bytes(),
@@ -105,13 +110,12 @@ fn in_editor(record: &Record) -> Result<Vec<Assignment>> {
 
 fn apply(record: &Record, assignments: Vec<Assignment>) -> Result<Tuple> {
     let columns = &record.relation.columns;
-    let mut values: Vec<Option<Vec<u8>>> =
-        record.tuple.values().map(|value| value.map(<[u8]>::to_vec)).collect();
-    for (name, value) in assignments {
+    let mut values: Vec<Cell<'_>> = record.tuple.cells().collect();
+    for (name, value) in &assignments {
         let found = record
             .relation
-            .column(&name)
-            .or_else(|| columns.iter().position(|column| column.name.eq_ignore_ascii_case(&name)));
+            .column(name)
+            .or_else(|| columns.iter().position(|column| column.name.eq_ignore_ascii_case(name)));
         let Some(column) = found.filter(|&column| column < values.len()) else {
             let names: Vec<_> = columns.iter().map(|column| &*column.name).collect();
             return Err(refused(format!("the row has no column {name:?}; it has {}", names.join(", "))));
@@ -122,7 +126,7 @@ fn apply(record: &Record, assignments: Vec<Assignment>) -> Result<Tuple> {
         {
             return Err(refused(format!("column {name} takes JSON, and the new value is not: {error}")));
         }
-        values[column] = value;
+        values[column] = value.as_deref().map_or(Cell::Null, Cell::Text);
     }
-    Ok(Tuple::from_values(&values))
+    Ok(Tuple::from_cells(values.into_iter()))
 }

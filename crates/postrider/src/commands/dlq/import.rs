@@ -48,7 +48,8 @@ pub(super) async fn import(session: &Session, queue: &str) -> Result<()> {
             position = position.next();
         }
         // In this order, a crash can store a message twice but can't lose it.
-        leader::insert(connection, &relay.slot, &letters, &dispatcher.labels(&letters)).await?;
+        let labels = dispatcher.labels(&letters);
+        connection.atomically(leader::insert(connection, &relay.slot, &letters, &labels)).await?;
         messages.settle().await?;
         bar.inc(letters.len() as u64);
     }

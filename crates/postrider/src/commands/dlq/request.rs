@@ -15,7 +15,7 @@ use postrider_event::Result;
 use postrider_replication::slot::Slot;
 use serde_json::json;
 
-use super::Session;
+use super::{Session, WHILE_BEING_SENT};
 use crate::output;
 
 /// With no progress for this long, beyond what `--rate` explains, the request is left queued.
@@ -37,26 +37,34 @@ pub(super) async fn request(
             "the relay carries it out in the background",
         ),
     };
-    let Outcome { pending, failed, held } = outcome;
-    let done = requested - pending - failed - held;
+    let Outcome { pending, failed, held, discarded } = outcome;
+    let done = requested - pending - failed - held - discarded;
+    let refused = letters.refused + discarded;
+    let why_refused = match action {
+        Action::Discard => {
+            format!("{refused} were not discarded, because the relay is sending them. {WHILE_BEING_SENT}")
+        }
+        Action::Replay(_) => format!("{refused} were not replayed, because they are discarded."),
+    };
     let (verb, name) =
         if action == Action::Discard { ("Discarded", "discarded") } else { ("Delivered", "delivered") };
     if session.json {
         output::json(
-            &json!({ "requested": requested, name: done, "failed": failed, "held": held, "queued": pending }),
+            &json!({ "requested": requested, name: done, "failed": failed, "held": held, "queued": pending, "refused": refused }),
         );
-    } else if requested == 0 {
+    } else if requested + refused == 0 {
         output::line("No dead letters match.");
     } else {
         let lines = [
             (done, format!("{verb} {done} of {requested}.")),
             (failed, format!("{failed} failed again: see `postrider dlq summary`.")),
             (held, format!("{held} are still held behind an earlier dead letter of their key.")),
+            (refused, why_refused),
             (pending, format!("The request for {pending} is queued: {why_queued}.")),
         ];
         lines.iter().filter(|(count, _)| *count > 0).for_each(|(_, line)| output::line(line));
     }
-    Ok(if failed + held > 0 { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    Ok(if failed + held + refused > 0 { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
 async fn watch(session: &Session, letters: &Requested) -> Result<(Outcome, &'static str)> {

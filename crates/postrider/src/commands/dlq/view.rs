@@ -12,6 +12,8 @@ use crate::{
 
 const LIST_PAGE: u64 = 5000;
 const SHOW_PAGE: u64 = 20;
+/// A longer value is cut short, except in JSON.
+const SHOWN_BYTES: usize = 4096;
 
 pub(super) async fn summary(session: &Session, filter: &Filter) -> Result<()> {
     let groups = operator::summary(&session.connection, filter).await?;
@@ -85,9 +87,9 @@ struct Shown {
 pub(super) async fn show(session: &Session, filter: &Filter, single: bool) -> Result<()> {
     let (mut array, mut after) = (JsonArray::default(), 0);
     loop {
-        let entries = operator::list(&session.connection, filter, after, SHOW_PAGE).await?;
         let records = operator::records(&session.connection, filter, after, SHOW_PAGE).await?;
-        let Some(last) = entries.last() else { break };
+        let entries = operator::list(&session.connection, filter, after, SHOW_PAGE).await?;
+        let Some(last) = records.last() else { break };
         after = last.id;
         for entry in entries {
             let Some(stored) = records.iter().find(|stored| stored.id == entry.id) else { continue };
@@ -112,6 +114,14 @@ pub(super) async fn show(session: &Session, filter: &Filter, single: bool) -> Re
     Ok(())
 }
 
+fn abridged(value: &str) -> String {
+    if value.len() <= SHOWN_BYTES {
+        return value.into();
+    }
+    let start = &value[..value.floor_char_boundary(SHOWN_BYTES)];
+    format!("{start}… ({} bytes in all, which --json prints)", value.len())
+}
+
 fn print(Shown { entry, table, row, original_row }: Shown) {
     let id = entry.id;
     let next = match &*entry.state {
@@ -131,7 +141,7 @@ fn print(Shown { entry, table, row, original_row }: Shown) {
                 if entry.holds_key { ", and later events of its key wait" } else { "" }
             )),
         ),
-        ("Reason", Some(format!("{}: {}", entry.reason, entry.error))),
+        ("Reason", Some(format!("{}: {}", entry.reason, abridged(&entry.error)))),
         ("Attempts", Some(entry.attempts.to_string())),
         ("Route", Some(entry.route).filter(|route| !route.is_empty())),
         ("Event", Some(entry.event_id)),
@@ -145,7 +155,7 @@ fn print(Shown { entry, table, row, original_row }: Shown) {
     for (title, row) in [("Row", Some(row)), ("Original row", original_row)] {
         if let Some(row) = row {
             output::line(title);
-            output::table(row.iter().map(|(name, value)| [format!("  {name}"), value.get().into()]));
+            output::table(row.iter().map(|(name, value)| [format!("  {name}"), abridged(value.get())]));
         }
     }
     output::line("");

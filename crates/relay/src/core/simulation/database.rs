@@ -57,7 +57,10 @@ impl Database {
     }
 
     pub(super) fn message(&self, letter: &Letter) -> MessageId {
-        (self.index(letter.record.position), letter.route.parse().expect("routes are named by number"))
+        (
+            self.index(letter.record.position),
+            letter.route.as_str().parse().expect("routes are named by number"),
+        )
     }
 
     pub(super) fn holds(&self) -> Vec<Hold> {

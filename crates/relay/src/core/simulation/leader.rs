@@ -10,7 +10,8 @@ use postrider_dead_letter::{
 };
 use postrider_delivery::{Outcome, Publish};
 use postrider_event::{
-    Destination, Dispatch, Failure, Lane, Message, Position, Reason, RoutePolicy, Sink, Text, Unroutable,
+    Destination, Dispatch, Failure, Lane, Message, Position, Reason, RouteId, RoutePolicy, Sink, Text,
+    Unroutable,
 };
 
 use super::{
@@ -39,7 +40,7 @@ pub(super) struct Leader {
     pub stopping: bool,
 }
 
-fn dispatches(database: &Database, index: usize, other_routes: &[String]) -> Vec<Dispatch> {
+fn dispatches(database: &Database, index: usize, other_routes: &[RouteId]) -> Vec<Dispatch> {
     let event = &database.wal[index];
     let dispatch = |&route: &usize| {
         let sink = if route == STREAM_ROUTE { Sink::Stream } else { Sink::Amqp };
@@ -58,6 +59,7 @@ fn dispatches(database: &Database, index: usize, other_routes: &[String]) -> Vec
         Dispatch {
             route: Arc::new(RoutePolicy {
                 name: route.to_string(),
+                id: route.to_string().as_str().into(),
                 index: route,
                 sink,
                 ordering: Default::default(),
@@ -71,12 +73,7 @@ fn dispatches(database: &Database, index: usize, other_routes: &[String]) -> Vec
             },
         }
     };
-    event
-        .routes
-        .iter()
-        .map(dispatch)
-        .filter(|dispatch| !other_routes.contains(&dispatch.route.name))
-        .collect()
+    event.routes.iter().map(dispatch).filter(|dispatch| !other_routes.contains(&dispatch.route.id)).collect()
 }
 
 impl Leader {

@@ -247,7 +247,8 @@ impl World {
             for message in event.routes.iter().map(|&route| (index, route)) {
                 let is_done = || broker.arrived.contains(&message) || database.discarded.contains(&message);
                 let is_settled = database.progress.is_settled(position)
-                    || partly.is_some_and(|(_, routes)| routes.contains(&message.1.to_string()));
+                    || partly
+                        .is_some_and(|(_, routes)| routes.contains(&message.1.to_string().as_str().into()));
                 assert!(
                     !is_settled || parked.contains(&message) || is_done(),
                     "P1: {message:?} is checkpointed, and was lost"

@@ -1,0 +1,135 @@
+//! Which columns have stood for each field of a table's events.
+//!
+//! A row in the slot has the columns that its table had when it was inserted, while the config describes
+//! the table as it is today. Without this history, a row from before a rename would go out with no key.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use postrider_checkpoint::Checkpoint;
+use postrider_event::{Column, Fault, Lsn, Relation, Result};
+use postrider_replication::Table;
+use postrider_routing::{Binding, Field, TableConfig};
+use serde::{Deserialize, Serialize};
+
+/// Without these, events would lose their order or their ids.
+pub(crate) const ESSENTIAL: [Field; 3] = [Field::Key, Field::Aggregate, Field::Id];
+
+/// By the name that a table's records carry. Checkpoints store it as JSON.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct ColumnHistory(BTreeMap<String, BTreeMap<Field, FieldHistory>>);
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct FieldHistory {
+    /// Every row that commits from here on has the field.
+    since: Lsn,
+    /// The latest is last.
+    columns: Vec<String>,
+}
+
+impl ColumnHistory {
+    /// What the checkpoint has stored.
+    pub(crate) fn of(checkpoint: &Checkpoint) -> Self {
+        Self::deserialize(&checkpoint.column_history).unwrap_or_default()
+    }
+
+    pub(crate) fn to_json(&self) -> serde_json::Value {
+        serde_json::json!(self)
+    }
+
+    /// Begins the history of a table that has none, from the columns that its set-up or last takeover saw.
+    pub(crate) fn begin(&mut self, checkpoint: &Checkpoint, table: &Table, reading: &TableConfig) {
+        if self.0.contains_key(table.name()) {
+            return;
+        }
+        let mark = checkpoint.fingerprint.tables.values().find(|mark| mark.oid == table.oid);
+        let columns = mark.map_or(&table.relation.columns, |mark| &mark.columns).clone();
+        let then = Relation { columns, ..Relation::clone(&table.relation) };
+        let mut adapted = reading.without_columns_absent_from(&then);
+        for field in Field::ALL {
+            if let Some(former) = renamed(&then, reading, field, &table.relation.columns) {
+                adapted.columns.insert(field, former.into());
+            }
+        }
+        if let Ok(binding) = Binding::new(Arc::new(then), &adapted) {
+            self.note(table.name(), &binding, reading, Lsn(0));
+        }
+    }
+
+    /// Takes note of the columns of a row that commits at `lsn`.
+    pub(crate) fn note(&mut self, table: &str, binding: &Binding, reading: &TableConfig, lsn: Lsn) {
+        let fields = self.0.entry(table.into()).or_default();
+        fields.retain(|&field, _| !reading.turns_off(field));
+        for field in Field::ALL {
+            let Some(column) = binding.column_name(field) else { continue };
+            let known = fields.entry(field).or_insert(FieldHistory { since: lsn, columns: Vec::new() });
+            if !known.columns.iter().any(|other| other == column) {
+                known.columns.push(column.into());
+            }
+        }
+    }
+
+    fn field(&self, table: &str, field: Field, lsn: Lsn) -> Option<&FieldHistory> {
+        self.0.get(table)?.get(&field).filter(|known| known.since <= lsn)
+    }
+
+    /// How to read a row that committed at `lsn` in an earlier shape of a table that now has the columns `today`.
+    pub(crate) fn reading_for(
+        &self,
+        row: &Relation,
+        lsn: Lsn,
+        reading: &TableConfig,
+        today: &[Column],
+    ) -> TableConfig {
+        let mut adapted = reading.without_columns_absent_from(row);
+        for field in Field::ALL {
+            let is_wanted =
+                reading.columns.contains_key(&field) || reading.column_among(field, today).is_some();
+            if !is_wanted || reading.turns_off(field) || reading.column_among(field, &row.columns).is_some() {
+                continue;
+            }
+            let Some(known) = self.field(&row.table, field, lsn) else { continue };
+            let former =
+                known.columns.iter().rev().map(String::as_str).find(|name| row.column(name).is_some());
+            if let Some(column) = former.or_else(|| renamed(row, reading, field, today)) {
+                adapted.columns.insert(field, column.into());
+            }
+        }
+        adapted
+    }
+
+    /// Fails if a row that commits at `lsn` lacks an essential field that earlier ones had.
+    pub(crate) fn require_essentials(
+        &self,
+        table: &str,
+        binding: &Binding,
+        reading: &TableConfig,
+        lsn: Lsn,
+    ) -> Result<()> {
+        let is_lacking = |field: &Field| binding.column_name(*field).is_none() && !reading.turns_off(*field);
+        for field in ESSENTIAL.into_iter().filter(is_lacking) {
+            if let Some(column) = self.field(table, field, lsn).and_then(|known| known.columns.last()) {
+                let field = field.name();
+                return Err(Fault::setup(
+                    format!(
+                        "table {table} or the config no longer has the column {column:?}, which was the event's {field}"
+                    ),
+                    format!(
+                        "Give its new name, or \"\" to go without it: columns = {{ {field} = \"...\" }}."
+                    ),
+                ));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The name that today's column for a field had in an earlier shape.
+fn renamed<'a>(
+    earlier: &'a Relation,
+    reading: &TableConfig,
+    field: Field,
+    today: &[Column],
+) -> Option<&'a str> {
+    let place = earlier.column_later_called(reading.column_among(field, today)?, today)?;
+    Some(&earlier.columns[place].name)
+}

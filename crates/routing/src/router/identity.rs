@@ -1,0 +1,69 @@
+//! Gives each route its [`RouteId`], and finds today's route for a stored one.
+
+use postrider_event::{RouteId, RoutePolicy, RouteTraits, Sink};
+use serde_json::{Value, json};
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::RouteConfig;
+
+fn hash(value: &Value) -> u64 {
+    xxh3_64(value.to_string().as_bytes())
+}
+
+/// Settings that are left out don't count, so that a new kind of setting changes no stored id.
+fn without_unset(value: Value) -> Value {
+    let Value::Object(settings) = value else { return value };
+    let settings = settings.into_iter().map(|(name, value)| (name, without_unset(value)));
+    settings.filter(|(_, value)| !value.is_null() && *value != json!({})).collect()
+}
+
+fn messages(route: &RouteConfig) -> u64 {
+    hash(&without_unset(json!({
+        "exchange": route.exchange,
+        "stream": route.stream,
+        "super_stream": route.super_stream,
+        "routing_key": route.routing_key,
+        "properties": route.properties,
+        "headers": route.headers,
+        "format": route.format,
+        "body": route.body,
+    })))
+}
+
+fn destination(route: &RouteConfig) -> u64 {
+    hash(&json!([route.name, route.exchange, route.stream, route.super_stream]))
+}
+
+/// The traits of the route at `index`.
+pub(super) fn traits(routes: &[RouteConfig], index: usize, sink: Sink) -> RouteTraits {
+    let route = &routes[index];
+    let earlier_twins = routes[..index].iter().filter(|other| messages(other) == messages(route)).count();
+    let same_destination = routes.iter().filter(|other| destination(other) == destination(route)).count();
+    RouteTraits {
+        sink,
+        messages: messages(route).wrapping_add(earlier_twins as u64),
+        destination: (same_destination == 1).then(|| destination(route)),
+    }
+}
+
+/// The route that still makes the very messages that the stored one made.
+pub(super) fn unchanged<'a>(
+    mut routes: impl Iterator<Item = &'a RoutePolicy>,
+    stored: &RouteId,
+) -> Option<&'a RoutePolicy> {
+    match stored.traits() {
+        Some(then) => routes.find(|route| route.id.traits().is_some_and(|now| now.messages == then.messages)),
+        None => routes.find(|route| route.name == stored.name()),
+    }
+}
+
+/// The route that the stored one has become, if it was only edited.
+pub(super) fn successor<'a>(
+    mut routes: impl Iterator<Item = &'a RoutePolicy> + Clone,
+    stored: &RouteId,
+) -> Option<&'a RoutePolicy> {
+    unchanged(routes.clone(), stored).or_else(|| {
+        let then = stored.traits()?.destination?;
+        routes.find(|route| route.id.traits().is_some_and(|now| now.destination == Some(then)))
+    })
+}
