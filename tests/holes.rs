@@ -203,25 +203,6 @@ async fn a_table_that_was_unlogged_for_a_while_stays_a_hole() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_reset_skips_only_the_transaction_that_postgres_cannot_send() -> Result<()> {
-    let mut stack = stack().await?;
-    stack.sql.run("CREATE DATABASE japanese ENCODING 'EUC_JP' TEMPLATE template0").await?;
-    stack.postgres_url += "?dbname=japanese";
-    stack.sql = postrider_testkit::Sql::connect(&stack.postgres_url).await?;
-    stack.sql.run(OUTBOX).await?;
-    stack.setup().await?;
-    for payload in ["before", "\\xa9\\xa1", "after"] {
-        stack.sql.run(&format!("INSERT INTO outbox (payload) VALUES (E'{payload}')")).await?;
-    }
-    stack.cli(&["run", "--once"]).await?.expect(78, &["can't be read any further"])?;
-    assert_eq!(stack.cli(&["status", "--json"]).await?.json()?["state"], "halted");
-    stack.cli(&["reset", "--accept-gap"]).await?.ok()?;
-    stack.once().await?;
-    assert_eq!(drained_ids(&stack).await?, ["1", "3"]);
-    Ok(())
-}
-
-#[tokio::test]
 async fn a_key_column_or_a_checkpoint_that_vanishes_halts_a_running_relay() -> Result<()> {
     let stack = stack().await?;
     let relay = stack.relay().await?;
@@ -270,4 +251,74 @@ async fn a_table_whose_rows_would_come_under_another_name_is_refused_or_halts() 
         CREATE PUBLICATION whole FOR TABLE whole WITH (publish_via_partition_root)").await?;
     let adopt = ["setup", "--table", "part", "--slot", "second", "--publication", "whole"];
     stack.cli(&adopt).await?.expect(78, &["partition public.part as its own"])
+}
+
+#[tokio::test]
+async fn an_adopted_slot_that_is_older_than_the_tables_place_in_its_publication_halts() -> Result<()> {
+    let slot = "SELECT pg_create_logical_replication_slot('postrider', 'pgoutput')";
+    let create = "CREATE PUBLICATION postrider FOR TABLE outbox";
+    // The rows of the first are deleted, so only Postgres' own complaint is left to show the hole.
+    let histories = [
+        [slot, LOST, "TRUNCATE outbox", create],
+        ["CREATE PUBLICATION postrider", slot, LOST, "ALTER PUBLICATION postrider ADD TABLE outbox"],
+    ];
+    for history in histories {
+        let stack = stack().await?;
+        for statement in history {
+            stack.sql.run(statement).await?;
+        }
+        stack.cli(&["run", "--once"]).await?.expect(78, &["may be missing"])?;
+        stack.cli(&["reset", "--accept-gap"]).await?.ok()?;
+        stack.sql.run(AFTER).await?;
+        stack.once().await?;
+        assert_eq!(drained_ids(&stack).await?, ["-2"]);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_table_that_was_out_of_the_publication_while_no_relay_ran_is_a_hole() -> Result<()> {
+    let stack = stack().await?;
+    let (publication, leave, come_back) = if stack.sql.version().await? >= 15 {
+        (
+            "TABLES IN SCHEMA public",
+            "ALTER TABLE outbox SET SCHEMA away",
+            "ALTER TABLE away.outbox SET SCHEMA public",
+        )
+    } else {
+        ("ALL TABLES", "ALTER TABLE outbox SET UNLOGGED", "ALTER TABLE outbox SET LOGGED")
+    };
+    stack.sql.run(&format!("CREATE SCHEMA away; SET search_path = public, away; CREATE PUBLICATION postrider FOR {publication}")).await?;
+    halts_and_resets(&stack, &[leave, LOST, come_back], false, "table").await
+}
+
+#[tokio::test]
+async fn a_table_that_a_publication_of_all_tables_excepts_is_not_covered() -> Result<()> {
+    let stack = stack().await?;
+    // This is how Postgres 19 stores FOR ALL TABLES EXCEPT.
+    stack
+        .sql
+        .run("CREATE PUBLICATION postrider FOR TABLE outbox; UPDATE pg_publication SET puballtables = true")
+        .await?;
+    stack.cli(&["setup"]).await?.expect(78, &["does not include table public.outbox"])
+}
+
+#[tokio::test]
+async fn a_hole_report_gives_no_time_that_a_corrected_clock_has_yet_to_reach() -> Result<()> {
+    let mut stack = stack().await?;
+    stack.setup().await?;
+    for offset in ["+2d", "+0"] {
+        stack.restart_postgres_with_clock(offset).await?;
+        stack.insert(1, 1).await?;
+        stack.once().await?;
+    }
+    stack.sql.run("SELECT pg_drop_replication_slot('postrider')").await?;
+    let report = stack.cli(&["run", "--once"]).await?.stderr;
+    let since =
+        report.split("committed since ").nth(1).and_then(|rest| rest.split(" (").next()).expect(&report);
+    assert_eq!(
+        stack.sql.text(&format!("SELECT '{since}' BETWEEN now() - interval '1h' AND now()")).await?,
+        "t"
+    );
+    Ok(())
 }

@@ -4,19 +4,27 @@ mod application;
 mod clients;
 mod connections;
 mod dead_letters;
+mod decoding;
 mod delivery;
 mod emit;
 mod holes;
+mod key_order;
+mod large_rows;
 mod manual;
 mod observability;
 mod outages;
+mod partitions;
 mod payloads;
 mod recipes;
+mod requests;
 mod restarts;
+mod route_changes;
 mod routing;
+mod saves;
 mod setup;
 mod streams;
 mod tables;
+mod upgrade;
 
 use postrider_testkit::{Audit, RabbitMq, Result, Stack};
 

@@ -13,7 +13,8 @@ const URL: &str = "[rabbitmq]\nstream_url = '${STREAM_URL}'\n";
 
 fn has_super_streams(broker: &RabbitMq) -> Result<bool> {
     let overview: Value = serde_json::from_str(&broker.manage("GET", "overview", &Value::Null)?)?;
-    Ok(!overview["rabbitmq_version"].as_str().unwrap().starts_with("3.10"))
+    let numbers = overview["rabbitmq_version"].as_str().unwrap().split('.').take(2).map(str::parse);
+    Ok(numbers.collect::<Result<Vec<u32>, _>>()? >= vec![3, 13])
 }
 
 fn in_commit_order(messages: &[Received]) -> bool {
@@ -94,7 +95,7 @@ async fn super_streams_partition_as_rabbitmqs_own_clients_do() -> Result<()> {
 }
 
 /// Sends a backlog, and then takes the checkpoint and the slot back to before it, as a crash can leave them.
-async fn send_and_forget(stack: &Stack) -> Result<()> {
+pub(crate) async fn send_and_forget(stack: &Stack) -> Result<()> {
     stack.sql.run("DROP TABLE IF EXISTS before; CREATE TABLE before AS TABLE postrider.checkpoints").await?;
     stack.sql.run("SELECT pg_copy_logical_replication_slot('postrider', 'before')").await?;
     stack.once().await?;
@@ -178,22 +179,72 @@ async fn nothing_is_deduplicated_away_after_a_change_of_partitions() -> Result<(
     Ok(())
 }
 
+/// Runs a script in the folder of a Postgres that is stopped.
+async fn shell(stack: &Stack, script: &str) -> Result<String> {
+    let mut command = stack.postgres.command("/bin/sh");
+    command.args(["-c", script]);
+    Finished::run(command, "").await?.ok()
+}
+
+#[tokio::test]
+async fn a_restored_disk_whose_clock_is_behind_loses_no_event_however_often_it_is_started() -> Result<()> {
+    let broker = RabbitMq::shared().await?;
+    for may_read in [".*", "^$"] {
+        let mut stack = stack().await?;
+        let user = format!("{}-user", stack.vhost);
+        broker.manage(
+            "PUT",
+            &format!("users/{user}"),
+            &json!({ "password": RabbitMq::PASSWORD, "tags": "" }),
+        )?;
+        let permissions = json!({ "configure": ".*", "write": ".*", "read": may_read });
+        broker.manage("PUT", &format!("permissions/{}/{user}", stack.vhost), &permissions)?;
+        let url = broker.stream_url(&stack.vhost).replace("//app:", &format!("//{user}:"));
+        stack.configure(&format!("[rabbitmq]\nstream_url = '{url}'\n[[route]]\nstream = 'all'"))?;
+        stack.setup().await?;
+        for (age, change, clock) in
+            [("erased", "cp -a data copy", "+0"), ("new", "rm -r data; mv copy data", "-10m")]
+        {
+            stack.postgres.stop(Signal::SIGINT, 30).await?;
+            shell(&stack, change).await?;
+            stack.postgres.resume().await?;
+            stack.restart_postgres_with_clock(clock).await?;
+            stack
+                .sql
+                .run(&format!("INSERT INTO outbox (payload) SELECT '{age}' FROM generate_series(1, 100)"))
+                .await?;
+            stack.restart_postgres_with_clock(clock).await?;
+            stack.once().await?;
+        }
+        let stored = stack.amqp.read_stream("all").await?;
+        assert_eq!(
+            stored.iter().map(Received::text).collect::<Vec<_>>(),
+            [["erased"; 100], ["new"; 100]].concat()
+        );
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_restart_of_postgres_with_its_clock_set_back_repeats_nothing() -> Result<()> {
+    let mut stack = stack().await?;
+    stack.configure(&format!("{URL}[[route]]\nstream = 'all'"))?;
+    stack.setup().await?;
+    stack.insert(1000, 50).await?;
+    send_and_forget(&stack).await?;
+    stack.restart_postgres_with_clock("-10m").await?;
+    stack.insert(10, 5).await?;
+    stack.once().await?;
+    assert_eq!(stack.expected("true").await?.audit(&stack.amqp.read_stream("all").await?), CLEAN);
+    Ok(())
+}
+
 #[tokio::test]
 async fn nothing_is_deduplicated_away_after_a_restore_or_a_failover() -> Result<()> {
     let mut stack = stack().await?;
     stack.configure(&format!("{URL}[[route]]\nstream = 'all'"))?;
     stack.setup().await?;
-    let shell = async |stack: &Stack, script: &str| {
-        let mut command = stack.postgres.command("/bin/sh");
-        command.args(["-c", script]);
-        Finished::run(command, "").await?.ok()
-    };
     let mut wanted = Vec::new();
-    // As after a clock that was an hour ahead, so that time does not lift the restored copy's ids.
-    stack
-        .sql
-        .run("UPDATE postrider.checkpoints SET sequence = (extract(epoch FROM now()) + 3600) * 1024000000")
-        .await?;
     // The copy has the slot, and the same timeline unless it is promoted.
     for (age, change) in [
         ("first", "cp -a data copy"),

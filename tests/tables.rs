@@ -272,23 +272,3 @@ async fn retention_deletes_only_rows_published_long_enough_ago() -> Result<()> {
     })
     .await
 }
-
-#[tokio::test]
-async fn a_cleanup_that_is_refused_halts_and_one_that_is_locked_waits_and_neither_floods() -> Result<()> {
-    let stack = stack().await?;
-    stack.configure("[[outbox]]\nafter_publish = 'delete'")?;
-    stack.setup().await?;
-    stack.insert(1, 1).await?;
-    let locker = stack.postgres.connect().await?;
-    locker.run("BEGIN; SELECT FROM outbox FOR UPDATE").await?;
-    let relay = stack.spawn()?;
-    assert!(relay.reaches("blocked").await?.contains("locks"));
-    eventually("a lock timeout", async || Ok(stack.postgres.log().contains("lock timeout"))).await?;
-    locker.run("COMMIT").await?;
-    stack.sql.until("SELECT count(*) = 0 FROM outbox").await?;
-
-    stack.sql.run("CREATE TABLE child (id bigint REFERENCES outbox INITIALLY DEFERRED); INSERT INTO outbox DEFAULT VALUES; INSERT INTO child VALUES (2)").await?;
-    assert!(relay.reaches("halted").await?.contains("SQLSTATE 23503"));
-    assert_eq!(drained_ids(&stack).await?, ["1", "2"]);
-    Ok(())
-}

@@ -177,6 +177,18 @@ pub fn prometheus() -> Result<PathBuf> {
     Ok(tool("promtool", "prometheus", None)?.with_file_name("prometheus"))
 }
 
+/// libfaketime's command.
+pub fn faketime() -> Result<PathBuf> {
+    Package {
+        program: "faketime",
+        conda: None,
+        debian: "faketime",
+        fedora: "libfaketime",
+        homebrew: "libfaketime",
+    }
+    .find()
+}
+
 /// A headless browser.
 pub fn chromium() -> Result<PathBuf> {
     ["chromium-browser", "google-chrome"]

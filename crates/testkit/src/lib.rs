@@ -13,6 +13,7 @@ mod prometheus;
 mod proxy;
 mod rabbitmq;
 mod relay;
+mod release;
 mod stack;
 mod stream_consumer;
 
@@ -30,6 +31,7 @@ pub use prometheus::Prometheus;
 pub use proxy::Proxy;
 pub use rabbitmq::RabbitMq;
 pub use relay::{Finished, Relay, http_get};
+pub use release::FirstRelease;
 pub use stack::{OUTBOX, QUEUE, Stack, Writers};
 
 /// Waits for a condition, for at most `seconds`.

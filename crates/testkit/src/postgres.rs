@@ -24,6 +24,8 @@ pub struct Postgres {
     programs: PathBuf,
     /// Postgres refuses to run as root.
     owner: Option<User>,
+    /// The variables that make libfaketime shift the server's clock.
+    clock: Vec<(&'static str, String)>,
     scratch: Scratch,
 }
 
@@ -42,6 +44,7 @@ impl Postgres {
             port: free_port(),
             programs: install::postgres()?,
             owner,
+            clock: Vec::new(),
             scratch: Scratch::new()?,
         };
         server.hand_over(server.scratch.path())?;
@@ -124,10 +127,22 @@ impl Postgres {
         command
     }
 
+    /// Shifts the server's clock from its next start on, by an offset such as `-10m`.
+    pub fn set_clock(&mut self, offset: &str) -> Result<()> {
+        let library =
+            checked(Command::new(install::faketime()?).args(["-f", "+0", "printenv", "LD_PRELOAD"]))?;
+        self.clock = vec![
+            ("LD_PRELOAD", library.trim().into()),
+            ("FAKETIME", offset.into()),
+            ("FAKETIME_DONT_FAKE_MONOTONIC", "1".into()),
+        ];
+        Ok(())
+    }
+
     /// Starts the server, and waits until it takes connections.
     pub async fn resume(&mut self) -> Result<()> {
         let daemon = Daemon::start(
-            self.command("postgres").args(["-D", "data"]),
+            self.command("postgres").args(["-D", "data"]).envs(self.clock.clone()),
             self.folder().join("log"),
             Signal::SIGQUIT,
         )?;

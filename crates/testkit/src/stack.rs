@@ -13,7 +13,7 @@ use std::{
 use anyhow::Result;
 use tokio::task::JoinHandle;
 
-use crate::{Amqp, Audit, Expected, Finished, Postgres, RabbitMq, Relay, Scratch, Sql};
+use crate::{Amqp, Audit, Expected, Finished, Postgres, RabbitMq, Relay, Scratch, Signal, Sql};
 
 /// The outbox table of most tests. Each key has one writer at a time, so ids give commit order.
 pub const OUTBOX: &str = "CREATE TABLE outbox (id bigserial PRIMARY KEY, aggregate_type text DEFAULT 'order',
@@ -39,7 +39,8 @@ pub struct Stack {
     /// The commands' working and home folder.
     pub files: Scratch,
     stream_url: String,
-    binary: PathBuf,
+    /// The program that commands run.
+    pub binary: PathBuf,
 }
 
 impl Stack {
@@ -68,6 +69,15 @@ impl Stack {
             stream_url,
             binary: binary.into(),
         })
+    }
+
+    /// Stops Postgres cleanly, and starts it with its clock shifted by an offset such as `-10m`.
+    pub async fn restart_postgres_with_clock(&mut self, offset: &str) -> Result<()> {
+        self.postgres.stop(Signal::SIGINT, 30).await?;
+        self.postgres.set_clock(offset)?;
+        self.postgres.resume().await?;
+        self.sql = self.postgres.connect().await?;
+        Ok(())
     }
 
     /// Gives later commands this config file. `${STREAM_URL}` in it is the broker's.

@@ -1,0 +1,188 @@
+//! Changes to a table's storage: those that make Postgres skip rows, and routine ones.
+
+use postrider_testkit::{Result, Stack};
+
+use crate::{CLEAN, drained_ids, stack};
+
+/// Rows of the aggregate type `order` and the type `Placed` go to `old`, and all others to `new`.
+async fn partitioned() -> Result<Stack> {
+    let stack = stack().await?;
+    let schema = "DROP TABLE outbox;
+        CREATE TABLE outbox (id bigserial, aggregate_type text DEFAULT 'order', aggregate_id text, type text DEFAULT 'Placed',
+            payload text, published_at timestamptz, PRIMARY KEY (id, type)) PARTITION BY LIST (type);
+        CREATE TABLE old PARTITION OF outbox FOR VALUES IN ('Placed');
+        CREATE TABLE new PARTITION OF outbox FOR VALUES IN ('Paid')";
+    stack.sql.run(schema).await.map(|()| stack)
+}
+
+/// Detaches `old` in the middle of a statement that writes to it.
+async fn detach_under_a_writer(stack: &Stack) -> Result<()> {
+    let (writer, detacher) = (stack.postgres.connect().await?, stack.postgres.connect().await?);
+    stack.sql.run("SELECT pg_advisory_lock(1)").await?;
+    let write = writer.run(
+        "BEGIN; SAVEPOINT s; INSERT INTO outbox (payload)
+            SELECT n || CASE WHEN n = 50 THEN pg_advisory_xact_lock(1)::text ELSE '' END FROM generate_series(1, 200) n; COMMIT",
+    );
+    let detach = async {
+        stack
+            .sql
+            .until("SELECT count(*) = 1 FROM pg_locks WHERE locktype = 'advisory' AND NOT granted")
+            .await?;
+        let release = async {
+            stack.sql.until("SELECT bool_or(inhdetachpending) FROM pg_inherits").await?;
+            stack.sql.run("SELECT pg_advisory_unlock(1)").await
+        };
+        tokio::try_join!(detacher.run("ALTER TABLE outbox DETACH PARTITION old CONCURRENTLY"), release)
+    };
+    tokio::try_join!(write, detach).map(drop)
+}
+
+#[tokio::test]
+async fn a_partition_that_is_detached_under_a_writer_halts_a_running_relay() -> Result<()> {
+    let stack = partitioned().await?;
+    let relay = stack.relay().await?;
+    detach_under_a_writer(&stack).await?;
+    assert!(relay.reaches("halted").await?.contains("public.old was detached concurrently"));
+
+    stack.cli(&["reset", "--accept-gap"]).await?.ok()?;
+    stack.sql.run("INSERT INTO outbox (type) VALUES ('Paid')").await?;
+    postrider_testkit::eventually("the next event", async || {
+        Ok(drained_ids(&stack).await?.contains(&"201".into()))
+    })
+    .await
+}
+
+#[tokio::test]
+async fn a_partition_that_was_detached_under_a_writer_halts_the_next_relay() -> Result<()> {
+    let stack = partitioned().await?;
+    stack.setup().await?;
+    detach_under_a_writer(&stack).await?;
+    stack.cli(&["check"]).await?.expect(78, &["detached concurrently"])?;
+    stack.cli(&["run", "--once"]).await?.expect(78, &["detached concurrently", "may be missing"])
+}
+
+#[tokio::test]
+async fn detaching_a_partition_that_nothing_writes_to_raises_no_alarm() -> Result<()> {
+    let stack = partitioned().await?;
+    stack.configure("[[outbox]]\nafter_publish = 'mark'")?;
+    stack.setup().await?;
+    for (while_running, how) in [(false, "CONCURRENTLY"), (true, "CONCURRENTLY"), (false, ""), (true, "")] {
+        stack.insert(20, 3).await?;
+        stack.once().await?;
+        let relay = if while_running { Some(stack.relay().await?) } else { None };
+        stack.insert(20, 3).await?;
+        let mut expected = stack.expected("true").await?;
+        stack.sql.run(&format!("ALTER TABLE outbox DETACH PARTITION old {how}")).await?;
+        stack.sql.run("INSERT INTO old (id) VALUES (-1)").await?;
+        if let Some(relay) = relay {
+            relay.publishes(20).await?;
+            relay.terminate().await?;
+        }
+        stack.once().await?;
+        assert_eq!(expected.audit(&stack.amqp.drain(postrider_testkit::QUEUE).await?), CLEAN);
+        stack
+            .sql
+            .run("DROP TABLE old; CREATE TABLE old PARTITION OF outbox FOR VALUES IN ('Placed')")
+            .await?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_partition_that_was_unlogged_while_no_relay_ran_is_a_hole() -> Result<()> {
+    let stack = partitioned().await?;
+    stack.once().await?;
+    let histories = [
+        ["ALTER TABLE old SET UNLOGGED", "INSERT INTO outbox DEFAULT VALUES", "ALTER TABLE old SET LOGGED"],
+        [
+            "CREATE UNLOGGED TABLE late PARTITION OF outbox DEFAULT",
+            "INSERT INTO outbox (type) VALUES ('Sent')",
+            "ALTER TABLE late SET LOGGED",
+        ],
+    ];
+    for history in histories {
+        for statement in history.into_iter().chain(["VACUUM FULL outbox", "GRANT SELECT ON old TO PUBLIC"]) {
+            stack.sql.run(statement).await?;
+        }
+        stack.cli(&["run", "--once"]).await?.expect(78, &["unlogged", "may be missing"])?;
+        stack.cli(&["reset", "--accept-gap"]).await?.ok()?;
+        stack.once().await?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_table_of_short_rows_that_was_unlogged_under_a_publication_of_all_tables_is_a_hole() -> Result<()> {
+    let stack = stack().await?;
+    stack.sql.run("DROP TABLE outbox; CREATE TABLE outbox (payload varchar(20)); CREATE PUBLICATION postrider FOR ALL TABLES").await?;
+    stack.setup().await?;
+    for routine in ["INSERT INTO outbox VALUES ('a')", "VACUUM FULL outbox", "TRUNCATE outbox"] {
+        stack.sql.run(routine).await?;
+        stack.once().await?;
+    }
+    for statement in [
+        "ALTER TABLE outbox SET UNLOGGED",
+        "INSERT INTO outbox VALUES ('b')",
+        "ALTER TABLE outbox SET LOGGED",
+    ] {
+        stack.sql.run(statement).await?;
+    }
+    stack.cli(&["run", "--once"]).await?.expect(78, &["unlogged", "may be missing"])
+}
+
+#[tokio::test]
+async fn routine_rewrites_of_partitions_raise_no_alarm() -> Result<()> {
+    let stack = partitioned().await?;
+    stack.setup().await?;
+    let routines: [&[&str]; 7] = [
+        &["VACUUM FULL outbox"],
+        &["CLUSTER old USING old_pkey", "REINDEX TABLE old"],
+        &["TRUNCATE new"],
+        &[
+            "ALTER TABLE outbox ALTER aggregate_id TYPE varchar(50)",
+            "ALTER TABLE outbox ALTER aggregate_id SET NOT NULL",
+        ],
+        &["ALTER TABLE outbox ALTER payload TYPE text USING payload || ''"],
+        &[
+            "ALTER TABLE outbox ADD token uuid DEFAULT gen_random_uuid()",
+            "ALTER TABLE outbox ALTER token SET NOT NULL",
+        ],
+        &[
+            "CREATE UNLOGGED TABLE loaded (LIKE outbox)",
+            "ALTER TABLE loaded SET LOGGED",
+            "ALTER TABLE outbox ATTACH PARTITION loaded DEFAULT",
+        ],
+    ];
+    for routine in routines {
+        stack.insert(5, 2).await?;
+        for statement in routine {
+            stack.sql.run(statement).await?;
+        }
+        stack.once().await.map_err(|error| error.context(routine[0]))?;
+    }
+    assert_eq!(stack.audit().await?, CLEAN);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_table_that_is_rewritten_while_anothers_existing_rows_are_copied_loses_none() -> Result<()> {
+    let stack = stack().await?;
+    stack.sql.run("CREATE TABLE second (LIKE outbox INCLUDING ALL); INSERT INTO outbox DEFAULT VALUES; INSERT INTO second DEFAULT VALUES").await?;
+    stack.configure("outbox = [{}, { table = 'second' }]")?;
+    // An open transaction holds the slot's creation up, until a lock is in place that stops the first copy.
+    let (delayer, blocker) = (stack.postgres.connect().await?, stack.postgres.connect().await?);
+    delayer.run("BEGIN; SELECT txid_current()").await?;
+    let rewrite = async {
+        stack.sql.until("SELECT count(*) = 1 FROM pg_replication_slots").await?;
+        blocker.run("BEGIN; LOCK postrider.existing_rows IN EXCLUSIVE MODE").await?;
+        delayer.run("COMMIT").await?;
+        stack.sql.until("SELECT count(*) = 1 FROM pg_locks WHERE NOT granted AND relation = 'postrider.existing_rows'::regclass").await?;
+        stack.sql.run("ALTER TABLE second ALTER id TYPE integer").await?;
+        blocker.run("COMMIT").await
+    };
+    let (setup, ()) = tokio::try_join!(stack.cli(&["setup", "--existing-rows", "publish"]), rewrite)?;
+    setup.ok()?;
+    stack.once().await?;
+    assert_eq!(drained_ids(&stack).await?, ["1", "2"]);
+    Ok(())
+}
