@@ -291,3 +291,98 @@ async fn a_process_that_ends_while_the_slot_is_created_leaves_nothing_that_holds
     application.run("COMMIT").await?;
     stack.setup().await
 }
+
+/// Makes an authority with a P-521 key, and servers with keys that ring does not know.
+async fn unusual_certificates() -> Result<Scratch> {
+    let scratch = Scratch::new()?;
+    let script = r#"set -e
+        request() { name=$1; shift; "$OPENSSL" req -new -nodes -keyout $name.key -subj "/CN=$name" -out $name.crt "$@" 2>/dev/null; }
+        sign() { name=$1; shift; "$OPENSSL" x509 -req -in $name.crt -CA root.crt -CAkey root.key -CAcreateserial -days 2 -out signed "$@"; mv signed $name.crt; }
+        p521="-newkey ec -pkeyopt ec_paramgen_curve:P-521"
+        echo subjectAltName=IP:127.0.0.1 > ext
+        request root $p521 -x509
+        request p521 $p521; sign p521 -sha512 -extfile ext
+        request p256 -newkey ec -pkeyopt ec_paramgen_curve:P-256; sign p256 -sha256
+        request ed448 -newkey ed448; sign ed448 -extfile ext
+        request pss -newkey rsa-pss -pkeyopt rsa_keygen_bits:2048; sign pss -extfile ext
+        chmod 600 *.key"#;
+    let mut shell = Command::new("sh");
+    shell.args(["-c", script]).current_dir(scratch.path()).env("OPENSSL", install::openssl()?);
+    Finished::run(shell, "").await?.ok().map(|_| scratch)
+}
+
+#[tokio::test]
+async fn p521_works_as_a_servers_key_as_an_authoritys_and_for_key_exchange() -> Result<()> {
+    let mut stack = stack().await?;
+    let certificates = unusual_certificates().await?;
+    let folder = certificates.path();
+    stack.amqp_url = RabbitMq::url_at(free_port(), "unused");
+    for (certificate, curve) in [("p521", "prime256v1"), ("p256", "secp521r1"), ("p521", "secp521r1")] {
+        for protocol in ["TLSv1.2", "TLSv1.3"] {
+            stack
+                .postgres
+                .configure(&format!("ssl_ecdh_curve = {curve}\nssl_max_protocol_version = '{protocol}'"))?;
+            restart_postgres(&mut stack, folder, Some(certificate), "hostssl all all 127.0.0.1/32 md5")
+                .await?;
+            for query in [
+                "sslmode=prefer".into(),
+                format!("sslmode=verify-ca&sslrootcert={}/root.crt", folder.display()),
+            ] {
+                let url = format!("{}?{query}", stack.postgres.url());
+                assert_eq!(
+                    admitted(&stack, &url).await?,
+                    (true, true),
+                    "{certificate} {curve} {protocol} {query}"
+                );
+            }
+        }
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_limit_of_our_tls_is_reported_and_never_leads_to_plaintext() -> Result<()> {
+    let mut stack = stack().await?;
+    let certificates = unusual_certificates().await?;
+    let folder = certificates.path();
+    let either_way = "host all all 127.0.0.1/32 trust";
+    for certificate in ["ed448", "pss"] {
+        restart_postgres(&mut stack, folder, Some(certificate), either_way).await?;
+        stack.cli(&["setup"]).await?.expect(78, &["TLS failed", "Postrider needs TLS 1.2 or 1.3"])?;
+    }
+    // libpq can use this client key, and we can't.
+    stack.postgres_url += &format!("?sslcert={0}/ed448.crt&sslkey={0}/ed448.key", folder.display());
+    restart_postgres(&mut stack, folder, Some("p256"), either_way).await?;
+    stack.cli(&["setup"]).await?.expect(78, &["can't use", "ed448.key"])?;
+    restart_postgres(&mut stack, folder, None, either_way).await?;
+    stack.setup().await
+}
+
+#[tokio::test]
+async fn when_both_attempts_fail_the_error_gives_both_reasons() -> Result<()> {
+    let mut stack = stack().await?;
+    let certificates = certificates().await?;
+    restart_postgres(&mut stack, certificates.path(), Some("both"), "hostssl all all 127.0.0.1/32 trust")
+        .await?;
+    stack.postgres_url += &format!("?sslrootcert={}/stranger.crt", certificates.path().display());
+    stack.cli(&["setup"]).await?.expect(78, &["UnknownIssuer", "no pg_hba.conf entry"])
+}
+
+#[tokio::test]
+async fn a_broker_with_only_tls_1_2_picks_a_signature_that_we_can_verify() -> Result<()> {
+    let certificates = unusual_certificates().await?;
+    let folder = certificates.path().display();
+    for certificate in ["p256", "p521"] {
+        let port = free_port();
+        let broker = RabbitMq::start(&format!(
+            "listeners.ssl.1 = 127.0.0.1:{port}\nssl_options.versions.1 = tlsv1.2\nssl_options.verify = verify_none
+ssl_options.certfile = {folder}/{certificate}.crt\nssl_options.keyfile = {folder}/{certificate}.key"
+        ))
+        .await?;
+        let mut stack = Stack::start(BINARY, &broker, "", &[]).await?;
+        stack.amqp_url =
+            RabbitMq::url_at(port, &stack.vhost).replace("amqp:", "amqps:") + "?verify=verify_none";
+        stack.once().await?;
+    }
+    Ok(())
+}

@@ -18,7 +18,13 @@ use tokio_postgres::{
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use self::session::Purpose;
-use crate::{OrFault, Socket, Target, handshake, target::Endpoint, within};
+use crate::{
+    OrFault, Socket, Target,
+    error::{client_fault, no_tls},
+    handshake,
+    target::Endpoint,
+    within,
+};
 
 /// On loopback, each of a walsender's small writes runs both ends of TCP in its own process, which doubles
 /// its cost. Once this buffer is full they only queue. Across a network it would limit the rate.
@@ -54,6 +60,43 @@ pub(crate) async fn open_socket(endpoint: &Endpoint, purpose: Purpose) -> std::i
     Ok(Box::new(stream))
 }
 
+/// How one attempt to connect, with or without TLS, failed.
+enum Failure {
+    /// libpq would fail too, and then make the other attempt if `sslmode` allows one.
+    Refused(Fault),
+    /// No other attempt follows. Above all, we must not go without TLS where libpq would have used it.
+    Final(Fault),
+}
+
+impl Failure {
+    fn of_tls_login(error: tokio_postgres::Error) -> Self {
+        let cause = std::error::Error::source(&error).and_then(|cause| cause.downcast_ref());
+        if cause.is_some_and(postrider_tls::may_be_our_limit) {
+            Self::Final(client_fault(&error))
+        } else {
+            client_fault(&error).into()
+        }
+    }
+}
+
+impl From<Fault> for Failure {
+    fn from(fault: Fault) -> Self {
+        if fault.remedy == Remedy::Retry { Self::Final(fault) } else { Self::Refused(fault) }
+    }
+}
+
+/// What to report when the attempts with and without TLS have both failed.
+fn both_attempts(first: Fault, second: Fault) -> Fault {
+    if first.is("28P01") {
+        // A wrong password says more than the other attempt's refusal by pg_hba.conf.
+        first
+    } else if first == second || first == no_tls() {
+        second
+    } else {
+        Fault { what: format!("{}; on a second attempt, {}", first.what, second.what), ..second }
+    }
+}
+
 impl Target {
     /// Connects to whichever of the hosts is the primary.
     pub async fn connect(&self) -> Result<Connection> {
@@ -73,15 +116,19 @@ impl Target {
 
     async fn connect_to(&self, endpoint: &Endpoint) -> Result<Connection> {
         let attempts = if endpoint.is_unix() { &[false] } else { self.encryption };
-        let attempt =
-            |encrypted| within(self.connect_timeout, "connecting", self.attempt(endpoint, encrypted));
-        match (attempt(attempts[0]).await, attempts.get(1)) {
-            (Err(first), Some(&encrypted)) if first.remedy != Remedy::Retry => {
-                // A wrong password says more than the other attempt's refusal by pg_hba.conf.
-                attempt(encrypted).await.map_err(|second| if first.is("28P01") { first } else { second })
-            }
-            (outcome, _) => outcome,
-        }
+        let attempt = async |encrypted| {
+            let attempt = async { Ok(self.attempt(endpoint, encrypted).await) };
+            within(self.connect_timeout, "connecting", attempt).await?
+        };
+        let first = match attempt(attempts[0]).await {
+            Ok(connection) => return Ok(connection),
+            Err(Failure::Final(fault)) => return Err(fault),
+            Err(Failure::Refused(fault)) => fault,
+        };
+        let Some(&encrypted) = attempts.get(1) else { return Err(first) };
+        attempt(encrypted)
+            .await
+            .map_err(|(Failure::Final(second) | Failure::Refused(second))| both_attempts(first, second))
     }
 
     fn tls_connector(
@@ -94,7 +141,7 @@ impl Target {
             .map_err(|error| Fault::setup(error.to_string(), "Correct the host name in the Postgres URL."))
     }
 
-    async fn attempt(&self, endpoint: &Endpoint, encrypted: bool) -> Result<Connection> {
+    async fn attempt(&self, endpoint: &Endpoint, encrypted: bool) -> Result<Connection, Failure> {
         let mut config = tokio_postgres::Config::new();
         config
             .user(&self.user)
@@ -106,11 +153,19 @@ impl Target {
         if let Some(password) = self.password(endpoint) {
             config.password(password);
         }
-        let socket = open_socket(endpoint, Purpose::Sql).await.or_fault()?;
+        let mut socket = open_socket(endpoint, Purpose::Sql).await.or_fault()?;
         let (report_end, ended) = watch::channel(None);
         let (client, version, task) = if encrypted {
+            let connector = match self.tls_connector(endpoint) {
+                Ok(connector) => connector,
+                Err(unusable_file) => {
+                    // A server without TLS needs none of our files.
+                    handshake::request_tls(&mut socket).await?;
+                    return Err(Failure::Final(unusable_file));
+                }
+            };
             let (client, driver) =
-                config.connect_raw(socket, self.tls_connector(endpoint)?).await.or_fault()?;
+                config.connect_raw(socket, connector).await.map_err(Failure::of_tls_login)?;
             let version = session::supported_version(driver.parameter("server_version"))?;
             (client, version, tokio::spawn(drive(driver, report_end)))
         } else {

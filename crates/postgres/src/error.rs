@@ -36,24 +36,7 @@ pub trait OrFault<T> {
 
 impl<T> OrFault<T> for Result<T, tokio_postgres::Error> {
     fn or_fault(self) -> Result<T> {
-        self.map_err(|error| {
-            // An error's DETAIL can quote a row, so only its message is kept.
-            if let Some(error) = error.as_db_error() {
-                return server_fault(error.code().code(), error.message());
-            }
-            let cause = std::error::Error::source(&error);
-            if let Some(io) = cause.and_then(|cause| cause.downcast_ref()) {
-                return io_fault(io);
-            }
-            let what = cause.map_or_else(|| error.to_string(), |cause| format!("{error}: {cause}"));
-            if what.contains("password missing") {
-                Fault::setup("the server asks for a password", "Put it in the Postgres URL or in PGPASSWORD.")
-            } else if what.contains("does not support TLS") {
-                no_tls()
-            } else {
-                Fault::transient(format!("the Postgres connection failed: {what}"))
-            }
-        })
+        self.map_err(|error| client_fault(&error))
     }
 }
 
@@ -72,6 +55,25 @@ impl<T> OrFault<T> for pgwire_replication::Result<T> {
     }
 }
 
+pub(crate) fn client_fault(error: &tokio_postgres::Error) -> Fault {
+    // An error's DETAIL can quote a row, so only its message is kept.
+    if let Some(error) = error.as_db_error() {
+        return server_fault(error.code().code(), error.message());
+    }
+    let cause = std::error::Error::source(error);
+    if let Some(io) = cause.and_then(|cause| cause.downcast_ref()) {
+        return io_fault(io);
+    }
+    let what = cause.map_or_else(|| error.to_string(), |cause| format!("{error}: {cause}"));
+    if what.contains("password missing") {
+        Fault::setup("the server asks for a password", "Put it in the Postgres URL or in PGPASSWORD.")
+    } else if what.contains("does not support TLS") {
+        no_tls()
+    } else {
+        Fault::transient(format!("the Postgres connection failed: {what}"))
+    }
+}
+
 pub(crate) fn pooler_in_the_way(evidence: &str) -> Fault {
     Fault::setup(
         format!("a pooler such as PgBouncer is in the way: {evidence}"),
@@ -87,7 +89,14 @@ pub(crate) fn no_tls() -> Fault {
 }
 
 fn io_fault(error: &std::io::Error) -> Fault {
-    if postrider_tls::is_refusal(error) {
+    if postrider_tls::may_be_our_limit(error) {
+        let fix = format!(
+            "{} Check the server's TLS settings, and `sslrootcert` and `sslcert` in the Postgres URL. \
+             To do without TLS, set sslmode=disable.",
+            postrider_tls::SUPPORTED
+        );
+        Fault::setup(format!("TLS failed: {error}"), fix)
+    } else if postrider_tls::is_refusal(error) {
         let fix = "Check `sslmode`, `sslrootcert`, `sslcert` and the host name in the Postgres URL.";
         Fault::setup(format!("TLS failed: {error}"), fix)
     } else {

@@ -30,6 +30,15 @@ use crate::{
 
 const PROTOCOL_3_0: i32 = 3 << 16;
 
+/// Asks the server for TLS, and fails if it offers none.
+pub(crate) async fn request_tls(socket: &mut Socket) -> Result<()> {
+    write_ssl_request(socket).await.or_fault()?;
+    match socket.read_u8().await.or_fault()? {
+        b'S' => Ok(()),
+        _ => Err(no_tls()),
+    }
+}
+
 pub(crate) async fn log_in(
     target: &Target,
     endpoint: &Endpoint,
@@ -39,10 +48,7 @@ pub(crate) async fn log_in(
     let mut socket = open_socket(endpoint, Purpose::Replication).await.or_fault()?;
     let mut certificate_hash = None;
     if encrypted {
-        write_ssl_request(&mut socket).await.or_fault()?;
-        if socket.read_u8().await.or_fault()? != b'S' {
-            return Err(no_tls());
-        }
+        request_tls(&mut socket).await?;
         let connector = tokio_rustls::TlsConnector::from(std::sync::Arc::new(target.tls.client_config()?));
         let stream =
             connector.connect(postrider_tls::server_name(&endpoint.host)?, socket).await.or_fault()?;

@@ -1,5 +1,7 @@
 //! TLS client settings, shared by the connections to Postgres and RabbitMQ.
 
+mod provider;
+pub mod url_parts;
 mod verifier;
 
 use std::{
@@ -9,7 +11,7 @@ use std::{
 
 use postrider_event::{Fault, Result};
 use rustls::{
-    ClientConfig,
+    AlertDescription, CertificateError, ClientConfig,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     sign::{CertifiedKey, SingleCertAndKey},
 };
@@ -61,9 +63,8 @@ impl TlsSettings {
 }
 
 /// The cryptography of every connection.
-#[allow(deprecated, reason = "ring lacks post-quantum key exchange, but needs only a C compiler to build")]
 pub fn crypto_provider() -> Arc<rustls::crypto::CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
+    Arc::new(provider::provider())
 }
 
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
@@ -83,6 +84,33 @@ fn unreadable(path: &Path, error: impl std::fmt::Display) -> Fault {
 pub fn is_refusal(error: &std::io::Error) -> bool {
     error.get_ref().is_some_and(|inner| inner.is::<rustls::Error>())
 }
+
+/// Whether TLS failed in a way that may be a limit of this library, such as an algorithm that it lacks.
+///
+/// That is every failure but the plain verdicts on a certificate, which OpenSSL would reach too.
+pub fn may_be_our_limit(error: &std::io::Error) -> bool {
+    match error.get_ref().and_then(|inner| inner.downcast_ref::<rustls::Error>()) {
+        None => false,
+        Some(rustls::Error::InvalidCertificate(verdict)) => !matches!(
+            verdict,
+            CertificateError::UnknownIssuer
+                | CertificateError::NotValidForName
+                | CertificateError::Expired
+                | CertificateError::ExpiredContext { .. }
+        ),
+        Some(rustls::Error::AlertReceived(alert)) => !matches!(
+            alert,
+            AlertDescription::UnknownCA
+                | AlertDescription::CertificateExpired
+                | AlertDescription::CertificateRevoked
+        ),
+        Some(_) => true,
+    }
+}
+
+/// What a server must use, for the fix of a failure that [may be our limit](may_be_our_limit).
+pub const SUPPORTED: &str = "Postrider needs TLS 1.2 or 1.3, a valid chain whose keys are RSA (not RSA-PSS), \
+    Ed25519, P-256, P-384 or P-521, and a key exchange on X25519 or one of those curves.";
 
 /// The hash that binds SCRAM authentication to a server's certificate (RFC 5929).
 pub fn end_point_hash(certificate: &CertificateDer<'_>) -> Option<Vec<u8>> {

@@ -13,6 +13,8 @@ use rustls::{
 };
 use x509_parser::prelude::{FromDer, GeneralName, X509Certificate, X509Version};
 
+use crate::provider;
+
 #[derive(Debug)]
 pub(crate) struct Verifier {
     roots: Option<(Vec<CertificateDer<'static>>, RootCertStore)>,
@@ -45,7 +47,23 @@ fn issued(root: &X509Certificate<'_>, leaf: &X509Certificate<'_>) -> bool {
         && matches!(root.name_constraints(), Ok(None))
         && root.validity().is_valid()
         && root.subject() == leaf.issuer()
-        && leaf.verify_signature(Some(root.public_key())).is_ok()
+        && (leaf.verify_signature(Some(root.public_key())).is_ok() || provider::signed_with_p521(root, leaf))
+}
+
+/// Why no path to a root was found. If a root has the name of an issuer in the chain, OpenSSL may find a
+/// path where we can't, so the issuer must not be called unknown.
+fn no_path(
+    roots: &[CertificateDer<'_>],
+    leaf: &CertificateDer<'_>,
+    intermediates: &[CertificateDer<'_>],
+) -> Error {
+    let chain: Vec<_> = intermediates.iter().chain([leaf]).filter_map(|der| parse(der).ok()).collect();
+    let mut roots = roots.iter().filter_map(|der| parse(der).ok());
+    if roots.any(|root| chain.iter().any(|certificate| certificate.issuer() == root.subject())) {
+        Error::General("the server's certificate names a trusted issuer, but can't be verified".into())
+    } else {
+        CertificateError::UnknownIssuer.into()
+    }
 }
 
 /// The common name counts only where no alternative name is of the host's kind.
@@ -93,7 +111,7 @@ impl ServerCertVerifier for Verifier {
             // It is its own root.
         } else if leaf.version() == X509Version::V1 {
             if !roots.iter().filter_map(|root| parse(root).ok()).any(|root| issued(&root, &leaf)) {
-                return Err(CertificateError::UnknownIssuer.into());
+                return Err(no_path(roots, der, intermediates));
             }
         } else {
             let parsed = ParsedCertificate::try_from(der)?;
@@ -104,7 +122,13 @@ impl ServerCertVerifier for Verifier {
                 intermediates,
                 now,
                 algorithms,
-            )?;
+            )
+            .map_err(|error| match error {
+                Error::InvalidCertificate(CertificateError::UnknownIssuer) => {
+                    no_path(roots, der, intermediates)
+                }
+                other => other,
+            })?;
         }
         if self.verify_name && !names_host(&leaf, host) {
             return Err(CertificateError::NotValidForName.into());
