@@ -4,12 +4,15 @@ use std::{fmt, path::PathBuf, time::Duration};
 
 use lapin::uri::AMQPUri;
 use postrider_event::{Fault, Remedy, Result, Sink};
-use postrider_tls::{Roots, Socket, TlsSettings};
+use postrider_tls::{Roots, Socket, TlsSettings, url_parts};
 use tokio::net::TcpStream;
 
 /// With the client's own allowance, a silent broker is given up within twice this.
 pub(crate) const HEARTBEAT_SECONDS: u16 = 10;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+const PARAMETERS: &str = "heartbeat, connection_timeout, channel_max, frame_max, auth_mechanism, cacertfile, \
+    certfile, keyfile, verify and server_name_indication";
 
 /// One listener of one broker, and how to log in. It has no `Debug`, for the password.
 #[derive(Clone)]
@@ -52,6 +55,9 @@ impl Node {
         if tail.contains('@') {
             return Err(invalid("a `/`, `?` or `#` in the password must be percent-encoded"));
         }
+        if url_parts::holds_password(&percent_encoding::percent_decode_str(tail).decode_utf8_lossy()) {
+            return Err(invalid("a password belongs before the host"));
+        }
         let (credentials, hosts) = authority.split_at(authority.rfind('@').map_or(0, |at| at + 1));
         let query = tail.split_once('?').unwrap_or_default().1;
         let (tls, server_name) = tls(query, encrypted).map_err(|problem| invalid(&problem))?;
@@ -64,6 +70,9 @@ impl Node {
             };
             let mut uri: AMQPUri =
                 format!("amqp://{credentials}{host}{port}{tail}").parse().map_err(|e: String| invalid(&e))?;
+            if !url_parts::is_host(&uri.authority.host) {
+                return Err(invalid("a host has a character that no host name has"));
+            }
             if uri.vhost.is_empty() {
                 uri.vhost = "/".into();
             }
@@ -114,11 +123,11 @@ impl Node {
 }
 
 pub(crate) fn io_fault(error: &std::io::Error) -> Fault {
-    if postrider_tls::is_refusal(error) {
-        Fault::setup(
-            format!("TLS failed: {error}"),
-            "Check `cacertfile`, `certfile`, `keyfile` and the host name in the RabbitMQ URL.",
-        )
+    let fix = "Check `cacertfile`, `certfile`, `keyfile` and the host name in the RabbitMQ URL.";
+    if postrider_tls::may_be_our_limit(error) {
+        Fault::setup(format!("TLS failed: {error}"), format!("{fix} {}", postrider_tls::SUPPORTED))
+    } else if postrider_tls::is_refusal(error) {
+        Fault::setup(format!("TLS failed: {error}"), fix)
     } else {
         Fault::transient(error.to_string())
     }
@@ -163,7 +172,9 @@ fn tls(query: &str, encrypted: bool) -> Result<(Option<TlsSettings>, Option<Stri
             ("verify", "verify_peer") => verify = true,
             ("verify", "verify_none") => verify = false,
             ("server_name_indication", name) => server_name = Some(name.into()),
-            _ => return Err(format!("the parameter {name:?} is unknown or has an unknown value")),
+            ("verify", _) => return Err("`verify` is neither verify_peer nor verify_none".into()),
+            // The name is left out, because it may be a piece of a password.
+            _ => return Err(format!("it has a parameter other than {PARAMETERS}")),
         }
         if !encrypted {
             return Err(format!("it has the TLS parameter {name:?}, but a scheme without TLS"));

@@ -4,6 +4,8 @@
 
 use std::collections::BTreeMap;
 
+use postrider_tls::url_parts::holds_password;
+
 pub(crate) type Parameters = BTreeMap<String, String>;
 
 pub(crate) fn parse(text: &str) -> Result<Parameters, &'static str> {
@@ -22,6 +24,11 @@ fn decode(text: &str) -> Result<String, &'static str> {
 
 fn parse_url(url: &str) -> Result<Parameters, &'static str> {
     let before_path = url.split('/').next().unwrap_or_default();
+    // A `?` may be part of a password, but not if a `password` parameter follows it.
+    let before_path = match before_path.split_once('?') {
+        Some((before_query, query)) if holds_password(query) => before_query,
+        _ => before_path,
+    };
     let (credentials, rest) = match before_path.rfind('@') {
         Some(at) => (&url[..at], &url[at + 1..]),
         None => ("", url),
@@ -113,6 +120,7 @@ mod tests {
         );
         assert_eq!(parsed("postgres:///shop?host=/run/pg&port=5"), "dbname=shop host=/run/pg port=5");
         assert_eq!(parsed("postgres://%2Frun%2Fpg/shop"), "dbname=shop host=/run/pg");
+        assert_eq!(parsed("postgres://app@db:1?password=p@ss"), "host=db password=p@ss port=1 user=app");
         assert_eq!(parsed("postgres://db:1/shop?port=2"), "dbname=shop host=db port=2");
     }
 

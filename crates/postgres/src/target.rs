@@ -1,7 +1,7 @@
 use std::{fmt, path::PathBuf, time::Duration};
 
 use postrider_event::{Fault, Result};
-use postrider_tls::{Roots, TlsSettings};
+use postrider_tls::{Roots, TlsSettings, url_parts};
 use tokio_postgres::config::ChannelBinding;
 
 use crate::{
@@ -40,6 +40,40 @@ const OVERRIDDEN: [&str; 9] = [
     "keepalives_interval",
     "keepalives_count",
     "tcp_user_timeout",
+];
+
+/// Keywords of libpq and of other drivers that are not supported. An error names only these, because any
+/// other word may be a piece of a password.
+const FOREIGN: &[&str] = &[
+    "gssdelegation",
+    "gssencmode",
+    "gsslib",
+    "krbsrvname",
+    "max_protocol_version",
+    "min_protocol_version",
+    "replication",
+    "require_auth",
+    "requirepeer",
+    "requiressl",
+    "service",
+    "ssl",
+    "ssl_max_protocol_version",
+    "ssl_min_protocol_version",
+    "sslcertmode",
+    "sslcompression",
+    "sslcrl",
+    "sslcrldir",
+    "sslnegotiation",
+    "sslpassword",
+    "sslsni",
+    "ApplicationName",
+    "connection_limit",
+    "currentSchema",
+    "pgbouncer",
+    "pool_timeout",
+    "schema",
+    "search_path",
+    "statement_timeout",
 ];
 
 /// One server of a [`Target`].
@@ -85,6 +119,19 @@ fn bad_url(problem: impl fmt::Display) -> Fault {
     Fault::setup(format!("the Postgres URL is not valid: {problem}"), fix)
 }
 
+fn unsupported(keyword: &str) -> Fault {
+    let what = if FOREIGN.iter().any(|foreign| foreign.eq_ignore_ascii_case(keyword)) {
+        format!("the Postgres URL has the unsupported parameter {keyword:?}")
+    } else {
+        "the Postgres URL has an unsupported parameter, or a password with a special character".to_owned()
+    };
+    let known = KEYWORDS.map(|(keyword, _)| keyword).join(", ");
+    let fix = format!(
+        "Remove the parameter, or percent-encode the password (among keywords, quote it). The parameters are: {known}."
+    );
+    Fault::setup(what, fix)
+}
+
 impl Target {
     /// Reads a URL or keyword string as libpq does, with its environment variables and default files.
     pub fn parse(url: &str) -> Result<Self> {
@@ -93,9 +140,7 @@ impl Target {
             !OVERRIDDEN.contains(&&**keyword) && (keyword != "gssencmode" || value == "require")
         });
         if let Some(unknown) = given.keys().find(|given| KEYWORDS.iter().all(|(known, _)| known != given)) {
-            let known = KEYWORDS.map(|(keyword, _)| keyword).join(", ");
-            let what = format!("the Postgres URL has the unsupported parameter {unknown:?}");
-            return Err(Fault::setup(what, format!("Remove it. The parameters are: {known}.")));
+            return Err(unsupported(unknown));
         }
         for (keyword, variable) in KEYWORDS {
             if let Ok(value) = std::env::var(variable) {
@@ -103,6 +148,13 @@ impl Target {
             }
         }
         given.retain(|_, value| !value.is_empty());
+        for (keyword, value) in &given {
+            if keyword != "password" && url_parts::holds_password(value) {
+                return Err(bad_url(format_args!(
+                    "its {keyword} holds a password, as when settings are joined by `;` instead of spaces or `&`"
+                )));
+            }
+        }
 
         let home = std::env::home_dir().unwrap_or_default();
         let user = given.remove("user").or_else(|| std::env::var("USER").ok());
@@ -168,6 +220,11 @@ fn endpoints(given: &Parameters) -> Result<Vec<Endpoint>> {
             let address = entry(&addresses, n);
             let host =
                 entry(&hosts, n).or(address.clone()).unwrap_or_else(|| default_socket_directory().into());
+            // A socket's folder may be any path.
+            let host_is_valid = host.starts_with('/') || url_parts::is_host(&host);
+            if !host_is_valid || !address.as_deref().is_none_or(url_parts::is_host) {
+                return Err(bad_url("a host has a character that no host name has"));
+            }
             Ok(Endpoint { host, address, port })
         })
         .collect()

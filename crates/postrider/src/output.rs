@@ -18,14 +18,39 @@ pub(crate) fn raw(text: &str) {
     }
 }
 
+/// Whether a terminal or a log viewer may act on this character, by moving, breaking or reversing text.
+fn is_unsafe(letter: char) -> bool {
+    let is_bidi = matches!(letter, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let is_separator = matches!(letter, '\u{2028}' | '\u{2029}');
+    letter.is_control() || is_bidi || is_separator
+}
+
+/// Makes JSON text safe for a terminal, without changing its value.
+pub(crate) fn inert_json(json: &str) -> String {
+    let mut safe = String::with_capacity(json.len());
+    for letter in json.chars() {
+        // Strings have the characters below a space escaped already, so such a one is between values.
+        if letter > ' ' && is_unsafe(letter) {
+            safe += &format!("\\u{:04x}", u32::from(letter));
+        } else {
+            safe.push(letter);
+        }
+    }
+    safe
+}
+
 /// Makes text from rows and servers safe for a terminal.
 pub(crate) fn inert(text: &str) -> String {
-    let is_unsafe = |letter: char| {
-        letter.is_control() || matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-    };
     text.chars()
         .map(|letter| if is_unsafe(letter) { letter.escape_default().to_string() } else { letter.into() })
         .collect()
+}
+
+/// Hides the login of a URL that was given in the wrong place, and is quoted as a path or a name.
+pub(crate) fn without_login(text: &str) -> String {
+    let around_login =
+        text.split_once("://").and_then(|(before, rest)| Some((before, rest.rsplit_once('@')?.1)));
+    around_login.map_or_else(|| text.to_owned(), |(before, after)| format!("{before}://...@{after}"))
 }
 
 pub(crate) fn line(text: impl AsRef<str>) {
@@ -33,7 +58,7 @@ pub(crate) fn line(text: impl AsRef<str>) {
 }
 
 pub(crate) fn to_json(value: &impl Serialize) -> String {
-    serde_json::to_string(value).expect("reports have only string keys")
+    inert_json(&serde_json::to_string(value).expect("reports have only string keys"))
 }
 
 pub(crate) fn json(value: &impl Serialize) {

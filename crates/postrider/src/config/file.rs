@@ -7,11 +7,12 @@ use postrider_delivery::QueueConfig;
 use postrider_event::{Fault, Result};
 use postrider_relay::Limits;
 use postrider_routing::{Field, RouteConfig};
+use postrider_tls::url_parts::holds_password;
 use serde::Deserialize;
 use toml::de::{DeTable, DeValue};
 
 use super::substitution::substitute_all;
-use crate::cli::Global;
+use crate::{cli::Global, output::without_login};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -136,7 +137,7 @@ impl TryFrom<String> for Span {
 
 impl ConfigFile {
     pub(super) fn read(path: &Path, global: &Global) -> Result<Self> {
-        let shown = path.display();
+        let shown = without_login(&path.to_string_lossy());
         let unreadable = |error| {
             Fault::setup(
                 format!("can't read the config file {shown}: {error}"),
@@ -178,10 +179,14 @@ impl ConfigFile {
     }
 }
 
-/// serde quotes a value that is in the wrong place.
+/// serde quotes a value that is in the wrong place, between `"` or backticks. The value may hold either.
 fn without_urls(message: &str) -> String {
-    let parts = message
-        .split('"')
-        .map(|part| if part.contains("://") || part.contains("password") { "..." } else { part });
-    parts.collect::<Vec<_>>().join("\"")
+    let (found, expected) = message.split_at(message.rfind(", expected ").unwrap_or(message.len()));
+    let Some(quote) = found.find(['"', '`']) else { return message.to_owned() };
+    let (kind, value) = found.split_at(quote);
+    if value.contains("://") || value.contains('@') || holds_password(value) {
+        format!("{kind}\"...\"{expected}")
+    } else {
+        message.to_owned()
+    }
 }

@@ -49,9 +49,20 @@ fn substitute(mut text: &str, folder: &Path) -> Result<String, String> {
 
 fn lookup(name: &str, folder: &Path) -> Result<String, String> {
     let Some(path) = name.strip_prefix("file:") else {
-        return std::env::var(name).map_err(|_| format!("the environment variable {name} is not set"));
+        return std::env::var(name).map_err(|_| not_set(name));
     };
     let content =
         std::fs::read_to_string(folder.join(path)).map_err(|error| format!("can't read {path}: {error}"))?;
     Ok(content.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).into())
+}
+
+/// Names the variable only if it looks like one. Other text may be a piece of a password that holds `${`,
+/// or a shell's `${NAME:-default}` with a URL as its default.
+fn not_set(name: &str) -> String {
+    if name.bytes().all(|byte| matches!(byte, b'A'..=b'Z' | b'0'..=b'9' | b'_')) {
+        format!("the environment variable {name} is not set")
+    } else {
+        "a `${...}` names no environment variable that is set; write `$${` for the characters themselves"
+            .into()
+    }
 }
