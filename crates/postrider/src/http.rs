@@ -1,27 +1,38 @@
 //! The read-only HTTP endpoints. Nothing served holds a payload or a secret.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{collections::VecDeque, net::SocketAddr, sync::Arc, time::Duration};
 
 use axum::{
-    Json, Router,
+    Router,
     extract::State,
     http::{StatusCode, header},
     response::Html,
     routing::get,
 };
+use hyper_util::{rt::TokioIo, service::TowerToHyperService};
 use postrider_event::{Fault, Result};
 use postrider_relay::State as RelayState;
+use tokio::{
+    net::{TcpListener, TcpStream},
+    task::JoinHandle,
+};
 
-use crate::telemetry::Telemetry;
+use crate::{output, telemetry::Telemetry};
+
+/// Each connection takes a file, and the relay needs files to reach its servers.
+const MAX_CONNECTIONS: usize = 64;
+/// For a client to send its request and to take the response.
+const CONNECTION_TIME: Duration = Duration::from_secs(10);
+const MAX_REQUEST_BYTES: usize = 64 << 10;
+const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
 
 const PAGE_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:";
 const PROMETHEUS_TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 /// Binds at once, and serves in the background.
 pub(crate) async fn serve(address: SocketAddr, telemetry: Arc<Telemetry>) -> Result<()> {
-    let listener = tokio::net::TcpListener::bind(address)
-        .await
-        .and_then(|listener| Ok((listener.local_addr()?, listener)));
+    let listener =
+        TcpListener::bind(address).await.and_then(|listener| Ok((listener.local_addr()?, listener)));
     let (address, listener) = listener.map_err(|error| {
         Fault::setup(
             format!("can't listen on {address}: {error}"),
@@ -42,11 +53,49 @@ pub(crate) async fn serve(address: SocketAddr, telemetry: Arc<Telemetry>) -> Res
                 ([(header::CONTENT_TYPE, PROMETHEUS_TEXT)], telemetry.metrics())
             }),
         )
-        .route("/status", get(async |State(telemetry): Shared| Json(telemetry.status())))
+        .route(
+            "/status",
+            get(async |State(telemetry): Shared| {
+                ([(header::CONTENT_TYPE, "application/json")], output::to_json(&telemetry.status()))
+            }),
+        )
         .with_state(telemetry);
     tracing::info!("serving the status page and /metrics at http://{address}");
-    tokio::spawn(axum::serve(listener, routes).into_future());
+    tokio::spawn(accept(listener, routes));
     Ok(())
+}
+
+/// At the limit, a new client displaces the oldest one. Making it wait instead would let idle
+/// connections fail a liveness probe.
+async fn accept(listener: TcpListener, routes: Router) {
+    let mut connections: VecDeque<JoinHandle<()>> = VecDeque::new();
+    loop {
+        let Ok((socket, _)) = listener.accept().await else {
+            tokio::time::sleep(PAUSE_AFTER_FAILED_ACCEPT).await;
+            continue;
+        };
+        connections.retain(|connection| !connection.is_finished());
+        if connections.len() >= MAX_CONNECTIONS
+            && let Some(oldest) = connections.pop_front()
+        {
+            oldest.abort();
+            // Its socket is closed only once the task has ended.
+            let _ = oldest.await;
+        }
+        connections.push_back(tokio::spawn(answer(socket, routes.clone())));
+        // This lets a request that has arrived be answered before a burst of newer clients displaces it.
+        tokio::task::yield_now().await;
+    }
+}
+
+/// Answers one request. Without keep-alive, one deadline covers every way to be slow.
+async fn answer(socket: TcpStream, routes: Router) {
+    let exchange = hyper::server::conn::http1::Builder::new()
+        .keep_alive(false)
+        .max_buf_size(MAX_REQUEST_BYTES)
+        .serve_connection(TokioIo::new(socket), TowerToHyperService::new(routes));
+    // A client's failure is no fault of the relay's, and logging it would let clients fill the log.
+    let _ = tokio::time::timeout(CONNECTION_TIME, exchange).await;
 }
 
 fn readiness(state: RelayState) -> (StatusCode, String) {
