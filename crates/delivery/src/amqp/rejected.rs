@@ -39,6 +39,7 @@ pub struct Rejected {
 
 /// Reads the messages that a queue held at the start. Any that are not settled go back to it.
 pub struct RejectedMessages {
+    queue: String,
     channel: Channel,
     consumer: Consumer,
     left: u32,
@@ -60,8 +61,8 @@ fn plain(value: &AMQPValue) -> serde_json::Value {
     }
 }
 
-impl From<Delivery> for Rejected {
-    fn from(delivery: Delivery) -> Self {
+impl Rejected {
+    fn read(delivery: Delivery, dead_letter_queue: &str) -> Self {
         let given = &delivery.properties;
         let all = plain(&AMQPValue::FieldTable(given.headers().clone().unwrap_or_default()));
         let (death, named) =
@@ -98,10 +99,14 @@ impl From<Delivery> for Rejected {
             priority: *given.priority(),
             timestamp: given.timestamp().unwrap_or_default(),
         };
+        // Any publisher can set these headers, and the queue decides where a replay goes. Our consumer
+        // sends only to its own queue's `.dlq`, so a header that names another queue is not from it.
+        let rejected_by = named(&all[REJECTED_BY_HEADER])
+            .filter(|queue| dead_letter_queue.strip_suffix(".dlq") == Some(queue));
+        let consumers_error = named(&all[ERROR_HEADER]).filter(|_| rejected_by.is_some());
         Self {
-            queue: named(&all[REJECTED_BY_HEADER]).or(named(&death["queue"])),
-            error: named(&all[ERROR_HEADER])
-                .unwrap_or_else(|| format!("the broker's reason is {}", death["reason"])),
+            queue: rejected_by.or(named(&death["queue"])),
+            error: consumers_error.unwrap_or_else(|| format!("the broker's reason is {}", death["reason"])),
             message: Message {
                 destination: Destination::Exchange(Text::new()),
                 routing_key: Text::new(),
@@ -129,7 +134,7 @@ impl Broker {
                 .await
         };
         let consumer = call(subscribe).await?.map_err(|error| fault(&error))?;
-        Ok(RejectedMessages { channel, consumer, left, last_tag: 0 })
+        Ok(RejectedMessages { queue: queue.to_owned(), channel, consumer, left, last_tag: 0 })
     }
 }
 
@@ -151,7 +156,7 @@ impl RejectedMessages {
             let delivery = delivery.map_err(|error| fault(&error))?;
             (self.left, self.last_tag, bytes) =
                 (self.left - 1, delivery.delivery_tag, bytes + delivery.data.len());
-            batch.push(delivery.into());
+            batch.push(Rejected::read(delivery, &self.queue));
         }
         Ok(batch)
     }
