@@ -3,8 +3,14 @@
 use std::{cell::RefCell, time::Duration};
 
 use futures_util::StreamExt;
+use lapin::{
+    BasicProperties,
+    types::{AMQPValue, FieldTable},
+};
 use postrider_client::{Consumer, Event, HalfOutbox, Sent};
-use postrider_testkit::{Amqp, Proxy, QUEUE, RabbitMq, Relay, Result, Sql, Stack, collector, eventually};
+use postrider_testkit::{
+    Amqp, Daemon, Proxy, QUEUE, RabbitMq, Relay, Result, Signal, Sql, Stack, collector, eventually,
+};
 use serde_json::{Value, json};
 
 use crate::{BINARY, drained_ids, stack};
@@ -436,5 +442,142 @@ async fn contract_diff_tells_additive_from_breaking_and_says_when_it_cannot() ->
             .args([files.write("old", old.to_string())?, files.write("new", new.to_string())?]);
         postrider_testkit::Finished::run(command, "").await?.expect(code, &[phrase])?;
     }
+    Ok(())
+}
+
+const BILLING: &str =
+    "[[queue]]\nname = 'billing'\nbindings = [{ exchange = 'outbox', routing_key = 'order.*' }]";
+
+/// The test starts itself again as the consumer's process, with the servers' URLs in these variables.
+const CRASHING_CONSUMER: [&str; 2] = ["CRASHING_CONSUMER_AMQP", "CRASHING_CONSUMER_POSTGRES"];
+
+/// Ends the process on the events 7, 8 and 150, and on its first try of event 40.
+async fn consume_and_crash(amqp_url: &str, postgres_url: &str) -> Result<()> {
+    let consumer = Consumer::new(amqp_url, "billing")?;
+    let run = consumer.run(
+        async || Sql::client(postgres_url).await,
+        async |transaction, order| {
+            let crashes = match order.id() {
+                "7" | "8" | "150" => true,
+                "40" => transaction.query_one("SELECT nextval('tries') = 1", &[]).await?.get(0),
+                _ => false,
+            };
+            if crashes {
+                nix::sys::signal::raise(Signal::SIGKILL)?;
+            }
+            let record = "INSERT INTO handled (id, key) VALUES ($1::text::int, $2)";
+            transaction.execute(record, &[&order.id(), &order.key()]).await?;
+            Ok(())
+        },
+    );
+    let Err(fault) = run.await;
+    Err(fault.into())
+}
+
+#[tokio::test]
+async fn only_the_messages_that_end_a_consumers_process_are_given_up_on() -> Result<()> {
+    if let [Ok(amqp_url), Ok(postgres_url)] = CRASHING_CONSUMER.map(std::env::var) {
+        return consume_and_crash(&amqp_url, &postgres_url).await;
+    }
+    let stack = stack().await?;
+    // This is the default from RabbitMQ 4 on.
+    stack.configure(&format!("{BILLING}\narguments = {{ x-delivery-limit = 20 }}"))?;
+    stack.sql.run("CREATE TABLE handled (turn serial, id int, key text); CREATE SEQUENCE tries").await?;
+    stack.setup().await?;
+    stack.insert(400, 5).await?;
+    stack.once().await?;
+
+    let start_consumer = || {
+        let mut command = std::process::Command::new(std::env::current_exe()?);
+        command.arg("only_the_messages_that_end_a_consumers_process_are_given_up_on");
+        command.envs(CRASHING_CONSUMER.into_iter().zip([&stack.amqp_url, &stack.postgres_url]));
+        Daemon::start(&mut command, stack.files.path().join("consumer.log"), Signal::SIGKILL)
+    };
+    let mut consumer = start_consumer()?;
+    eventually("every message to be settled", async || {
+        if consumer.ended()?.is_some() {
+            consumer = start_consumer()?;
+        }
+        let handled = stack.sql.number("SELECT count(*) FROM handled").await? as usize;
+        Ok(handled + stack.amqp.depth("billing.dlq").await? >= 400)
+    })
+    .await?;
+
+    let given_up = stack.amqp.drain("billing.dlq").await?;
+    assert_eq!(given_up.iter().map(|message| message.id()).collect::<Vec<_>>(), ["7", "8", "150"]);
+    let overtaken =
+        "SELECT count(*) FROM handled a JOIN handled b USING (key) WHERE a.id < b.id AND a.turn > b.turn";
+    assert_eq!(stack.sql.number(overtaken).await?, 0);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_handlers_panic_is_a_failed_attempt() -> Result<()> {
+    let stack = stack().await?;
+    stack.configure(BILLING)?;
+    let _relay = stack.relay().await?;
+    stack.insert(3, 1).await?;
+    let seen = RefCell::new(Vec::new());
+    let consumer = Consumer::new(&stack.amqp_url, "billing")?.retries(2, Duration::ZERO);
+    let run = consumer.run(
+        async || Sql::client(&stack.postgres_url).await,
+        async |_, order| {
+            seen.borrow_mut().push(order.id().to_owned());
+            assert!(order.id() != "2", "no such customer");
+            Ok(())
+        },
+    );
+    until(async { Ok(run.await?) }, stack.sql.until("SELECT count(*) = 2 FROM postrider.inbox")).await?;
+    assert_eq!(seen.take(), ["1", "2", "2", "3"]);
+    let given_up = stack.amqp.drain("billing.dlq").await?.remove(0);
+    assert_eq!(given_up.header("postrider-error").unwrap(), "the handler panicked: no such customer");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_version_that_is_no_integer_is_not_taken_for_the_first() -> Result<()> {
+    let stack = stack().await?;
+    stack.sql.run("ALTER TABLE outbox ADD version text").await?;
+    let _relay = stack.relay().await?;
+    let insert =
+        "INSERT INTO outbox (aggregate_id, version) SELECT 'k', unnest('{NULL,3,2.1,v4,beta}'::text[])";
+    stack.sql.run(insert).await?;
+    let seen = RefCell::new(Vec::new());
+    let consumer = Consumer::new(&stack.amqp_url, QUEUE)?;
+    let run = consumer.run(
+        async || Sql::client(&stack.postgres_url).await,
+        async |_, order| {
+            seen.borrow_mut().push(format!("{} {}", order.version(), order.version_text()));
+            Ok(())
+        },
+    );
+    until(async { Ok(run.await?) }, stack.sql.until("SELECT count(*) = 5 FROM postrider.inbox")).await?;
+    assert_eq!(seen.take(), ["1 1", "3 3", "2 2.1", "4 v4", "0 beta"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_publishers_header_does_not_choose_where_an_imported_message_is_replayed() -> Result<()> {
+    let stack = stack().await?;
+    stack.configure(BILLING)?;
+    stack.once().await?;
+    let mut headers = FieldTable::default();
+    headers.insert("postrider-rejected-by".into(), AMQPValue::LongString(QUEUE.into()));
+    let properties = BasicProperties::default().with_headers(headers).with_message_id("1".into());
+    let channel = stack.amqp.channel().await?;
+    channel.basic_publish("".into(), "billing".into(), Default::default(), b"{}", properties).await?;
+    eventually("the message", async || Ok(stack.amqp.depth("billing").await? == 1)).await?;
+    channel
+        .basic_get("billing".into(), Default::default())
+        .await?
+        .unwrap()
+        .reject(Default::default())
+        .await?;
+    eventually("the rejection", async || Ok(stack.amqp.depth("billing.dlq").await? == 1)).await?;
+
+    stack.cli(&["dlq", "import", "--queue", "billing.dlq"]).await?.ok()?;
+    stack.cli(&["dlq", "replay", "--all"]).await?.ok()?;
+    stack.once().await?;
+    assert_eq!([stack.amqp.depth("billing").await?, stack.amqp.depth(QUEUE).await?], [1, 0]);
     Ok(())
 }

@@ -1,18 +1,24 @@
 use std::{
+    any::Any,
     collections::{HashMap, VecDeque},
     convert::Infallible,
+    panic::AssertUnwindSafe,
     sync::{Mutex, PoisonError},
     time::Duration,
 };
 
-use futures_util::{StreamExt, stream::FuturesUnordered};
+use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 use lapin::{options::BasicQosOptions, types::FieldTable};
 use postrider_delivery::{Broker, Node, Pauses};
 use postrider_event::{Fault, Remedy, Sink};
 use tokio::sync::Semaphore;
 use tokio_postgres::{Client, Statement, Transaction};
 
-use crate::{Incoming, rejection::reject};
+use crate::{
+    Incoming,
+    crashes::{self, CrashNotes, Verdict},
+    rejection::reject,
+};
 
 /// Why a handler failed.
 pub type HandlerError = Box<dyn std::error::Error + Send + Sync>;
@@ -27,7 +33,8 @@ const GHOST_LIMIT: Duration = Duration::from_secs(45);
 ///
 /// For each message it claims the id in the inbox, runs the handler and commits, all in one
 /// transaction, and only then acknowledges. Different keys run concurrently, and one key in order.
-/// A handler that keeps failing has its message sent to `<queue>.dlq`, and its key goes on.
+/// A handler that keeps failing, panicking or ending the process has its message sent to `<queue>.dlq`,
+/// and its key goes on.
 ///
 /// ```no_run
 /// # async fn bill() -> Result<(), postrider_client::Fault> {
@@ -50,6 +57,7 @@ pub struct Consumer {
     concurrency: usize,
     max_attempts: u32,
     retry_delay: Duration,
+    crash_notes: CrashNotes,
 }
 
 /// What the messages of one run share.
@@ -80,6 +88,12 @@ fn describe(error: &(dyn std::error::Error + 'static)) -> String {
         .map(ToString::to_string)
         .collect::<Vec<_>>()
         .join(": ")
+}
+
+fn describe_panic(panic: &(dyn Any + Send)) -> HandlerError {
+    let formatted = panic.downcast_ref::<String>().map(String::as_str);
+    let text = formatted.or(panic.downcast_ref::<&str>().copied());
+    format!("the handler panicked: {}", text.unwrap_or("no message")).into()
 }
 
 async fn consumers(broker: &Broker, queue: &str) -> Option<u32> {
@@ -115,6 +129,7 @@ impl Consumer {
             concurrency: 8,
             max_attempts: 5,
             retry_delay: Duration::from_secs(1),
+            crash_notes: CrashNotes::default(),
         })
     }
 
@@ -175,7 +190,8 @@ where
         let broker = Broker::connect(nodes).await?;
         *other_consumers = outwait_last_connection(&broker, queue, *other_consumers).await;
         let channel = broker.channel().await?;
-        channel.basic_qos(*concurrency as u16 * 32, BasicQosOptions::default()).await.map_err(lost)?;
+        let set_prefetch = || channel.basic_qos(*concurrency as u16 * 32, BasicQosOptions::default());
+        set_prefetch().await.map_err(lost)?;
         let mut deliveries = channel
             .basic_consume(queue.as_str().into(), "".into(), Default::default(), FieldTable::default())
             .await
@@ -190,7 +206,16 @@ where
                     consumers(&broker, queue).await.map(|all| all.saturating_sub(1)).or(*other_consumers);
             }
         });
+        // A suspect waits here until nothing runs, and no later message is taken until it is settled.
+        let mut next_suspect = None;
         loop {
+            if running.is_empty()
+                && let Some(suspect) = next_suspect.take()
+            {
+                self.process_suspect(suspect).await?;
+                // The answer shows that the broker has the acknowledgement, which a crash could still lose.
+                set_prefetch().await.map_err(lost)?;
+            }
             tokio::select! {
                 never = &mut count_others => return never,
                 Some(finished) = running.next() => {
@@ -201,9 +226,11 @@ where
                         None => drop(lanes.remove(key)),
                     }
                 }
-                delivery = deliveries.next() => {
+                delivery = deliveries.next(), if next_suspect.is_none() => {
                     let message = Incoming(delivery.ok_or_else(|| Fault::transient("the broker cancelled the consumer"))?.map_err(lost)?);
-                    if let Some(waiting) = message.key().and_then(|key| lanes.get_mut(key)) {
+                    if crashes::is_suspect(&message) {
+                        next_suspect = Some(message);
+                    } else if let Some(waiting) = message.key().and_then(|key| lanes.get_mut(key)) {
                         waiting.push_back(message);
                     } else {
                         lanes.extend(message.key().map(|key| (key.to_owned(), VecDeque::new())));
@@ -212,6 +239,25 @@ where
                 }
             }
         }
+    }
+
+    async fn process_suspect(&self, suspect: Incoming) -> Result<(), Fault> {
+        // Without a verdict it runs, which deals with an outage or a bad id as for any other message.
+        match self.judge(&suspect).await.unwrap_or(Verdict::MayRun) {
+            Verdict::MayRun => self.process(suspect).await.map(drop),
+            Verdict::EndsTheProcess => {
+                let error = "the consumer's process ended twice while it handled this message alone";
+                reject(&self.consumer.nodes, &self.consumer.queue, &suspect, error).await;
+                suspect.0.ack(Default::default()).await.map(drop).map_err(lost)
+            }
+        }
+    }
+
+    async fn judge(&self, suspect: &Incoming) -> Result<Verdict, tokio_postgres::Error> {
+        let (mut client, claim) = self.session().await?;
+        let verdict = self.consumer.crash_notes.judge(&mut client, &self.consumer.name, suspect).await?;
+        self.put_away((client, claim));
+        Ok(verdict)
     }
 
     async fn process(&self, message: Incoming) -> Result<Incoming, Fault> {
@@ -274,7 +320,8 @@ where
                 .await?
                 .get(0)
             {
-                (self.handler)(&transaction, message).await?;
+                let handling = AssertUnwindSafe(async { (self.handler)(&transaction, message).await });
+                handling.catch_unwind().await.map_err(|panic| describe_panic(&*panic))??;
                 // After an error that the handler ignored, COMMIT would roll back without a word.
                 transaction.batch_execute("SELECT").await?;
             }

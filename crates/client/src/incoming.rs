@@ -5,12 +5,28 @@ use lapin::{
 use postrider_delivery::ROUTING_KEY_HEADER;
 use postrider_event::{KEY_HEADER, TRACEPARENT_HEADER};
 
+const VERSION_HEADER: &str = "event-version";
+
 /// A message that a [`Consumer`](crate::Consumer) has received.
 #[derive(Debug)]
 pub struct Incoming(pub(crate) Delivery);
 
 fn text(text: &Option<ShortString>) -> Option<&str> {
     text.as_ref().map(ShortString::as_str)
+}
+
+/// Clients in other languages send an integer in the smallest type that holds it.
+fn integer(value: &AMQPValue) -> Option<i64> {
+    match *value {
+        AMQPValue::ShortShortInt(number) => Some(number.into()),
+        AMQPValue::ShortShortUInt(number) => Some(number.into()),
+        AMQPValue::ShortInt(number) => Some(number.into()),
+        AMQPValue::ShortUInt(number) => Some(number.into()),
+        AMQPValue::LongInt(number) => Some(number.into()),
+        AMQPValue::LongUInt(number) => Some(number.into()),
+        AMQPValue::LongLongInt(number) => Some(number),
+        _ => None,
+    }
 }
 
 impl Incoming {
@@ -39,9 +55,30 @@ impl Incoming {
         self.header(KEY_HEADER)
     }
 
-    /// The version of the payload's schema.
+    /// The major version of the payload's schema: 2 for `2`, `2.1` and `v2`.
+    ///
+    /// It is 1 for a message without a version, and 0 for a version that starts with no number.
     pub fn version(&self) -> i64 {
-        self.value("event-version").and_then(AMQPValue::as_long_long_int).unwrap_or(1)
+        let text = self.version_text();
+        let major =
+            text.trim().trim_start_matches(['v', 'V']).split(|next: char| !next.is_ascii_digit()).next();
+        text.parse().ok().or_else(|| major?.parse().ok()).unwrap_or(0)
+    }
+
+    /// The whole version, such as `2.1`. It is `1` for a message without a version.
+    pub fn version_text(&self) -> String {
+        match self.value(VERSION_HEADER) {
+            None | Some(AMQPValue::Void) => "1".to_owned(),
+            Some(AMQPValue::LongString(text)) => text.to_string(),
+            Some(AMQPValue::Float(number)) => number.to_string(),
+            Some(AMQPValue::Double(number)) => number.to_string(),
+            Some(other) => integer(other).map(|number| number.to_string()).unwrap_or_default(),
+        }
+    }
+
+    /// How often a quorum queue has got it back from consumers. Other queues don't count.
+    pub(crate) fn times_returned(&self) -> i64 {
+        self.value("x-delivery-count").and_then(integer).filter(|_| self.0.redelivered).unwrap_or(0)
     }
 
     /// The conversation that it is part of.

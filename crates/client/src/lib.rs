@@ -12,6 +12,7 @@
 //! ```
 
 mod consumer;
+mod crashes;
 mod event;
 mod half_outbox;
 mod incoming;
