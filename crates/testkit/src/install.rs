@@ -13,6 +13,8 @@ use nix::unistd::Uid;
 /// `newest` or `oldest` asks for those supported versions. Otherwise what is installed is used.
 pub const SERVERS_VARIABLE: &str = "POSTRIDER_TEST_SERVERS";
 
+const APT_SCRIPT: &str = include_str!("install/apt.sh");
+
 /// Where a program can come from.
 struct Package {
     program: &'static str,
@@ -100,20 +102,19 @@ impl Package {
         let is_root = Uid::effective().is_root();
         let may_sudo =
             || Command::new("sudo").args(["-n", "true"]).output().is_ok_and(|output| output.status.success());
-        let as_root = |script: String| {
+        let as_root = |script: &str, package: &str| {
             let mut command = if is_root { Command::new("sh") } else { Command::new("sudo") };
-            run(command.args((!is_root).then_some("sh")).args(["-c", &script]))
+            command.args((!is_root).then_some("sh")).args(["-c", script, "sh", package]);
+            eprintln!("Installing the system's package {package}");
+            ensure!(command.status()?.success(), "can't install {package}");
+            Ok(())
         };
         if on_path("brew").is_some() {
             run(Command::new("brew").args(["install", self.homebrew]))?;
         } else if on_path("apt-get").is_some() && (is_root || may_sudo()) {
-            // RUNLEVEL=1 keeps the package from starting a system-wide server.
-            as_root(format!(
-                "apt-get update -qq && RUNLEVEL=1 DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends {}",
-                self.debian
-            ))?;
+            as_root(APT_SCRIPT, self.debian)?;
         } else if on_path("dnf").is_some() && (is_root || may_sudo()) {
-            as_root(format!("dnf install -y {}", self.fedora))?;
+            as_root(r#"dnf install -y "$1""#, self.fedora)?;
         } else {
             let Self { program, debian, fedora, homebrew, .. } = self;
             let rootless =
@@ -174,12 +175,17 @@ pub fn pgbouncer() -> Result<PathBuf> {
 /// Prometheus' server. `promtool` is beside it.
 pub fn prometheus() -> Result<PathBuf> {
     // conda-forge has the server, but not promtool.
-    Ok(tool("promtool", "prometheus", None)?.with_file_name("prometheus"))
+    if installed("promtool").is_none() {
+        tool("prometheus", "prometheus", None)?;
+    }
+    // Where the server's package did not bring it, promtool has a package of its own.
+    Ok(tool("promtool", "promtool", None)?.with_file_name("prometheus"))
 }
 
 /// A headless browser.
 pub fn chromium() -> Result<PathBuf> {
-    ["chromium-browser", "google-chrome"]
+    // Ubuntu 24.04 lets Chrome use its sandbox, but not a Chromium that came from an archive.
+    ["google-chrome", "chromium-browser"]
         .into_iter()
         .find_map(on_path)
         .map_or_else(|| tool("chromium", "chromium", None), Ok)
@@ -188,4 +194,48 @@ pub fn chromium() -> Result<PathBuf> {
 /// The repository's root.
 pub fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("the crate is two folders deep").into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Scratch;
+
+    /// Installs with stand-ins for apt and systemd. Returns whether that succeeded, and the enabled units.
+    fn install_with_fakes(apt_exit_code: u8) -> Result<(bool, String)> {
+        let machine = Scratch::new()?;
+        machine.write("enabled", "postgresql-backup.service enabled enabled\n")?;
+        let apt = format!(
+            r#"[ "$1" = install ] || exit 0
+            printf '%s enabled enabled\n' postgresql.service epmd.socket >> enabled
+            exit {apt_exit_code}"#
+        );
+        let systemctl = r#"case "$1 $2" in
+            "list-unit-files --state=enabled") cat enabled ;;
+            "disable --now") grep -v "^$3 " enabled > left; mv left enabled ;;
+            *) exit 1 ;;
+            esac"#;
+        for (name, script) in [("apt-get", &*apt), ("systemctl", systemctl)] {
+            let program = machine.write(name, format!("#!/bin/sh\n{script}\n"))?;
+            std::fs::set_permissions(program, std::fs::Permissions::from_mode(0o755))?;
+        }
+        // The real apt and systemctl must be out of reach, even where the stand-ins can't be run.
+        for name in ["cat", "cut", "grep", "mv"] {
+            std::os::unix::fs::symlink(on_path(name).context(name)?, machine.path().join(name))?;
+        }
+        let status = Command::new("/bin/sh")
+            .args(["-c", APT_SCRIPT, "sh", "postgresql"])
+            .current_dir(machine.path())
+            .env("PATH", machine.path())
+            .status()?;
+        Ok((status.success(), std::fs::read_to_string(machine.path().join("enabled"))?))
+    }
+
+    #[test]
+    fn apt_leaves_enabled_only_what_was_enabled_before_even_if_it_fails() -> Result<()> {
+        let before = "postgresql-backup.service enabled enabled\n".to_owned();
+        assert_eq!(install_with_fakes(0)?, (true, before.clone()));
+        assert_eq!(install_with_fakes(100)?, (false, before));
+        Ok(())
+    }
 }
