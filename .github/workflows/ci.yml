@@ -20,9 +20,16 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+          # A test builds the first release from the history.
+          fetch-depth: 0
       - name: Install Rust
         run: |
           rustup toolchain install 1.95 --profile minimal --component clippy,rustfmt
           rustup default 1.95
       - uses: Swatinem/rust-cache@v2
+      # With micromamba on the PATH, the tests take the newest Postgres and RabbitMQ from conda-forge.
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+      - run: micromamba --version
       - run: .ci/run
