@@ -185,3 +185,16 @@ async fn a_management_url_that_fails_keeps_its_password() -> Result<()> {
     }
     Ok(())
 }
+
+#[tokio::test]
+async fn a_url_in_the_wrong_place_on_the_command_line_is_not_shown_with_its_password() -> Result<()> {
+    const URL: &str = "postgres://app:hunter2@localhost/shop";
+    for arguments in [&["run", URL][..], &["check", "--offline", "--slot", URL], &["run", "--listen", URL]] {
+        let mut command = std::process::Command::new(crate::BINARY);
+        command.env_clear().args(arguments);
+        let finished = postrider_testkit::Finished::run(command, "").await?;
+        let shown = finished.stdout + &finished.stderr;
+        assert!(finished.code != 0 && shown.contains("localhost") && !shown.contains("hunter2"), "{shown}");
+    }
+    Ok(())
+}

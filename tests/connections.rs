@@ -281,7 +281,8 @@ async fn a_process_that_ends_while_the_slot_is_created_leaves_nothing_that_holds
     let application = stack.postgres.connect().await?;
     application.run("CREATE TABLE other (n int)").await?;
     application.run("BEGIN; INSERT INTO other VALUES (1)").await?;
-    for (command, signal) in [("run", Signal::SIGTERM), ("run", Signal::SIGKILL), ("setup", Signal::SIGINT)] {
+    for (command, signal) in [("run", Signal::SIGTERM), ("run", Signal::SIGKILL), ("setup", Signal::SIGTERM)]
+    {
         let mut process = Relay::spawn(stack.command(&[command]))?;
         stack.sql.until(SLOT_CREATION_WAITS).await?;
         process.signal(signal)?;

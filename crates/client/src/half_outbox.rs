@@ -59,7 +59,7 @@ impl HalfOutbox {
             ..Settings::default()
         });
         let (requests, inbox) = mpsc::unbounded_channel();
-        tokio::spawn(publish(Delivery::start(&settings, ""), inbox));
+        tokio::spawn(publish(Delivery::start(&settings), inbox));
         let binding = Binding::new(relation.clone(), &TableConfig::default())?;
         Ok(Self {
             requests,

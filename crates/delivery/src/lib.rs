@@ -160,10 +160,10 @@ pub struct Delivery {
 
 impl Delivery {
     /// Starts the sinks that the settings call for, for messages without publishing ids.
-    pub fn start(settings: &Arc<Settings>, producer: &str) -> Self {
+    pub fn start(settings: &Arc<Settings>) -> Self {
         Self::resume(
             settings,
-            Producer { name: producer.into(), known_until: u64::MAX, may_be_restored: false },
+            Producer { name: String::new(), known_until: u64::MAX, may_be_restored: false },
         )
     }
 

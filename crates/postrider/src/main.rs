@@ -18,10 +18,25 @@ use postrider_event::Remedy;
 /// `EX_CONFIG` of sysexits.h: starting again will not help.
 const NEEDS_A_PERSON: u8 = 78;
 
+/// clap quotes an argument that it does not expect, which may be a URL with its password.
+fn usage_error(mistake: &clap::Error) -> ExitCode {
+    let text = mistake.to_string();
+    if !mistake.use_stderr() || !text.contains("://") {
+        mistake.exit();
+    }
+    for line in text.lines() {
+        eprintln!("{}", output::inert(&output::without_login(line)));
+    }
+    ExitCode::from(mistake.exit_code() as u8)
+}
+
 // One thread is enough, and keeps a lone event from waiting for a hand-over between threads.
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let cli = cli::Cli::parse();
+    let cli = match cli::Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(mistake) => return usage_error(&mistake),
+    };
     telemetry::logs::install(&cli.global);
     let fault = match tokio::task::LocalSet::new().run_until(commands::execute(cli)).await {
         Ok(code) => return code,

@@ -54,7 +54,7 @@ pub async fn backfill(
     let (limits, progress) =
         (Limits { max_held: 0, ..config.limits }, Progress { watermark: first, ..Progress::default() });
     let mut core = Core::new(limits, outbox.after_publish != AfterPublish::Keep, progress, &[]);
-    let mut delivery = Delivery::start(&config.delivery, "");
+    let mut delivery = Delivery::start(&config.delivery);
     let mut instruments = Instruments::new(config, board);
     let (started, before, mut dispatches) = (Instant::now(), board.read(), Vec::new());
     let mut saving: Option<LocalBoxFuture<'_, _>> = None;

@@ -171,7 +171,9 @@ impl Intake {
                     fault.fix.unwrap_or_default()
                 );
                 let what = format!("as of WAL location {}, {}", position.lsn, fault.what);
-                return Err(End::Stuck(Fault::halt(what, fix)));
+                let fault = Fault::halt(what, fix);
+                // The table may have changed again since, so a new row gets a second look with a new plan.
+                return Err(if age == Age::Current { End::Failed(fault) } else { End::Stuck(fault) });
             }
         }
         core.handle_event(record, &mut self.dispatches, true);

@@ -8,7 +8,7 @@ use std::{path::PathBuf, process::Command, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use postrider_testkit::install;
+use postrider_testkit::{FirstRelease, install};
 
 #[derive(Parser)]
 #[command(name = "cargo xtask")]
@@ -86,6 +86,10 @@ async fn main() -> Result<()> {
             run(Command::new(build(true)?.join("postrider-benches")).args(arguments))
         }
         Task::Test { servers, schedules, filter } => {
+            // A test would build it too, but would take the CPU from others that have deadlines.
+            if filter.is_none() {
+                FirstRelease::build()?;
+            }
             let mut test = cargo(&["test", "--locked", "--workspace", "--no-fail-fast"]);
             test.args(filter)
                 .env(install::SERVERS_VARIABLE, servers)

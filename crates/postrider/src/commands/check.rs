@@ -49,7 +49,12 @@ impl Findings {
 
     fn fail(&mut self, check: &'static str, fault: Fault) {
         self.needs_a_person |= fault.remedy != Remedy::Retry;
-        self.all.push(Finding { check, level: Level::Error, message: fault.what, fix: fault.fix });
+        self.all.push(Finding {
+            check,
+            level: Level::Error,
+            message: output::without_login(&fault.what),
+            fix: fault.fix,
+        });
     }
 
     /// Records a step's outcome, and returns its value if it passed.

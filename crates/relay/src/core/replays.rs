@@ -43,6 +43,8 @@ pub(super) struct Replays {
     asked_for: Vec<(LetterId, Lane)>,
     /// While a sink takes nothing, no letter is loaded to be sent, so that operators can still change it.
     is_paused: bool,
+    /// Whether letters that were due have been passed over since.
+    has_postponed: bool,
 }
 
 impl Replays {
@@ -85,6 +87,9 @@ impl Core {
     /// Takes note of whether every sink takes messages.
     pub(crate) fn handle_sinks(&mut self, all_up: bool) {
         self.replays.is_paused = !all_up;
+        if all_up && std::mem::take(&mut self.replays.has_postponed) {
+            self.handle_due(Time::ZERO);
+        }
     }
 
     /// Some of the letters that keys wait for. Nothing else would show that someone has deleted one by SQL.
@@ -104,7 +109,7 @@ impl Core {
 
     /// Whether a request or retry is due, and may not have been fetched yet.
     pub(crate) fn has_due(&self, now: Time) -> bool {
-        self.replays.due_at.is_some_and(|at| at <= now)
+        self.replays.has_postponed || self.replays.due_at.is_some_and(|at| at <= now)
     }
 
     pub(super) fn fetch_due(&self) -> Option<Time> {
@@ -137,6 +142,7 @@ impl Core {
             return None;
         }
         replays.last_fetch = now;
+        replays.has_postponed |= replays.is_paused;
         Some(Fetch {
             released: replays.asked_for.iter().map(|(id, _)| *id).collect(),
             due: if is_due { room - replays.asked_for.len() } else { 0 },

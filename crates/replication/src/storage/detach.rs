@@ -66,10 +66,12 @@ pub(super) async fn find_skipped_rows(
         return Ok(has_writer(connection, partition).await?.then_some(name));
     }
     let mut condition = format!(
-        "ctid >= '({},0)' AND age(xmin) BETWEEN {} AND age('{}')",
+        "ctid >= '({},0)' AND age(xmin) BETWEEN {} AND age('{}'::xid)",
         found.get::<_, i64>("first_page"),
         // Rows that were written to it after it had left are no events.
-        found.get::<_, Option<&str>>("detached_by").map_or("0".into(), |xid| format!("age('{xid}') + 1")),
+        found
+            .get::<_, Option<&str>>("detached_by")
+            .map_or("0".into(), |xid| format!("age('{xid}'::xid) + 1")),
         since.oldest_running,
     );
     if let Some(column) = watched.published_at {

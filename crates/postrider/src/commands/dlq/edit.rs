@@ -86,7 +86,7 @@ fn in_editor(record: &Record) -> Result<Vec<Assignment>> {
     let before = rows::to_json(&record.relation, &record.tuple);
     let edited = || -> std::io::Result<Option<String>> {
         let file = tempfile::Builder::new().suffix(".json").tempfile()?;
-        serde_json::to_writer_pretty(&file, &before)?;
+        std::fs::write(&file, output::inert_json(&serde_json::to_string_pretty(&before)?))?;
         let status = std::process::Command::new("sh")
             .args(["-c", &format!("{editor} \"$1\""), "sh"])
             .arg(file.path())
