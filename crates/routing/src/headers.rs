@@ -1,9 +1,8 @@
 //! Headers and trace context that come from a row.
 
-use std::collections::BTreeMap;
-
 use postrider_event::{Event, HeaderValue, Text};
-use serde_json::value::RawValue;
+
+use crate::json::{self, Kind, budget};
 
 pub(crate) const POSITION: &str = "event-position";
 
@@ -11,30 +10,49 @@ pub(crate) const VERSION: &str = "event-version";
 pub(crate) const CAUSATION: &str = "causation-id";
 pub(crate) const TRACEPARENT: &str = postrider_event::TRACEPARENT_HEADER;
 pub(crate) const TRACESTATE: &str = "tracestate";
+/// The routing key that a message had before it was retried or rejected.
+pub(crate) const FIRST_ROUTING_KEY: &str = "postrider-routing-key";
 
 /// RabbitMQ routes a message by these as well, or closes the channel if they aren't lists.
 pub(crate) fn adds_routes(name: &str) -> bool {
     matches!(name, "CC" | "BCC")
 }
 
-/// Strings, booleans and integers keep their type. Other values keep their JSON text.
-pub(crate) fn from_json(json: &str) -> Option<Vec<(Text, HeaderValue)>> {
-    if json.trim().is_empty() {
+/// Whether consumers or the broker write this header on a message that was rejected. An import believes
+/// such notes, and replays the message to the queue that they name, so a row must not forge them.
+pub(crate) fn is_note(name: &str) -> bool {
+    matches!(name, "postrider-rejected-by" | "postrider-error" | FIRST_ROUTING_KEY | "x-death")
+        || name.starts_with("x-first-death-")
+        || name.starts_with("x-last-death-")
+}
+
+/// A row's headers. None if the text is not a JSON object, or has millions of members.
+pub(crate) fn from_json(text: &str) -> Option<Vec<(Text, HeaderValue)>> {
+    if text.trim().is_empty() {
         return Some(Vec::new());
     }
-    let members: Option<BTreeMap<String, &RawValue>> = serde_json::from_str(json).ok()?;
-    let header = |(name, value): (String, &RawValue)| {
-        let value = match value.get() {
-            "null" => return None,
-            text if let Ok(boolean) = text.parse() => HeaderValue::Boolean(boolean),
-            text if let Ok(integer) = text.parse() => HeaderValue::Integer(integer),
-            text => HeaderValue::Text(
-                serde_json::from_str::<String>(text).map_or_else(|_| text.into(), Text::from),
-            ),
-        };
-        (!adds_routes(&name)).then(|| (name.into(), value))
-    };
-    Some(members.into_iter().flatten().filter_map(header).collect())
+    let text = json::valid(text)?;
+    match Kind::of(text) {
+        Kind::Object => {}
+        Kind::Null => return Some(Vec::new()),
+        // PHP writes an empty map as an empty array.
+        Kind::Array if text[1..text.len() - 1].trim().is_empty() => return Some(Vec::new()),
+        _ => return None,
+    }
+    let members = budget::run(budget::STEPS, || json::members(text, value)).ok()??;
+    let allowed = members.into_iter().filter(|(name, _)| !adds_routes(name));
+    Some(allowed.filter_map(|(name, value)| Some((Text::from(&*name), value?))).collect())
+}
+
+/// Strings, booleans and integers keep their type. Other values keep their JSON text.
+fn value(text: &str) -> Option<HeaderValue> {
+    Some(match Kind::of(text) {
+        Kind::Null => return None,
+        Kind::Boolean => HeaderValue::Boolean(text == "true"),
+        Kind::String => HeaderValue::Text(Text::from(&*json::unquoted(text))),
+        Kind::Number if let Ok(integer) = text.parse() => HeaderValue::Integer(integer),
+        Kind::Number | Kind::Array | Kind::Object => HeaderValue::Text(text.into()),
+    })
 }
 
 /// Finds the trace context in Debezium's Java properties text, or else among the row's headers.
@@ -45,8 +63,8 @@ pub(crate) fn gather_trace_context(event: &mut Event) {
                 properties.lines().find_map(|line| line.trim().strip_prefix(wanted)?.strip_prefix('='))?;
             Some(Text::from(value.replace('\\', "")))
         };
-        (event.traceparent, event.tracestate) =
-            (property(TRACEPARENT), property(TRACESTATE).or(event.tracestate.take()));
+        event.traceparent = property(TRACEPARENT);
+        event.tracestate = property(TRACESTATE).or(event.tracestate.take());
     }
     if event.traceparent.is_none() {
         let header = |wanted| {
@@ -55,6 +73,7 @@ pub(crate) fn gather_trace_context(event: &mut Event) {
                 _ => None,
             })
         };
-        (event.traceparent, event.tracestate) = (header(TRACEPARENT), header(TRACESTATE));
+        event.traceparent = header(TRACEPARENT);
+        event.tracestate = header(TRACESTATE);
     }
 }

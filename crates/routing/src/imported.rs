@@ -7,7 +7,7 @@ use postrider_event::{
     Text, Tuple,
 };
 
-use crate::Binding;
+use crate::{Binding, headers};
 
 /// The `table` and the route of imported messages.
 pub const IMPORTED: &str = "postrider.import";
@@ -41,9 +41,10 @@ pub fn tuple(queue: &str, message: &Message) -> (Tuple, bool) {
         message.headers.iter().map(|(name, value)| (name.to_string(), serde_json::json!(value))),
     )
     .to_string();
-    let (given, text) = (&message.properties, str::from_utf8(&message.body).ok());
-    let (priority, timestamp) =
-        (given.priority.map(|priority| priority.to_string()), given.timestamp.to_string());
+    let given = &message.properties;
+    let text = str::from_utf8(&message.body).ok();
+    let priority = given.priority.map(|priority| priority.to_string());
+    let timestamp = given.timestamp.to_string();
     let hex = text.is_none().then(|| format!("\\x{}", const_hex::encode(&message.body)));
     let values: [Option<&str>; COLUMNS.len()] = [
         Some(queue),
@@ -65,7 +66,9 @@ pub fn tuple(queue: &str, message: &Message) -> (Tuple, bool) {
 
 /// The default exchange delivers to the one queue that the routing key names.
 pub(crate) fn message(binding: &Binding, record: &Record) -> Result<Message, Failure> {
-    let event = binding.event(record, &binding.values(record), &Text::new())?;
+    let mut event = binding.event(record, &binding.values(record), &Text::new())?;
+    // The routing key below is the queue's name, so the consumer needs the note of the first one.
+    event.headers.retain(|(name, _)| name == headers::FIRST_ROUTING_KEY || !headers::is_note(name));
     let text =
         |name| Some(Text::from(str::from_utf8(record.tuple.value(record.relation.column(name)?)?).ok()?));
     Ok(Message {

@@ -1,169 +1,166 @@
-//! JSON as templates see it: parsed one level at a time, and printed exactly as it was written.
+//! Reads JSON text one level at a time, so that neither its depth nor the size of its numbers matters.
 
-use std::{
-    collections::BTreeMap,
-    fmt::{self, Write},
-    sync::{Arc, Mutex, OnceLock},
-};
+pub(crate) mod budget;
+pub(crate) mod decimal;
 
-use minijinja::{
-    Error, ErrorKind, Value,
-    value::{Enumerator, Object, ObjectRepr, ValueKind},
-};
-use postrider_event::Text;
+use std::{borrow::Cow, fmt};
+
+use serde::de::{self, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
-/// How the numbers that one event's templates have read were written.
-///
-/// Comparing `10.50` needs a float, but printing that float would give `10.5`, and would round an
-/// amount with twenty digits.
-#[derive(Debug, Default)]
-pub(crate) struct Spellings(Mutex<BTreeMap<u64, Text>>);
+/// The type of a JSON value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Null,
+    Boolean,
+    Number,
+    String,
+    Array,
+    Object,
+}
 
-impl Object for Spellings {}
-
-impl Spellings {
-    pub(crate) fn number(&self, text: &Text) -> Value {
-        if let Ok(integer) = text.parse::<i64>() {
-            return integer.into();
+impl Kind {
+    /// `text` is valid JSON without white space in front. Empty text, which NULL gives, counts as null.
+    pub(crate) fn of(text: &str) -> Self {
+        match text.as_bytes().first() {
+            Some(b'{') => Self::Object,
+            Some(b'[') => Self::Array,
+            Some(b'"') => Self::String,
+            Some(b't' | b'f') => Self::Boolean,
+            Some(b'n') | None => Self::Null,
+            Some(_) => Self::Number,
         }
-        match (text.parse::<f64>(), self.0.lock()) {
-            (Ok(float), Ok(mut spellings)) if text.ends_with(|last: char| last.is_ascii_digit()) => {
-                spellings.insert(float.to_bits(), text.clone());
-                float.into()
-            }
-            _ => Value::from(&**text),
-        }
-    }
-
-    fn of(&self, value: &Value) -> Option<Text> {
-        if !value.is_number() || value.is_integer() {
-            return None;
-        }
-        self.0.lock().ok()?.get(&f64::try_from(value.clone()).ok()?.to_bits()).cloned()
-    }
-
-    /// Writes a value as a template prints it: text as it is, none as nothing, the rest as JSON.
-    pub(crate) fn write_plain(&self, out: &mut dyn Write, value: &Value) -> Result<(), Error> {
-        match value.as_str() {
-            Some(text) => Ok(out.write_str(text)?),
-            None if value.is_none() => Ok(()),
-            None => self.write_json(out, value),
-        }
-    }
-
-    pub(crate) fn write_json(&self, out: &mut dyn Write, value: &Value) -> Result<(), Error> {
-        if let Some(node) = value.downcast_object_ref::<Node>() {
-            return Ok(out.write_str(&node.text)?);
-        }
-        match value.kind() {
-            ValueKind::Undefined => return Err(ErrorKind::UndefinedError.into()),
-            ValueKind::None => out.write_str("null")?,
-            ValueKind::Bool => write!(out, "{}", value.is_true())?,
-            ValueKind::Number => match self.of(value) {
-                Some(spelling) => out.write_str(&spelling)?,
-                None => write!(out, "{value}")?,
-            },
-            ValueKind::Map | ValueKind::Seq | ValueKind::Iterable => {
-                let is_map = value.kind() == ValueKind::Map;
-                out.write_char(if is_map { '{' } else { '[' })?;
-                for (n, item) in value.try_iter()?.enumerate() {
-                    out.write_str(if n == 0 { "" } else { "," })?;
-                    if is_map {
-                        write!(out, "{}:", quoted(&item.to_string()))?;
-                    }
-                    self.write_json(out, &if is_map { value.get_item(&item)? } else { item })?;
-                }
-                out.write_char(if is_map { '}' } else { ']' })?;
-            }
-            _ => out.write_str(&quoted(&value.to_string()))?,
-        }
-        Ok(())
     }
 }
 
+/// The text without the white space around it, if it is one valid JSON value.
+pub(crate) fn valid(text: &str) -> Option<&str> {
+    serde_json::from_str::<IgnoredAny>(text).ok()?;
+    Some(text.trim())
+}
+
+/// The text as a JSON string.
 pub(crate) fn quoted(text: &str) -> String {
     serde_json::to_string(text).expect("a string always serializes")
 }
 
-/// The value of valid JSON text.
-pub(crate) fn value(text: Text, spellings: &Arc<Spellings>) -> Value {
-    let text = text.slice_ref(text.trim());
-    match text.as_bytes().first() {
-        Some(b'{' | b'[') => {
-            Value::from_object(Node { text, members: OnceLock::new(), spellings: spellings.clone() })
+/// The text that a JSON string stands for. Half a surrogate pair, which JSON allows and UTF-8 can't
+/// hold, becomes U+FFFD.
+pub(crate) fn unquoted(string: &str) -> Cow<'_, str> {
+    if !string.contains('\\') {
+        return Cow::Borrowed(string.trim_matches('"'));
+    }
+    Cow::Owned(serde_json::Deserializer::from_str(string).deserialize_bytes(Unescaped).unwrap_or_default())
+}
+
+/// What `make` makes of the text of each item of an array. None if the budget runs out.
+pub(crate) fn items<'a, T>(array: &'a str, make: impl FnMut(&'a str) -> T) -> Option<Vec<T>> {
+    budget::scan(array.len())?;
+    serde_json::Deserializer::from_str(array).deserialize_seq(Items(make)).ok()
+}
+
+/// The same for the members of an object, sorted by name. Of two with one name the last counts, as in `jsonb`.
+pub(crate) fn members<'a, T>(
+    object: &'a str,
+    make: impl FnMut(&'a str) -> T,
+) -> Option<Vec<(Cow<'a, str>, T)>> {
+    budget::scan(object.len())?;
+    let mut members = serde_json::Deserializer::from_str(object).deserialize_map(Members(make)).ok()?;
+    members.reverse();
+    members.sort_by(|(one, _), (other, _)| one.cmp(other));
+    members.dedup_by(|(one, _), (other, _)| one == other);
+    Some(members)
+}
+
+fn push_within_budget<T, E: de::Error>(list: &mut Vec<T>, entry: T) -> Result<(), E> {
+    let paid = budget::spend(1).and(budget::allocate(size_of::<T>()));
+    paid.ok_or_else(|| E::custom("past a limit"))?;
+    list.push(entry);
+    Ok(())
+}
+
+struct Items<F>(F);
+
+impl<'a, T, F: FnMut(&'a str) -> T> Visitor<'a> for Items<F> {
+    type Value = Vec<T>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an array")
+    }
+
+    fn visit_seq<A: SeqAccess<'a>>(mut self, mut array: A) -> Result<Self::Value, A::Error> {
+        let mut items = Vec::new();
+        while let Some(item) = array.next_element::<&RawValue>()? {
+            push_within_budget(&mut items, self.0(item.get()))?;
         }
-        Some(b'"') if !text.contains('\\') => Value::from(text.trim_matches('"')),
-        Some(b'"') => serde_json::from_str::<String>(&text).map_or(Value::UNDEFINED, Value::from),
-        Some(b't') => true.into(),
-        Some(b'f') => false.into(),
-        Some(b'n') | None => ().into(),
-        Some(_) => spellings.number(&text),
+        Ok(items)
     }
 }
 
-/// An object or an array.
-#[derive(Debug)]
-struct Node {
-    text: Text,
-    /// An object's are sorted by name. An array's have no names.
-    members: OnceLock<Vec<(Text, Text)>>,
-    spellings: Arc<Spellings>,
-}
+struct Members<F>(F);
 
-/// A member's name, borrowed unless it has escapes.
-#[derive(PartialEq, Eq, PartialOrd, Ord, serde::Deserialize)]
-struct Name<'a>(#[serde(borrow)] std::borrow::Cow<'a, str>);
+impl<'a, T, F: FnMut(&'a str) -> T> Visitor<'a> for Members<F> {
+    type Value = Vec<(Cow<'a, str>, T)>;
 
-impl Node {
-    fn is_array(&self) -> bool {
-        self.text.starts_with('[')
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object")
     }
 
-    fn members(&self) -> &[(Text, Text)] {
-        self.members.get_or_init(|| {
-            let slice = |raw: &RawValue| self.text.slice_ref(raw.get());
-            if self.is_array() {
-                let items: Vec<&RawValue> = serde_json::from_str(&self.text).unwrap_or_default();
-                return items.into_iter().map(|item| (Text::new(), slice(item))).collect();
+    fn visit_map<A: MapAccess<'a>>(mut self, mut object: A) -> Result<Self::Value, A::Error> {
+        let mut members = Vec::new();
+        while let Some((name, value)) = object.next_entry::<&RawValue, &RawValue>()? {
+            push_within_budget(&mut members, (unquoted(name.get()), self.0(value.get())))?;
+        }
+        Ok(members)
+    }
+}
+
+/// Reads a string as bytes, since only then does serde_json accept half a surrogate pair.
+struct Unescaped;
+
+impl Visitor<'_> for Unescaped {
+    type Value = String;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a string")
+    }
+
+    fn visit_bytes<E>(self, bytes: &[u8]) -> Result<String, E> {
+        const SURROGATE_START: u8 = 0xED;
+        let mut text = String::with_capacity(bytes.len());
+        for chunk in bytes.utf8_chunks() {
+            text.push_str(chunk.valid());
+            // A surrogate comes as three invalid bytes, and stands for one character.
+            if chunk.invalid().first() == Some(&SURROGATE_START) {
+                text.push(char::REPLACEMENT_CHARACTER);
             }
-            let members: BTreeMap<Name<'_>, &RawValue> = serde_json::from_str(&self.text).unwrap_or_default();
-            let name = |name| match name {
-                std::borrow::Cow::Borrowed(name) => self.text.slice_ref(name),
-                std::borrow::Cow::Owned(name) => Text::from(name),
-            };
-            members.into_iter().map(|(key, member)| (name(key.0), slice(member))).collect()
-        })
+        }
+        Ok(text)
     }
 }
 
-impl Object for Node {
-    fn repr(self: &Arc<Self>) -> ObjectRepr {
-        if self.is_array() { ObjectRepr::Seq } else { ObjectRepr::Map }
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escapes_are_read_and_half_a_surrogate_pair_is_replaced() {
+        assert_eq!(unquoted(r#""plain""#), "plain");
+        assert_eq!(unquoted(r#""\"a\n\ud83d\ude00\"""#), "\"a\n😀\"");
+        assert_eq!(unquoted(r#""a\ud83db\ude00\ud83d""#), "a\u{fffd}b\u{fffd}\u{fffd}");
     }
 
-    fn get_value(self: &Arc<Self>, key: &Value) -> Option<Value> {
-        if self.is_array() {
-            return Some(value(self.members().get(key.as_usize()?)?.1.clone(), &self.spellings));
+    #[test]
+    fn members_are_sorted_and_the_last_of_a_name_counts() {
+        let read = budget::run(100, || members(r#"{"b": 1, "a": [ 1e999 ], "\u0062": 2}"#, |text| text));
+        assert_eq!(read, Ok(Some(vec![("a".into(), "[ 1e999 ]"), ("b".into(), "2")])));
+    }
+
+    #[test]
+    fn only_one_whole_value_is_valid() {
+        assert_eq!(valid(" [1e999, \"\\ud800\"]\n"), Some("[1e999, \"\\ud800\"]"));
+        for text in ["", "[1,]", "1 2", "NaN", "01"] {
+            assert_eq!(valid(text), None, "{text}");
         }
-        self.get_value_by_str(key.as_str()?)
-    }
-
-    fn get_value_by_str(self: &Arc<Self>, key: &str) -> Option<Value> {
-        let members = self.members();
-        let found =
-            members.binary_search_by(|(name, _)| (**name).cmp(key)).ok().filter(|_| !self.is_array())?;
-        Some(value(members[found].1.clone(), &self.spellings))
-    }
-
-    fn enumerate(self: &Arc<Self>) -> Enumerator {
-        if self.is_array() {
-            return Enumerator::Seq(self.members().len());
-        }
-        Enumerator::Values(self.members().iter().map(|(name, _)| Value::from(&**name)).collect())
-    }
-
-    fn render(self: &Arc<Self>, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.text)
     }
 }

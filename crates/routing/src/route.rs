@@ -1,8 +1,11 @@
 //! One compiled route, and the message that it makes of an event.
 
+#[cfg(test)]
+pub(crate) mod tests;
+
 use std::{cell::OnceCell, sync::Arc};
 
-use minijinja::{Environment, Expression, Value};
+use minijinja::{Environment, Value};
 use postrider_event::{
     Destination, Event, Failure, HeaderValue, Message, Properties, Reason, Record, RoutePolicy,
     SHORT_TEXT_MAX, Sink, Text,
@@ -12,7 +15,7 @@ use crate::{
     Format, HeaderConfig, RouteConfig, Target, cloudevents,
     context::Context,
     headers,
-    template::{self, Compiler, Template},
+    template::{Compiled, Compiler, Template},
 };
 
 const DEFAULT_EXCHANGE: &str = "outbox";
@@ -44,7 +47,7 @@ pub(crate) struct Route {
     pub continues: bool,
     /// The columns that its templates read through `row`.
     pub columns: Vec<String>,
-    when: Option<Expression<'static, 'static>>,
+    when: Option<Compiled>,
     address: Address,
     routing_key: Option<Template>,
     properties: Vec<(Template, SetProperty)>,
@@ -62,6 +65,11 @@ pub(crate) struct Subject<'a> {
 }
 
 impl Subject<'_> {
+    /// A CloudEvent must have a source, so one that is configured as empty gives way to the table's own.
+    fn cloudevents_source(&self) -> &str {
+        if self.source.is_empty() { &self.record.relation.source } else { self.source }
+    }
+
     fn context(&self) -> &Value {
         self.context.get_or_init(|| Context::value(self.event, self.record, self.source))
     }
@@ -135,9 +143,7 @@ impl Route {
     }
 
     pub(crate) fn matches(&self, subject: &Subject<'_>) -> Result<bool, Failure> {
-        let Some(when) = &self.when else { return Ok(true) };
-        let outcome = when.eval(subject.context()).map(|value| value.is_true());
-        outcome.map_err(|error| template::failure(&format!("`when` of route {:?}", self.policy.name), &error))
+        self.when.as_ref().map_or(Ok(true), |when| when.holds(subject.context()))
     }
 
     pub(crate) fn message(
@@ -150,7 +156,7 @@ impl Route {
         let (body, content_type) = match &self.body {
             Body::Payload => (event.payload.clone(), event.content_type),
             Body::CloudEvents => (
-                cloudevents::body(event, subject.source, subject.position)?.into(),
+                cloudevents::body(event, subject.cloudevents_source(), subject.position)?.into(),
                 cloudevents::CONTENT_TYPE,
             ),
             Body::Template(template) => {
@@ -182,7 +188,7 @@ impl Route {
         {
             return Err(Failure::new(Reason::Template, "`exchange` came out empty"));
         }
-        message.headers.extend_from_slice(&event.headers);
+        message.headers.extend(event.headers.iter().filter(|(name, _)| !headers::is_note(name)).cloned());
         let texts = [
             (postrider_event::KEY_HEADER, event.key.as_ref()),
             (headers::POSITION, Some(subject.position)),

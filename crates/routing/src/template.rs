@@ -1,57 +1,91 @@
-//! Compiles templates once, and finds their mistakes before any event does.
+//! Compiles templates once, finds their mistakes before any event does, and runs them within a budget.
+//!
+//! The engine has no number that remembers its digits, and counts only part of its own work. So a
+//! decimal from a row is an object ([`values`]), and [`program`] adds a call before each operator
+//! ([`operators`]) and around each filter ([`filters`]). These calls hand the engine plain numbers,
+//! and charge the budget for what it is about to do.
+
+mod filters;
+mod operators;
+mod print;
+mod program;
+#[cfg(test)]
+mod tests;
+pub(crate) mod values;
 
 use std::sync::LazyLock;
 
 use minijinja::{
-    AutoEscape, Environment, Error, ErrorKind, Expression, State, UndefinedBehavior, Value,
+    AutoEscape, Environment, Error, ErrorKind, UndefinedBehavior, Value,
     machinery::{Token, tokenize},
     syntax::SyntaxConfig,
 };
 use postrider_event::{Failure, Reason, Text};
 
+use self::program::Program;
 use crate::{
-    context::{NAMES, SPELLINGS},
-    json::Spellings,
+    context::NAMES,
+    json::budget::{self, Limit},
 };
 
-/// Compiled expressions borrow their environment, so this one lives for good.
-static EXPRESSIONS: LazyLock<Environment<'static>> = LazyLock::new(environment);
+/// The bytes of one text or list that a template makes, and of its output.
+const LARGEST_VALUE: usize = 64 * budget::MIB;
+
+/// Conditions are evaluated without the router's environment, so this one lives for good.
+static CONDITIONS: LazyLock<Environment<'static>> = LazyLock::new(environment);
 
 pub(crate) fn environment() -> Environment<'static> {
-    let mut environment = Environment::new();
-    environment.set_undefined_behavior(UndefinedBehavior::Strict);
-    environment.set_auto_escape_callback(|_| AutoEscape::None);
-    environment.set_formatter(|out, state, value| match value.as_str() {
-        Some(text) => Ok(out.write_str(text)?),
-        None => with_spellings(state, |spellings| spellings.write_plain(out, value)),
-    });
-    let printed = |write: fn(&Spellings, &mut dyn std::fmt::Write, &Value) -> Result<(), Error>| {
-        move |state: &State<'_, '_>, value: &Value| {
-            let mut text = String::new();
-            with_spellings(state, |spellings| write(spellings, &mut text, value)).map(|()| text)
-        }
-    };
-    environment.add_filter("tojson", printed(Spellings::write_json));
-    environment.add_filter("string", printed(Spellings::write_plain));
+    let mut environment = plain_environment(budget::STEPS);
+    print::register(&mut environment);
+    operators::register(&mut environment);
+    filters::register(&mut environment);
     environment
 }
 
-fn with_spellings<T>(state: &State<'_, '_>, work: impl FnOnce(&Spellings) -> T) -> T {
-    let found = state.lookup(SPELLINGS);
-    work(found.as_ref().and_then(Value::downcast_object_ref).unwrap_or(&Spellings::default()))
+/// An environment with only the engine's own filters. Its fuel counts instructions, and 64 bytes as one.
+fn plain_environment(fuel: usize) -> Environment<'static> {
+    let mut environment = Environment::new();
+    environment.set_undefined_behavior(UndefinedBehavior::Strict);
+    environment.set_auto_escape_callback(|_| AutoEscape::None);
+    environment.set_fuel(Some(fuel as u64));
+    environment
+}
+
+/// Turns a failed charge into an error, to stop the engine at once. The budget knows which limit it was.
+fn within_budget<T>(charged: Option<T>) -> Result<T, Error> {
+    charged.ok_or_else(|| ErrorKind::OutOfFuel.into())
+}
+
+/// Charges for a text or list that is made.
+fn allocate_value(bytes: usize) -> Option<()> {
+    if bytes > LARGEST_VALUE {
+        return budget::stop(Limit::Size(LARGEST_VALUE));
+    }
+    budget::allocate(bytes)
 }
 
 /// The text of a setting that may depend on the event.
-#[derive(Debug)]
 pub(crate) enum Template {
     Fixed(Text),
-    /// Its name in the environment.
-    Compiled(String),
+    Compiled(Compiled),
+}
+
+/// A template that depends on the event, or a `when`.
+pub(crate) struct Compiled {
+    /// What failures call it.
+    name: String,
+    program: Program,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Syntax {
+    Template,
+    Expression,
 }
 
 /// Compiles one route's templates, and notes the columns that they use.
 pub(crate) struct Compiler<'a> {
-    pub environment: &'a mut Environment<'static>,
+    pub environment: &'a Environment<'static>,
     pub route: &'a str,
     pub columns: Vec<String>,
 }
@@ -61,43 +95,46 @@ impl Compiler<'_> {
         if !["{{", "{%", "{#"].iter().any(|opening| source.contains(opening)) {
             return Ok(Template::Fixed(source.into()));
         }
-        let name = format!("`{setting}` of route {:?}", self.route);
         let invalid = |error: Error| format!("`{setting}` is not a valid template: {}", describe(&error));
-        self.environment.add_template_owned(name.clone(), source.to_owned()).map_err(invalid)?;
-        let used = self.environment.get_template(&name).map_err(invalid)?.undeclared_variables(false);
-        self.check(setting, source, false, used)?;
-        Ok(Template::Compiled(name))
+        let used = self.environment.template_from_str(source).map_err(invalid)?.undeclared_variables(false);
+        self.check_names(setting, used)?;
+        self.check_tokens(setting, source, Syntax::Template)?;
+        let program = Program::new(source, Syntax::Template).map_err(invalid)?;
+        Ok(Template::Compiled(self.named(setting, program)))
     }
 
-    pub(crate) fn condition(&mut self, source: &str) -> Result<Expression<'static, 'static>, String> {
+    pub(crate) fn condition(&mut self, source: &str) -> Result<Compiled, String> {
+        let invalid = |error: Error| format!("`when` is not a valid expression: {}", describe(&error));
+        let used = self.environment.compile_expression(source).map_err(invalid)?.undeclared_variables(false);
+        self.check_names("when", used)?;
+        self.check_tokens("when", source, Syntax::Expression)?;
         // `not` makes an undefined result an error instead of false.
-        let strict = EXPRESSIONS
-            .compile_expression(source)
-            .and_then(|_| EXPRESSIONS.compile_expression_owned(format!("not not ({source})")));
-        let expression =
-            strict.map_err(|error| format!("`when` is not a valid expression: {}", describe(&error)))?;
-        self.check("when", source, true, expression.undeclared_variables(false))?;
-        Ok(expression)
+        let program = Program::new(&format!("not not ({source})"), Syntax::Expression).map_err(invalid)?;
+        Ok(self.named("when", program))
     }
 
-    fn check(
-        &mut self,
-        setting: &str,
-        source: &str,
-        bare: bool,
-        used: impl IntoIterator<Item = String>,
-    ) -> Result<(), String> {
-        let known =
-            |name: &str| NAMES.contains(&name) || EXPRESSIONS.globals().any(|(global, _)| global == name);
-        if let Some(unknown) = used.into_iter().filter(|name| !known(name)).min() {
-            return Err(format!(
+    fn named(&self, setting: &str, program: Program) -> Compiled {
+        Compiled { name: format!("`{setting}` of route {:?}", self.route), program }
+    }
+
+    fn check_names(&self, setting: &str, used: impl IntoIterator<Item = String>) -> Result<(), String> {
+        let is_known = |name: &str| {
+            NAMES.contains(&name) || self.environment.globals().any(|(global, _)| global == name)
+        };
+        match used.into_iter().filter(|name| !is_known(name)).min() {
+            Some(unknown) => Err(format!(
                 "`{setting}` uses the unknown name `{unknown}`; the names are {}",
                 NAMES.join(", ")
-            ));
+            )),
+            None => Ok(()),
         }
-        let tokens: Vec<_> =
-            tokenize(source, bare, SyntaxConfig::default()).flatten().map(|(token, _)| token).collect();
-        let mut state = EXPRESSIONS.empty_state();
+    }
+
+    /// The engine itself looks a filter or test up only when an event reaches it.
+    fn check_tokens(&mut self, setting: &str, source: &str, syntax: Syntax) -> Result<(), String> {
+        let tokens = tokenize(source, syntax == Syntax::Expression, SyntaxConfig::default());
+        let tokens: Vec<_> = tokens.flatten().map(|(token, _)| token).collect();
+        let mut state = self.environment.empty_state();
         for start in 0..tokens.len() {
             let is_attribute = start > 0 && matches!(tokens[start - 1], Token::Dot);
             let (name, error) = match &tokens[start..] {
@@ -111,11 +148,14 @@ impl Compiler<'_> {
                     self.columns.push(column.to_string());
                     continue;
                 }
+                // These parse only if another crate in the build turns them on in the engine.
+                [Token::BlockStart, Token::Ident(name @ ("macro" | "call" | "block")), ..] => {
+                    return Err(format!("`{setting}` uses the unknown statement `{name}`"));
+                }
                 _ => continue,
             };
-            if error.is_some_and(|error| {
-                matches!(error.kind(), ErrorKind::UnknownFilter | ErrorKind::UnknownTest)
-            }) {
+            let kind = error.map(|error| error.kind());
+            if matches!(kind, Some(ErrorKind::UnknownFilter | ErrorKind::UnknownTest)) {
                 return Err(format!("`{setting}` uses the unknown filter or test `{name}`"));
             }
         }
@@ -132,16 +172,31 @@ impl Template {
     ) -> Result<Text, Failure> {
         match self {
             Self::Fixed(text) => Ok(text.clone()),
-            Self::Compiled(name) => {
-                let rendered = environment.get_template(name).and_then(|template| template.render(context()));
-                rendered.map(Text::from).map_err(|error| failure(name, &error))
+            Self::Compiled(compiled) => {
+                let context = context();
+                compiled.run(|| compiled.program.render(environment, context)).map(Text::from)
             }
         }
     }
 }
 
-pub(crate) fn failure(what: &str, error: &Error) -> Failure {
-    Failure::new(Reason::Template, format!("{what} failed: {}", describe(error)))
+impl Compiled {
+    /// Whether a `when` is true of the event.
+    pub(crate) fn holds(&self, context: &Value) -> Result<bool, Failure> {
+        self.run(|| self.program.is_true(&CONDITIONS, context))
+    }
+
+    fn run<T: Send>(&self, work: impl Fn() -> Result<T, Error> + Sync) -> Result<T, Failure> {
+        let problem = match budget::run(budget::STEPS, work) {
+            Ok(Ok(result)) => return Ok(result),
+            Ok(Err(error)) if error.kind() == ErrorKind::OutOfFuel => {
+                format!("it went past {}", Limit::Steps(budget::STEPS))
+            }
+            Ok(Err(error)) => describe(&error),
+            Err(limit) => format!("it went past {limit}"),
+        };
+        Err(Failure::new(Reason::Template, format!("{} failed: {problem}", self.name)))
+    }
 }
 
 fn describe(error: &Error) -> String {

@@ -1,0 +1,373 @@
+//! Wraps the engine's filters and tests, to give them plain numbers and to charge for their work.
+//!
+//! A wrapper has the name of what it wraps, with a `$` in front.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::{Arc, LazyLock},
+};
+
+use minijinja::{
+    Environment, Error, ErrorKind, State, Value,
+    value::{Enumerator, Object, ObjectRepr, Rest, ValueKind, ValueOrKwargs},
+};
+
+use super::{
+    LARGEST_VALUE, allocate_value,
+    operators::{ITEM_BYTES, charge_for_text, comparable, length, made, original, unspelled},
+    plain_environment,
+    values::Spelled,
+    within_budget,
+};
+use crate::json::{
+    budget::{self, Limit},
+    decimal::Decimal,
+};
+
+/// Applies a filter of the engine, by name, to its input and its arguments.
+type Wrapper = fn(&mut State<'_, '_>, &str, Vec<Value>) -> Result<Value, Error>;
+
+/// The engine's other filters only hand values on, and its fuel covers their work.
+const FILTERS: [(&[&str], Wrapper); 11] = [
+    (
+        &["$upper", "$lower", "$title", "$capitalize", "$safe", "$escape", "$e", "$pprint", "$trim"],
+        convert_text,
+    ),
+    (&["$indent", "$replace", "$format", "$join"], grow_text),
+    (&["$split", "$lines"], split_text),
+    (&["$abs", "$float", "$round", "$int"], convert_number),
+    (&["$sum", "$attr"], calculate),
+    (&["$list", "$reverse"], copy_items),
+    (&["$batch", "$slice"], group_items),
+    (&["$map", "$select", "$reject", "$selectattr", "$rejectattr"], apply_to_items),
+    (&["$sort", "$unique", "$min", "$max", "$groupby"], order_items),
+    (&["$dictsort"], order_members),
+    (&["$chain"], chain),
+];
+
+/// The engine's other tests give the same answer for a number with its digits as for a plain one.
+const TESTS: [&str; 27] = [
+    "$odd",
+    "$even",
+    "$divisibleby",
+    "$number",
+    "$integer",
+    "$int",
+    "$float",
+    "$startingwith",
+    "$endingwith",
+    "$lower",
+    "$upper",
+    "$eq",
+    "$equalto",
+    "$==",
+    "$ne",
+    "$!=",
+    "$lt",
+    "$lessthan",
+    "$<",
+    "$le",
+    "$<=",
+    "$gt",
+    "$greaterthan",
+    "$>",
+    "$ge",
+    "$>=",
+    "$in",
+];
+
+/// Some filters ask for the fuel to make their result before they make it. Here they find only enough
+/// for the largest value that is allowed.
+static ONE_VALUE: LazyLock<Environment<'static>> = LazyLock::new(|| plain_environment(LARGEST_VALUE / 64));
+
+pub(super) fn register(environment: &mut Environment<'static>) {
+    for (names, wrapper) in FILTERS {
+        for &name in names {
+            environment.add_filter(name, move |state: &mut State<'_, '_>, arguments: Rest<ValueOrKwargs>| {
+                let arguments = arguments.into_values();
+                if arguments.is_empty() {
+                    return Err(ErrorKind::MissingArgument.into());
+                }
+                wrapper(state, &name[1..], arguments)
+            });
+        }
+    }
+    for name in TESTS {
+        environment.add_test(name, move |state: &mut State<'_, '_>, arguments: Rest<Value>| {
+            let arguments: Option<Vec<_>> = arguments.iter().map(comparable).collect();
+            state.perform_test(&name[1..], &within_budget(arguments)?)
+        });
+    }
+}
+
+/// The name of a filter's wrapper, or its own if it has none.
+pub(super) fn hooked_name(filter: &str) -> &str {
+    FILTERS.iter().flat_map(|(names, _)| *names).find(|name| &name[1..] == filter).unwrap_or(&filter)
+}
+
+/// The same for a test.
+pub(super) fn hooked_test(test: &str) -> &str {
+    TESTS.iter().find(|name| &name[1..] == test).unwrap_or(&test)
+}
+
+/// Makes the numbers among the arguments plain, also those that are given by name.
+fn unspell(arguments: &mut [Value]) {
+    for argument in arguments {
+        *argument = match argument.as_object().and_then(|object| object.try_iter_pairs()) {
+            Some(pairs) if argument.is_kwargs() => {
+                let plain = pairs.map(|(name, value)| (name.to_string(), unspelled(&value).clone()));
+                plain.collect::<minijinja::value::Kwargs>().into()
+            }
+            _ => unspelled(argument).clone(),
+        };
+    }
+}
+
+fn apply_as_one_value(name: &str, arguments: &[Value]) -> Result<Value, Error> {
+    match ONE_VALUE.empty_state().apply_filter(name, arguments) {
+        Err(error) if error.kind() == ErrorKind::OutOfFuel => {
+            within_budget(budget::stop(Limit::Size(LARGEST_VALUE)))
+        }
+        result => result,
+    }
+}
+
+fn charge_for_items(list: &Value) -> Result<(), Error> {
+    within_budget(length(list).and_then(|items| allocate_value(items.saturating_mul(ITEM_BYTES))))
+}
+
+fn convert_text(state: &mut State<'_, '_>, name: &str, mut arguments: Vec<Value>) -> Result<Value, Error> {
+    unspell(&mut arguments);
+    within_budget(arguments.iter().try_for_each(charge_for_text))?;
+    if let [text, characters] = &arguments[..] {
+        // `trim` looks each character up in the list of those to remove.
+        let comparisons = text.to_string().len().saturating_mul(characters.to_string().len());
+        within_budget(budget::scan(comparisons))?;
+    }
+    state.apply_filter(name, &arguments)
+}
+
+fn grow_text(_: &mut State<'_, '_>, name: &str, mut arguments: Vec<Value>) -> Result<Value, Error> {
+    unspell(&mut arguments);
+    within_budget(arguments.iter().try_for_each(charge_for_text))?;
+    if name == "format" {
+        // `%(total).2f` takes its number out of a map.
+        for argument in arguments.iter_mut().filter(|argument| !argument.is_kwargs()) {
+            *argument = within_budget(comparable(argument))?;
+        }
+    }
+    within_budget(made(apply_as_one_value(name, &arguments)?))
+}
+
+fn split_text(state: &mut State<'_, '_>, name: &str, mut arguments: Vec<Value>) -> Result<Value, Error> {
+    unspell(&mut arguments);
+    let text = arguments[0].as_str().unwrap_or_default();
+    let separators = match arguments.get(1).and_then(Value::as_str) {
+        Some(separator) => text.matches(separator).count(),
+        None if name == "lines" => text.lines().count(),
+        None => text.split_whitespace().count(),
+    };
+    let splits = separators.min(arguments.get(2).and_then(Value::as_usize).unwrap_or(usize::MAX));
+    within_budget(budget::allocate(text.len()).and(allocate_value(splits.saturating_mul(ITEM_BYTES))))?;
+    state.apply_filter(name, &arguments)
+}
+
+/// A number that the filter leaves as it is keeps its digits.
+fn convert_number(state: &mut State<'_, '_>, name: &str, mut arguments: Vec<Value>) -> Result<Value, Error> {
+    let input = arguments[0].clone();
+    unspell(&mut arguments);
+    let result = state.apply_filter(name, &arguments)?;
+    let is_unchanged = input.downcast_object_ref::<Spelled>().is_some_and(|number| match name {
+        "float" => !number.value.is_integer(),
+        "abs" => !number.text.starts_with('-'),
+        "round" => result == number.value && Decimal::are_equal(&number.text, &result.to_string()),
+        _ => false,
+    });
+    Ok(if is_unchanged { input } else { result })
+}
+
+fn calculate(state: &mut State<'_, '_>, name: &str, mut arguments: Vec<Value>) -> Result<Value, Error> {
+    unspell(&mut arguments);
+    if name != "sum" {
+        return state.apply_filter(name, &arguments);
+    }
+    // With a `start` that is text or a list, each item makes the engine copy all those before it.
+    let start = arguments.get(2).filter(|start| !start.is_kwargs()).cloned();
+    let start = start.or_else(|| named_argument(&arguments, "start"));
+    if start.is_some_and(|start| !start.is_number()) {
+        let items = within_budget(length(&arguments[0]))?;
+        within_budget(charge_for_text(&arguments[0]).and(budget::scan(items.saturating_mul(items))))?;
+        return state.apply_filter(name, &arguments);
+    }
+    arguments[0] = within_budget(comparable(&arguments[0]))?;
+    state.apply_filter(name, &arguments)
+}
+
+fn copy_items(state: &mut State<'_, '_>, name: &str, arguments: Vec<Value>) -> Result<Value, Error> {
+    match arguments[0].as_str() {
+        Some(text) if name == "reverse" => within_budget(allocate_value(text.len()))?,
+        _ => charge_for_items(&arguments[0])?,
+    }
+    state.apply_filter(name, &arguments)
+}
+
+fn group_items(_: &mut State<'_, '_>, name: &str, mut arguments: Vec<Value>) -> Result<Value, Error> {
+    /// A list takes this much however few items it has.
+    const LIST_BYTES: usize = 64;
+    charge_for_items(&arguments[0])?;
+    let items = within_budget(length(&arguments[0]))?;
+    if let Some(count) = arguments.get_mut(1) {
+        *count = unspelled(count).clone();
+        let count = count.as_usize().unwrap_or(1).max(1);
+        let bytes = match name {
+            "slice" => count.saturating_mul(LIST_BYTES),
+            _ if arguments.len() > 2 => {
+                count.saturating_mul(ITEM_BYTES).saturating_add(items / count * LIST_BYTES)
+            }
+            _ => items / count * LIST_BYTES,
+        };
+        within_budget(allocate_value(bytes))?;
+    }
+    apply_as_one_value(name, &arguments)
+}
+
+/// The result is not made until it is read, but a chain of chains can stand for any number of items.
+fn chain(state: &mut State<'_, '_>, name: &str, arguments: Vec<Value>) -> Result<Value, Error> {
+    arguments.iter().try_for_each(charge_for_items)?;
+    state.apply_filter(name, &arguments)
+}
+
+/// These take the name of another filter or of a test, which must be wrapped as well.
+fn apply_to_items(state: &mut State<'_, '_>, name: &str, mut arguments: Vec<Value>) -> Result<Value, Error> {
+    charge_for_items(&arguments[0])?;
+    let place = if name.ends_with("attr") { 2 } else { 1 };
+    if let Some(inner) = arguments.get(place).and_then(Value::as_str) {
+        arguments[place] = Value::from(if name == "map" { hooked_name(inner) } else { hooked_test(inner) });
+    }
+    state.apply_filter(name, &arguments)
+}
+
+fn named_argument(arguments: &[Value], name: &str) -> Option<Value> {
+    let named = arguments.last().filter(|last| last.is_kwargs())?;
+    named.get_attr(name).ok().filter(|value| !value.is_undefined())
+}
+
+/// Lets the engine order comparable stand-ins for the items, and then puts the items in their places.
+fn order_items(state: &mut State<'_, '_>, name: &str, mut arguments: Vec<Value>) -> Result<Value, Error> {
+    if arguments[0].is_undefined() {
+        return Err(ErrorKind::UndefinedError.into());
+    }
+    charge_for_items(&arguments[0])?;
+    let items: Vec<Value> = arguments[0].try_iter()?.collect();
+    let attribute = named_argument(&arguments, "attribute").or_else(|| arguments.get(1).cloned());
+    let attribute = attribute.as_ref().and_then(Value::as_str);
+    if let ("sort", Some(attribute)) = (name, attribute) {
+        require_sort_keys(&items, attribute)?;
+    }
+    let mut originals = Originals::default();
+    let stand_ins: Option<Vec<_>> = items.into_iter().map(|item| originals.stand_in(item)).collect();
+    arguments[0] = within_budget(stand_ins)?.into();
+    let result = state.apply_filter(name, &arguments)?;
+    Ok(match name {
+        "min" | "max" => originals.restore(&result),
+        "groupby" => result.try_iter()?.map(|group| originals.restore_group(&group, attribute)).collect(),
+        _ => result.try_iter()?.map(|item| originals.restore(&item)).collect(),
+    })
+}
+
+/// The engine takes an item whose path breaks off to equal every other, and such an order makes a sort panic.
+fn require_sort_keys(items: &[Value], attribute: &str) -> Result<(), Error> {
+    let paths: Vec<_> = attribute.split(',').map(str::trim).filter(|path| !path.is_empty()).collect();
+    let [path] = paths[..] else { return Ok(()) };
+    let broken = items.iter().filter(|item| follow(item, path).is_err()).count();
+    if broken > 0 && broken < items.len() {
+        return Err(Error::new(ErrorKind::UndefinedError, format!("an item has no `{path}` to sort by")));
+    }
+    Ok(())
+}
+
+fn follow(item: &Value, path: &str) -> Result<Value, Error> {
+    path.split('.').try_fold(item.clone(), |value, part| match part.parse() {
+        Ok(index) => value.get_item_by_index(index),
+        Err(_) => value.get_attr(part),
+    })
+}
+
+/// The items that stand-ins were made for. The engine keeps equal items in their order, so equal
+/// stand-ins are given their items back in that order too.
+#[derive(Default)]
+struct Originals(BTreeMap<Value, VecDeque<Value>>);
+
+impl Originals {
+    /// What keeping one item takes.
+    const ENTRY_BYTES: usize = 160;
+
+    /// The stand-in of a list or a map holds its original, and that of text is the text.
+    fn is_needed_for(stand_in: &Value) -> bool {
+        stand_in.is_number() || stand_in.is_tuple()
+    }
+
+    fn stand_in(&mut self, item: Value) -> Option<Value> {
+        let stand_in = comparable(&item)?;
+        if Self::is_needed_for(&stand_in) {
+            budget::allocate(Self::ENTRY_BYTES)?;
+            self.0.entry(stand_in.clone()).or_default().push_back(item);
+        }
+        Some(stand_in)
+    }
+
+    fn restore(&mut self, stand_in: &Value) -> Value {
+        let kept = Self::is_needed_for(stand_in).then(|| self.0.get_mut(stand_in)?.pop_front());
+        kept.flatten().unwrap_or_else(|| original(stand_in).clone())
+    }
+
+    fn restore_group(&mut self, group: &Value, attribute: Option<&str>) -> Value {
+        let stand_ins = group.get_attr("list").and_then(|list| list.try_iter());
+        let items: Vec<_> = stand_ins.into_iter().flatten().map(|item| self.restore(&item)).collect();
+        let own = items.first().zip(attribute).and_then(|(first, path)| follow(first, path).ok());
+        let own = own.filter(|grouper| !grouper.is_undefined());
+        let grouper = own.or_else(|| group.get_attr("grouper").ok()).unwrap_or_default();
+        Value::from_object(Group { grouper, list: items.into() })
+    }
+}
+
+/// One result of `groupby`: a pair whose parts also have names.
+#[derive(Debug)]
+struct Group {
+    grouper: Value,
+    list: Value,
+}
+
+impl Object for Group {
+    fn repr(self: &Arc<Self>) -> ObjectRepr {
+        ObjectRepr::Seq
+    }
+
+    fn get_value(self: &Arc<Self>, key: &Value) -> Option<Value> {
+        match key.as_str().or_else(|| ["grouper", "list"].get(key.as_usize()?).copied())? {
+            "grouper" => Some(self.grouper.clone()),
+            "list" => Some(self.list.clone()),
+            _ => None,
+        }
+    }
+
+    fn enumerate(self: &Arc<Self>) -> Enumerator {
+        Enumerator::Seq(2)
+    }
+}
+
+fn order_members(state: &mut State<'_, '_>, name: &str, mut arguments: Vec<Value>) -> Result<Value, Error> {
+    let map = arguments[0].clone();
+    if map.kind() == ValueKind::Map {
+        within_budget(
+            length(&map).and_then(|members| allocate_value(members.saturating_mul(4 * ITEM_BYTES))),
+        )?;
+    }
+    arguments[0] = within_budget(comparable(&map))?;
+    let restore = |pair: Value| {
+        let key = pair.get_item_by_index(0)?;
+        let value = map.get_item(&key)?;
+        Ok(Value::from((key, value)))
+    };
+    state.apply_filter(name, &arguments)?.try_iter()?.map(restore).collect()
+}
