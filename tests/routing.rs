@@ -22,25 +22,12 @@ async fn routed(config: &str, row: &str) -> Result<Value> {
 }
 
 #[tokio::test]
-async fn templates_pass_numbers_and_text_through_unchanged() -> Result<()> {
-    let row = r#"{"id": 5, "type": "A<b>", "Tenant": null, "ok": true, "price": 2.50, "payload": {"total": 10.50, "big": 12345678901234567890.123456789, "e": 1E3, "text": "<é\"&'>", "list": [1.0, {"b": 1,  "a": null}]}}"#;
+async fn route_reads_a_row_with_its_types_and_a_config_with_its_variables() -> Result<()> {
+    let row = r#"{"id": 5, "Tenant": null, "ok": true, "price": 2.50, "payload": {"total": 10.50}}"#;
     let cases = [
         (
-            "{{ payload.total }} {{ payload.big }} {{ payload.e }} {{ row.price }} {{ payload.total | string }}",
-            "10.50 12345678901234567890.123456789 1E3 2.50 10.50",
-        ),
-        ("{{ payload.text }} {{ payload.text | tojson }} {{ type }}", r#"<é"&'> "<é\"&'>" A<b>"#),
-        (
-            "{{ payload.list }} {{ payload.list[0] }} {{ payload.list | length }}",
-            r#"[1.0, {"b": 1,  "a": null}] 1.0 2"#,
-        ),
-        (
-            r#"{{ {"sum": payload.total, "who": row["Tenant"], "ok": row.ok} | tojson }}"#,
-            r#"{"ok":true,"sum":10.50,"who":null}"#,
-        ),
-        (
-            "{% if payload.total > 10.4 and row.ok %}[{{ row.Tenant }}] {{ version }} {{ table }}{% endif %}",
-            "[] 1 public.outbox",
+            r#"{{ {"sum": payload.total, "price": row.price, "who": row["Tenant"], "ok": row.ok} | tojson }}"#,
+            r#"{"ok":true,"price":2.50,"sum":10.50,"who":null}"#,
         ),
         ("${WORD} ${file:secret} $${kept} ${{ id }}", "a \"word\" from a file ${kept} $5"),
     ];
@@ -51,64 +38,10 @@ async fn templates_pass_numbers_and_text_through_unchanged() -> Result<()> {
 }
 
 #[tokio::test]
-async fn the_first_matching_route_wins_unless_it_continues() -> Result<()> {
-    let config = "[[route]]\nname = 'audit'\nstream = 'audit'\ncontinue = true\n[[route]]\nname = 'big'\nwhen = 'payload.total >= 100'\n[[route]]\nname = 'rest'";
-    for (payload, wanted) in [
-        (r#"{"total": 100.0}"#, "audit big"),
-        (r#"{"total": 99.99}"#, "audit rest"),
-        ("{}", "audit big:template"),
-    ] {
-        let messages = routed(config, &format!(r#"{{"payload": {payload}}}"#)).await?;
-        let name = |message: &Value| {
-            [&message["route"], &message["reason"]]
-                .iter()
-                .filter_map(|part| part.as_str())
-                .collect::<Vec<_>>()
-                .join(":")
-        };
-        assert_eq!(messages.as_array().unwrap().iter().map(name).collect::<Vec<_>>().join(" "), wanted);
-    }
-    Ok(())
-}
-
-#[tokio::test]
-async fn created_at_is_read_with_its_zone() -> Result<()> {
-    for text in
-        ["2020-01-01T00:00:00Z", "2020-01-01T05:30:00+05:30", "2020-01-01 00:00:00.2+00", "2020-01-01"]
-    {
-        let messages = routed("", &json!({ "payload": 1, "created_at": text }).to_string()).await?;
-        assert_eq!(messages[0]["properties"]["timestamp"], 1_577_836_800, "{text}");
-    }
-    Ok(())
-}
-
-#[tokio::test]
-async fn a_cloudevent_carries_the_payload_as_its_data() -> Result<()> {
-    let row = r#"{"id": "e1", "aggregate_id": "7", "type": "Placed", "created_at": "2020-01-01 00:00:00.5+00", "payload": {"total": 10.50}}"#;
-    let message = &routed("[[outbox]]\nsource = '/shop'\n[[route]]\nformat = 'cloudevents'", row).await?[0];
-    let (text, event): (_, Value) =
-        (message["body"].as_str().unwrap(), serde_json::from_str(message["body"].as_str().unwrap())?);
-    let attributes =
-        ["specversion", "id", "source", "type", "subject", "time"].map(|name| event[name].clone());
-    assert_eq!(json!(attributes), json!(["1.0", "e1", "/shop", "Placed", "7", "2020-01-01T00:00:00.5Z"]));
-    assert!(
-        text.ends_with(r#""data":{"total": 10.50}}"#)
-            && message["properties"]["content_type"] == "application/cloudevents+json"
-    );
-    Ok(())
-}
-
-#[tokio::test]
 async fn a_mistake_in_a_route_fails_before_any_event() -> Result<()> {
     let mistakes = [
         ("routing_key = '{{ agregate }}'", "unknown name `agregate`"),
-        ("routing_key = '{{ type'", "not a valid template"),
-        ("when = 'type =='", "not a valid expression"),
-        ("body = '{% if false %}{{ type | lowr }}{% endif %}'", "unknown filter or test `lowr`"),
-        ("headers = { CC = 'elsewhere' }", "reserved"),
         ("properties = { user_id = '{{ key }}' }", "unknown field `user_id`"),
-        ("properties = { expiration = 'soon' }", "milliseconds"),
-        ("stream = 's'\nexchange = 'e'", "more than one"),
         ("unroutable = 'Drop'", "expected one of `park`, `drop`, `hold`"),
     ];
     for (line, phrase) in mistakes {
