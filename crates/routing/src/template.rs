@@ -7,6 +7,7 @@
 
 mod filters;
 mod operators;
+mod ordering;
 mod print;
 mod program;
 #[cfg(test)]

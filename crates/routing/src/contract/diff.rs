@@ -28,8 +28,8 @@ pub struct Change {
     pub what: String,
 }
 
-/// Keywords that say nothing of which payloads are allowed, and those that are compared by name below.
-const HANDLED: [&str; 18] = [
+/// Keywords that by themselves say nothing of which payloads are allowed.
+const NEUTRAL: [&str; 13] = [
     "$schema",
     "$id",
     "$comment",
@@ -43,12 +43,10 @@ const HANDLED: [&str; 18] = [
     "deprecated",
     "readOnly",
     "writeOnly",
-    "type",
-    "enum",
-    "properties",
-    "required",
-    "items",
 ];
+
+/// Keywords whose changes this tool understands.
+const COMPARED: [&str; 5] = ["type", "enum", "properties", "required", "items"];
 
 /// The differences between two schemas.
 pub fn diff(old: &Value, new: &Value) -> Vec<Change> {
@@ -92,8 +90,21 @@ impl<'a> Comparison<'a> {
         } else if old != new && (old.is_boolean() || new.is_boolean()) {
             return self.note(Compatibility::Unknown, field, "its schema changed to or from true or false");
         }
+        self.compare_allowed_values(field, old, new);
+        self.compare_fields(field, old, new);
+        if old.get("items").is_some() || new.get("items").is_some() {
+            self.compare(&format!("{field}[]"), &old["items"], &new["items"]);
+        }
+        if old != new && (old.is_array() || new.is_array()) {
+            self.note(Compatibility::Unknown, field, "its list of schemas changed");
+        }
+        self.compare_other_keywords(field, old, new);
+    }
+
+    fn compare_allowed_values(&mut self, field: &str, old: &Value, new: &Value) {
         for keyword in ["type", "enum"] {
-            let (before, after) = (allowed(old, keyword), allowed(new, keyword));
+            let before = allowed(old, keyword);
+            let after = allowed(new, keyword);
             let was_allowed = |value: &String| {
                 before.as_ref().is_none_or(|set| {
                     set.contains(value) || value == "\"integer\"" && set.contains("\"number\"")
@@ -109,18 +120,15 @@ impl<'a> Comparison<'a> {
                 );
             }
         }
-        self.compare_fields(field, old, new);
-        if old.get("items").is_some() || new.get("items").is_some() {
-            self.compare(&format!("{field}[]"), &old["items"], &new["items"]);
-        }
-        if old != new && (old.is_array() || new.is_array()) {
-            self.note(Compatibility::Unknown, field, "its list of schemas changed");
-        }
+    }
+
+    fn compare_other_keywords(&mut self, field: &str, old: &Value, new: &Value) {
         let keywords: BTreeSet<_> =
             [old, new].into_iter().filter_map(Value::as_object).flat_map(|schema| schema.keys()).collect();
         let definitions_differ =
             ["$defs", "definitions"].iter().any(|name| self.roots[0][name] != self.roots[1][name]);
-        for keyword in keywords.into_iter().filter(|keyword| !HANDLED.contains(&keyword.as_str())) {
+        let is_known = |keyword: &str| NEUTRAL.contains(&keyword) || COMPARED.contains(&keyword);
+        for keyword in keywords.into_iter().filter(|keyword| !is_known(keyword)) {
             if old[keyword] != new[keyword] || definitions_differ && has_reference(&new[keyword]) {
                 self.note(
                     Compatibility::Unknown,
@@ -144,7 +152,8 @@ impl<'a> Comparison<'a> {
         let is_required = |schema: &Value, name: &str| {
             schema["required"].as_array().is_some_and(|names| names.contains(&name.into()))
         };
-        let (before, after) = (names(old), names(new));
+        let before = names(old);
+        let after = names(new);
         for &name in before.union(&after) {
             let field = &format!("{field}.{name}");
             match (before.contains(name), after.contains(name)) {
@@ -172,10 +181,7 @@ impl<'a> Comparison<'a> {
             None => Some(schemas[side]),
             // Other keywords beside a reference apply as well, which is more than this compares.
             Some(_)
-                if schemas[side]
-                    .as_object()?
-                    .keys()
-                    .any(|keyword| !HANDLED[..13].contains(&keyword.as_str())) =>
+                if schemas[side].as_object()?.keys().any(|keyword| !NEUTRAL.contains(&keyword.as_str())) =>
             {
                 None
             }

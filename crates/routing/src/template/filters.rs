@@ -2,19 +2,18 @@
 //!
 //! A wrapper has the name of what it wraps, with a `$` in front.
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    sync::{Arc, LazyLock},
-};
+use std::sync::LazyLock;
 
 use minijinja::{
     Environment, Error, ErrorKind, State, Value,
-    value::{Enumerator, Object, ObjectRepr, Rest, ValueKind, ValueOrKwargs},
+    tests::is_sameas,
+    value::{Kwargs, Rest, ValueOrKwargs},
 };
 
 use super::{
     LARGEST_VALUE, allocate_value,
-    operators::{ITEM_BYTES, charge_for_text, comparable, length, made, original, unspelled},
+    operators::{ITEM_BYTES, charge_for_text, comparable, length, made, unspelled},
+    ordering::{order_items, order_members},
     plain_environment,
     values::Spelled,
     within_budget,
@@ -98,6 +97,8 @@ pub(super) fn register(environment: &mut Environment<'static>) {
             state.perform_test(&name[1..], &within_budget(arguments)?)
         });
     }
+    // This one tells lists and maps by their identity, which a comparable stand-in would not share.
+    environment.add_test("sameas", |one: &Value, other: &Value| is_sameas(unspelled(one), unspelled(other)));
 }
 
 /// The name of a filter's wrapper, or its own if it has none.
@@ -116,7 +117,7 @@ fn unspell(arguments: &mut [Value]) {
         *argument = match argument.as_object().and_then(|object| object.try_iter_pairs()) {
             Some(pairs) if argument.is_kwargs() => {
                 let plain = pairs.map(|(name, value)| (name.to_string(), unspelled(&value).clone()));
-                plain.collect::<minijinja::value::Kwargs>().into()
+                plain.collect::<Kwargs>().into()
             }
             _ => unspelled(argument).clone(),
         };
@@ -132,7 +133,7 @@ fn apply_as_one_value(name: &str, arguments: &[Value]) -> Result<Value, Error> {
     }
 }
 
-fn charge_for_items(list: &Value) -> Result<(), Error> {
+pub(super) fn charge_for_items(list: &Value) -> Result<(), Error> {
     within_budget(length(list).and_then(|items| allocate_value(items.saturating_mul(ITEM_BYTES))))
 }
 
@@ -247,127 +248,7 @@ fn apply_to_items(state: &mut State<'_, '_>, name: &str, mut arguments: Vec<Valu
     state.apply_filter(name, &arguments)
 }
 
-fn named_argument(arguments: &[Value], name: &str) -> Option<Value> {
+pub(super) fn named_argument(arguments: &[Value], name: &str) -> Option<Value> {
     let named = arguments.last().filter(|last| last.is_kwargs())?;
     named.get_attr(name).ok().filter(|value| !value.is_undefined())
-}
-
-/// Lets the engine order comparable stand-ins for the items, and then puts the items in their places.
-fn order_items(state: &mut State<'_, '_>, name: &str, mut arguments: Vec<Value>) -> Result<Value, Error> {
-    if arguments[0].is_undefined() {
-        return Err(ErrorKind::UndefinedError.into());
-    }
-    charge_for_items(&arguments[0])?;
-    let items: Vec<Value> = arguments[0].try_iter()?.collect();
-    let attribute = named_argument(&arguments, "attribute").or_else(|| arguments.get(1).cloned());
-    let attribute = attribute.as_ref().and_then(Value::as_str);
-    if let ("sort", Some(attribute)) = (name, attribute) {
-        require_sort_keys(&items, attribute)?;
-    }
-    let mut originals = Originals::default();
-    let stand_ins: Option<Vec<_>> = items.into_iter().map(|item| originals.stand_in(item)).collect();
-    arguments[0] = within_budget(stand_ins)?.into();
-    let result = state.apply_filter(name, &arguments)?;
-    Ok(match name {
-        "min" | "max" => originals.restore(&result),
-        "groupby" => result.try_iter()?.map(|group| originals.restore_group(&group, attribute)).collect(),
-        _ => result.try_iter()?.map(|item| originals.restore(&item)).collect(),
-    })
-}
-
-/// The engine takes an item whose path breaks off to equal every other, and such an order makes a sort panic.
-fn require_sort_keys(items: &[Value], attribute: &str) -> Result<(), Error> {
-    let paths: Vec<_> = attribute.split(',').map(str::trim).filter(|path| !path.is_empty()).collect();
-    let [path] = paths[..] else { return Ok(()) };
-    let broken = items.iter().filter(|item| follow(item, path).is_err()).count();
-    if broken > 0 && broken < items.len() {
-        return Err(Error::new(ErrorKind::UndefinedError, format!("an item has no `{path}` to sort by")));
-    }
-    Ok(())
-}
-
-fn follow(item: &Value, path: &str) -> Result<Value, Error> {
-    path.split('.').try_fold(item.clone(), |value, part| match part.parse() {
-        Ok(index) => value.get_item_by_index(index),
-        Err(_) => value.get_attr(part),
-    })
-}
-
-/// The items that stand-ins were made for. The engine keeps equal items in their order, so equal
-/// stand-ins are given their items back in that order too.
-#[derive(Default)]
-struct Originals(BTreeMap<Value, VecDeque<Value>>);
-
-impl Originals {
-    /// What keeping one item takes.
-    const ENTRY_BYTES: usize = 160;
-
-    /// The stand-in of a list or a map holds its original, and that of text is the text.
-    fn is_needed_for(stand_in: &Value) -> bool {
-        stand_in.is_number() || stand_in.is_tuple()
-    }
-
-    fn stand_in(&mut self, item: Value) -> Option<Value> {
-        let stand_in = comparable(&item)?;
-        if Self::is_needed_for(&stand_in) {
-            budget::allocate(Self::ENTRY_BYTES)?;
-            self.0.entry(stand_in.clone()).or_default().push_back(item);
-        }
-        Some(stand_in)
-    }
-
-    fn restore(&mut self, stand_in: &Value) -> Value {
-        let kept = Self::is_needed_for(stand_in).then(|| self.0.get_mut(stand_in)?.pop_front());
-        kept.flatten().unwrap_or_else(|| original(stand_in).clone())
-    }
-
-    fn restore_group(&mut self, group: &Value, attribute: Option<&str>) -> Value {
-        let stand_ins = group.get_attr("list").and_then(|list| list.try_iter());
-        let items: Vec<_> = stand_ins.into_iter().flatten().map(|item| self.restore(&item)).collect();
-        let own = items.first().zip(attribute).and_then(|(first, path)| follow(first, path).ok());
-        let own = own.filter(|grouper| !grouper.is_undefined());
-        let grouper = own.or_else(|| group.get_attr("grouper").ok()).unwrap_or_default();
-        Value::from_object(Group { grouper, list: items.into() })
-    }
-}
-
-/// One result of `groupby`: a pair whose parts also have names.
-#[derive(Debug)]
-struct Group {
-    grouper: Value,
-    list: Value,
-}
-
-impl Object for Group {
-    fn repr(self: &Arc<Self>) -> ObjectRepr {
-        ObjectRepr::Seq
-    }
-
-    fn get_value(self: &Arc<Self>, key: &Value) -> Option<Value> {
-        match key.as_str().or_else(|| ["grouper", "list"].get(key.as_usize()?).copied())? {
-            "grouper" => Some(self.grouper.clone()),
-            "list" => Some(self.list.clone()),
-            _ => None,
-        }
-    }
-
-    fn enumerate(self: &Arc<Self>) -> Enumerator {
-        Enumerator::Seq(2)
-    }
-}
-
-fn order_members(state: &mut State<'_, '_>, name: &str, mut arguments: Vec<Value>) -> Result<Value, Error> {
-    let map = arguments[0].clone();
-    if map.kind() == ValueKind::Map {
-        within_budget(
-            length(&map).and_then(|members| allocate_value(members.saturating_mul(4 * ITEM_BYTES))),
-        )?;
-    }
-    arguments[0] = within_budget(comparable(&map))?;
-    let restore = |pair: Value| {
-        let key = pair.get_item_by_index(0)?;
-        let value = map.get_item(&key)?;
-        Ok(Value::from((key, value)))
-    };
-    state.apply_filter(name, &arguments)?.try_iter()?.map(restore).collect()
 }

@@ -113,6 +113,7 @@ fn decimals_are_numbers_to_operators_and_tests() {
             ),
             ("{{ (payload.two, 1) == (2, 1) }} {{ {'k': [payload.two]} == {'k': [2]} }}", "true true"),
             ("{{ {payload.a: 'x'}[2.5] }} {{ {2: 'y'}[payload.two] }}", "x y"),
+            ("{{ payload.a is sameas(2.5) }} {{ payload is sameas(payload) }}", "true true"),
             ("{{ payload.a is number }} {{ payload.a is float }} {{ payload.a is gt(2) }}", "true true true"),
             (
                 "{{ payload.a | int }} {{ '%.3f' | format(payload.a) }} {{ range(payload.two) | list }}",
