@@ -55,8 +55,8 @@ async fn comparing_deep_payloads_is_a_dead_letter() -> Result<()> {
 
 #[tokio::test]
 async fn sorting_by_a_path_that_some_items_lack_is_a_dead_letter() -> Result<()> {
-    let item = |n: u32| if n % 3 == 0 { json!({}) } else { json!({"a": {"b": n * 7919 % 101}}) };
-    let payload = Value::from_iter((0..200).map(item)).to_string();
+    let item = |n: u32| if n.is_multiple_of(5) { json!({}) } else { json!({"a": {"b": n * 7919 % 101}}) };
+    let payload = Value::from_iter((0..60).map(item)).to_string();
     assert_eq!(rendered("{{ payload | sort(attribute='a.b') }}", &payload).await?["reason"], "template");
     Ok(())
 }

@@ -152,12 +152,34 @@ fn grow_text(_: &mut State<'_, '_>, name: &str, mut arguments: Vec<Value>) -> Re
     unspell(&mut arguments);
     within_budget(arguments.iter().try_for_each(charge_for_text))?;
     if name == "format" {
+        check_precisions(arguments[0].as_str().unwrap_or_default())?;
         // `%(total).2f` takes its number out of a map.
         for argument in arguments.iter_mut().filter(|argument| !argument.is_kwargs()) {
             *argument = within_budget(comparable(argument))?;
         }
     }
     within_budget(made(apply_as_one_value(name, &arguments)?))
+}
+
+/// Rust's formatting panics if it is asked for more digits in scientific notation, and the engine lets it.
+fn check_precisions(format: &str) -> Result<(), Error> {
+    const MOST_DIGITS: usize = 65_534;
+    let mut rest = format;
+    while let Some((_, mut field)) = rest.split_once('%') {
+        if field.starts_with('(') {
+            field = field.split_once(')').unwrap_or_default().1;
+        }
+        let from_type = field.trim_start_matches(|character| "#-+ .0123456789hlL".contains(character));
+        let options = field[..field.len() - from_type.len()].trim_end_matches(['h', 'l', 'L']);
+        let precision = options.split_once('.').and_then(|(_, digits)| digits.parse::<usize>().ok());
+        if from_type.starts_with(['e', 'E', 'g', 'G']) && precision.is_some_and(|digits| digits > MOST_DIGITS)
+        {
+            let problem = format!("`format` went past the limit of {MOST_DIGITS} digits");
+            return Err(Error::new(ErrorKind::InvalidOperation, problem));
+        }
+        rest = from_type.strip_prefix('%').unwrap_or(from_type);
+    }
+    Ok(())
 }
 
 fn split_text(state: &mut State<'_, '_>, name: &str, mut arguments: Vec<Value>) -> Result<Value, Error> {

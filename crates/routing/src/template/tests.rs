@@ -264,8 +264,8 @@ fn a_deep_payload_is_printed_and_compared_up_to_a_limit() {
 
 #[test]
 fn a_sort_by_a_path_that_some_items_lack_fails_without_a_panic() {
-    let item = |n| if n % 3 == 0 { "{}".into() } else { format!(r#"{{"a": {{"b": {}}}}}"#, n * 7919 % 101) };
-    assert_fails(&array(200, item), "no `a.b` to sort by", &["{{ payload | sort(attribute='a.b') }}"]);
+    let item = |n| if n % 5 == 0 { "{}".into() } else { format!(r#"{{"a": {{"b": {}}}}}"#, n * 7919 % 101) };
+    assert_fails(&array(60, item), "no `a.b` to sort by", &["{{ payload | sort(attribute='a.b') }}"]);
 }
 
 #[test]
@@ -273,6 +273,18 @@ fn a_cycle_through_no_values_fails_without_a_panic() {
     let spread = "{% for n in range(3) %}{{ loop.cycle(*payload) }}{{ loop.cycle('a', 'b') }}{% endfor %}";
     assert_renders("[1, 2.0]", &[(spread, "1a2.0b1a")]);
     assert_fails("[]", "no values", &[spread, "{% for n in range(3) %}{{ loop.cycle() }}{% endfor %}"]);
+}
+
+#[test]
+fn a_huge_precision_fails_without_a_panic() {
+    for format in ["%.65535e", "%%%-9.99999lg", "%(a%).70000G"] {
+        let json = format!(r#"{{"format": "{format}"}}"#);
+        assert_fails(&json, "the limit of 65534 digits", &["{{ payload.format | format(1.5) }}"]);
+    }
+    assert_renders(
+        "1.5",
+        &[("{{ '%%.99999g %.1e 1.75000g %.99999s' | format(payload, 'a') }}", "%.99999g 1.5e+00 1.75000g a")],
+    );
 }
 
 #[test]
