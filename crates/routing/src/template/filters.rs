@@ -161,7 +161,7 @@ fn grow_text(_: &mut State<'_, '_>, name: &str, mut arguments: Vec<Value>) -> Re
     within_budget(made(apply_as_one_value(name, &arguments)?))
 }
 
-/// Rust's formatting panics if it is asked for more digits in scientific notation, and the engine lets it.
+/// Rust's formatting panics if it is asked for more digits than this, and the engine lets it.
 fn check_precisions(format: &str) -> Result<(), Error> {
     const MOST_DIGITS: usize = 65_534;
     let mut rest = format;
@@ -172,7 +172,8 @@ fn check_precisions(format: &str) -> Result<(), Error> {
         let from_type = field.trim_start_matches(|character| "#-+ .0123456789hlL".contains(character));
         let options = field[..field.len() - from_type.len()].trim_end_matches(['h', 'l', 'L']);
         let precision = options.split_once('.').and_then(|(_, digits)| digits.parse::<usize>().ok());
-        if from_type.starts_with(['e', 'E', 'g', 'G']) && precision.is_some_and(|digits| digits > MOST_DIGITS)
+        if from_type.starts_with(['e', 'E', 'f', 'F', 'g', 'G'])
+            && precision.is_some_and(|digits| digits > MOST_DIGITS)
         {
             let problem = format!("`format` went past the limit of {MOST_DIGITS} digits");
             return Err(Error::new(ErrorKind::InvalidOperation, problem));

@@ -179,7 +179,7 @@ fn a_size_from_the_row_is_limited() {
                 "{{ payload.n * [1] }}",
                 "{{ (1,) * payload.n }}",
                 "{{ ('%' ~ payload.n ~ 'd') | format(1) }}",
-                "{{ ('%.' ~ payload.n ~ 'f') | format(1.5) }}",
+                "{{ ('%.' ~ payload.n ~ 'd') | format(1) }}",
                 "{{ [1] | batch(payload.n, 0) }}",
                 "{{ [1] | slice(payload.n) }}",
             ],
@@ -277,9 +277,9 @@ fn a_cycle_through_no_values_fails_without_a_panic() {
 
 #[test]
 fn a_huge_precision_fails_without_a_panic() {
-    for format in ["%.65535e", "%%%-9.99999lg", "%(a%).70000G"] {
+    for format in ["%.65535e", "%.70000f", "%%%-9.99999lg", "%(a%).70000G"] {
         let json = format!(r#"{{"format": "{format}"}}"#);
-        assert_fails(&json, "the limit of 65534 digits", &["{{ payload.format | format(1.5) }}"]);
+        assert_fails(&json, "the limit of 65534 digits", &["{{ payload.format | format(1) }}"]);
     }
     assert_renders(
         "1.5",
