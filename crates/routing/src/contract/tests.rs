@@ -158,6 +158,12 @@ fn a_large_payload_keeps_a_linear_contract() {
 }
 
 #[test]
+fn the_memory_for_the_items_of_a_payload_is_limited() {
+    let payload = format!("[{}0]", "0,".repeat(12_000_000));
+    assert_fails(r#"{"items": {"type": "integer"}}"#, &payload, "the limit of 256 MiB of memory");
+}
+
+#[test]
 fn many_errors_under_a_long_name_give_a_short_cause() {
     let schema = r#"{"additionalProperties": {"anyOf": [{"items": {"type": "string"}}, {"type": "null"}]}}"#;
     let payload = format!(r#"{{"{}": {}}}"#, "n".repeat(1_000_000), array(100_000, |_| "1".into()));
