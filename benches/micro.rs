@@ -4,9 +4,7 @@ use std::{hint::black_box, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use criterion::{BatchSize, Criterion, Throughput};
-use postrider_checkpoint::Progress;
-use postrider_delivery::Outcome;
-use postrider_event::{Column, ColumnKind, Dispatch, Lsn, Position, Record, Relation, Tuple};
+use postrider_event::{Outcome, Progress, Column, ColumnKind, Dispatch, Lsn, Position, Record, Relation, Tuple};
 use postrider_relay::{Core, Limits};
 use postrider_replication::pgoutput;
 use postrider_routing::{Binding, RouteConfig, Router, TableConfig};

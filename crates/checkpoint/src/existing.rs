@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::StreamExt;
-use postrider_event::{Fault, Position, Record, Result, Tuple};
+use postrider_event::{FaultKind, Fault, Position, Record, Result, Tuple};
 use postrider_postgres::{Connection, quote_literal};
 use postrider_replication::Table;
 use tokio_postgres::types::Type;
@@ -16,7 +16,6 @@ use tokio_postgres::types::Type;
 use crate::{Checkpoint, ExistingRows, Plan};
 
 const CHUNK_BYTES: usize = 256 << 10;
-const SERIALIZATION_FAILURE: &str = "40001";
 
 /// Copies the chosen rows as `snapshot` shows them, inside `connection`'s transaction.
 pub(crate) async fn copy(
@@ -71,11 +70,6 @@ pub(crate) async fn copy(
     Ok(copied as u64)
 }
 
-/// Whether a set-up failed only because a table was changed under it, so that another try will do.
-pub fn was_overtaken(fault: &Fault) -> bool {
-    fault.is(SERIALIZATION_FAILURE)
-}
-
 /// Locks the table in `reader`'s transaction, and fails if that transaction's snapshot no longer shows its rows.
 /// A table that was rewritten, as by `ALTER COLUMN TYPE`, looks empty to older snapshots.
 async fn lock_unchanged(reader: &Connection, present: &Connection, table: &Table) -> Result<()> {
@@ -104,7 +98,7 @@ async fn lock_unchanged(reader: &Connection, present: &Connection, table: &Table
         "table {} was changed before its existing rows were copied, so the copy starts over",
         table.name()
     );
-    Err(Fault { sqlstate: Some(SERIALIZATION_FAILURE.into()), ..Fault::transient(what) })
+    Err(Fault::new(FaultKind::TableChanged, what))
 }
 
 /// The next few of the copied rows, starting with the one numbered `from`. Empty at the end.

@@ -1,6 +1,6 @@
 //! Finds the changes after which the slot may have skipped events.
 
-use postrider_event::{Fault, Result};
+use postrider_event::{FaultKind, Fault, Result};
 use postrider_postgres::Connection;
 use postrider_replication::{publication::Fingerprint, slot::Slot, storage::PendingDetaches};
 
@@ -9,10 +9,7 @@ use crate::{Checkpoint, Plan};
 pub(crate) fn report(checkpoint: &Checkpoint, cause: &str) -> Fault {
     let since = &checkpoint.complete_until;
     let lsn = checkpoint.acknowledgeable();
-    Fault::halt(
-        format!("{cause}. Events committed since {since} (after WAL location {lsn}) may be missing"),
-        "Run `postrider reset --accept-gap` to go on, then `postrider backfill --where <condition>` to send the rows that are still in the table.",
-    )
+    Fault::new(FaultKind::Hole, format!("{cause}. Events committed since {since} (after WAL location {lsn}) may be missing"))
 }
 
 /// The slot, if it still holds every event that the checkpoint lacks. It must be read before the

@@ -5,8 +5,8 @@ use std::{
     time::{Instant, SystemTime},
 };
 
-use postrider_dead_letter::{LetterId, leader};
-use postrider_event::{EventLabels, Fault, Lsn, Result};
+use postrider_dead_letter::{ leader};
+use postrider_event::{LetterId, Progress, Save, EventLabels, Fault, Lsn, Result};
 use postrider_postgres::{Connection, redact};
 use postrider_replication::{
     publication,
@@ -14,7 +14,7 @@ use postrider_replication::{
 };
 use tokio_postgres::types::{Json, PgLsn, Type};
 
-use crate::{Checkpoint, Phase, Plan, Progress, Save, cleanup, existing, hole};
+use crate::{Checkpoint, Phase, Plan,   cleanup, existing, hole};
 
 /// A detach can stay pending for good. Looking at its rows may take one part in this many of the leader's time.
 const DETACH_DUTY_CYCLE: u32 = 20;
@@ -208,7 +208,7 @@ impl Lease {
             if backfilling {
                 existing::forget_sent(connection, &self.checkpoint, save.progress.watermark).await?;
             }
-            let ids = save.write_outcomes(connection, plan, &annex.labels).await?;
+            let ids = write_outcomes(connection, plan, save, &annex.labels).await?;
             if !ids.is_empty() {
                 before_commit();
             }
@@ -253,17 +253,10 @@ impl Lease {
     }
 }
 
-impl Save {
-    /// Writes the letters and cleans up the rows, inside the caller's transaction.
-    pub async fn write_outcomes(
-        &self,
-        connection: &Connection,
-        plan: &Plan,
-        labels: &[EventLabels],
-    ) -> Result<Vec<LetterId>> {
-        leader::apply(connection, &self.changes).await?;
-        let ids = leader::insert(connection, &plan.slot, &self.letters, labels).await?;
-        cleanup::after_publish(connection, plan, &self.finished).await?;
-        Ok(ids)
-    }
+/// Writes a save's letters and cleans up its rows, inside the caller's transaction.
+pub async fn write_outcomes(connection: &Connection, plan: &Plan, save: &Save, labels: &[EventLabels]) -> Result<Vec<LetterId>> {
+    leader::apply(connection, &save.changes).await?;
+    let ids = leader::insert(connection, &plan.slot, &save.letters, labels).await?;
+    cleanup::after_publish(connection, plan, &save.finished).await?;
+    Ok(ids)
 }

@@ -8,15 +8,13 @@ pub mod existing;
 mod hole;
 mod lease;
 mod plan;
-mod progress;
 mod reset;
 pub mod setup;
 mod stored;
 pub mod teardown;
 
 pub use hole::{require_known_tables, verify, verify_all};
-pub use lease::{Annex, Lease};
+pub use lease::{Annex, Lease, write_outcomes};
 pub use plan::{AfterPublish, ExistingRows, Outbox, Plan, find_table};
-pub use progress::{Progress, Save};
 pub use reset::{Reset, reset};
 pub use stored::{Checkpoint, Phase, emit_key};

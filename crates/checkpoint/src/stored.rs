@@ -2,7 +2,7 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use postrider_event::{Fault, Lsn, Position, Result};
+use postrider_event::{Progress, Fault, Lsn, Position, Result};
 use postrider_postgres::{Connection, schema};
 use postrider_replication::{emitted::EmitKey, publication::Fingerprint, slot::lsn, storage::Sighting};
 use tokio_postgres::{
@@ -10,7 +10,7 @@ use tokio_postgres::{
     types::{FromSql, Json, Type},
 };
 
-use crate::{ExistingRows, Progress};
+use crate::{ExistingRows, };
 
 /// How far a slot's set-up has got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

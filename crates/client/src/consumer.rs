@@ -10,7 +10,7 @@ use std::{
 use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 use lapin::{options::BasicQosOptions, types::FieldTable};
 use postrider_delivery::{Broker, Node, Pauses};
-use postrider_event::{Fault, Remedy, Sink};
+use postrider_event::{Fault,  Sink};
 use tokio::sync::Semaphore;
 use tokio_postgres::{Client, Statement, Transaction};
 
@@ -165,7 +165,7 @@ impl Consumer {
         let (mut pauses, mut other_consumers) = (Pauses::default(), None::<u32>);
         loop {
             let Err(fault) = workshop.consume(&mut other_consumers).await;
-            if fault.remedy != Remedy::Retry {
+            if fault.needs_a_person() {
                 return Err(fault);
             }
             tracing::warn!(queue = self.queue, "{fault}");

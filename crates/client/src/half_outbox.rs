@@ -4,8 +4,8 @@ use std::{
     time::{Duration, UNIX_EPOCH},
 };
 
-use postrider_delivery::{Delivery, Link, Node, Outcome, Publish, Report, Settings, Ticket};
-use postrider_event::{Fault, Message, Position, Record, Relation, Sink};
+use postrider_delivery::{Delivery,  Node,   Report, Settings, };
+use postrider_event::{Outcome, Publish, SinkState, Ticket, Fault, Message, Position, Record, Relation, Sink};
 use postrider_routing::{Binding, Router, TableConfig, Target};
 use tokio::sync::{mpsc, oneshot};
 use tokio_postgres::{GenericClient, types::Type};
@@ -147,7 +147,7 @@ async fn publish(mut delivery: Delivery, mut requests: mpsc::UnboundedReceiver<R
                 }
             },
             Some(report) = delivery.report() => match report {
-                Report::Link(_, link) => in_trouble = link != Link::Up,
+                Report::Link(_, link) => in_trouble = link != SinkState::Up,
                 Report::Outcomes(outcomes) => {
                     in_trouble = false;
                     for (ticket, outcome) in outcomes {

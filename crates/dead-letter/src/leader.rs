@@ -6,13 +6,13 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use postrider_event::{EventLabels, Lane, Position, Record, Relation, Result, RouteId};
+use postrider_event::{Change, Fetch, Fetched, Hold, Letter, LetterId, LetterState, NewLetter, Request, Revision, Verdict, EventLabels, KeyId, Position, Record, Relation, Result, RouteId};
 use postrider_postgres::Connection;
 use tokio_postgres::types::{PgLsn, Type};
 
 use crate::{
-    Change, Hold, Letter, LetterId, NewLetter, RECORD_COLUMNS, RecordReader, Request, Revision, State,
-    Verdict, large, sending,
+         RECORD_COLUMNS, RecordReader,   
+     large, sending,
 };
 
 /// How long the leader waits when an operator is changing letters.
@@ -205,36 +205,12 @@ pub async fn apply(connection: &Connection, changes: &[(Revision, Change)]) -> R
 /// The letters that keys are waiting for, oldest first.
 pub async fn holds(connection: &Connection, slot: &str) -> Result<Vec<Hold>> {
     let sql = "SELECT id, lane, state <> $2 FROM postrider.dead_letters WHERE slot = $1 AND lane IS NOT NULL ORDER BY id";
-    let rows = connection.rows(sql, &[(&slot, Type::TEXT), (&State::Held.name(), Type::TEXT)]).await?;
+    let rows = connection.rows(sql, &[(&slot, Type::TEXT), (&LetterState::Held.name(), Type::TEXT)]).await?;
     Ok(rows.iter().map(|row| Hold { id: row.get(0), lane: lane(row.get(1)), blocked: row.get(2) }).collect())
 }
 
-fn lane(stored: i64) -> Lane {
-    Lane(stored as u64)
-}
-
-/// Which letters the leader wants to look at.
-#[derive(Clone, Debug, Default)]
-pub struct Fetch {
-    /// Held letters whose turn has come.
-    pub released: Vec<LetterId>,
-    /// How many letters to add whose request or retry is due.
-    pub due: usize,
-    /// Letters that it is already working on.
-    pub busy: Vec<LetterId>,
-    /// No letter is added after their records have reached this size.
-    pub bytes: usize,
-    /// While the broker takes nothing, letters stay where operators can still edit or discard them.
-    pub only_discards: bool,
-}
-
-/// The answer to a [`Fetch`].
-#[derive(Clone, Debug, Default)]
-pub struct Fetched {
-    /// Oldest first.
-    pub letters: Vec<Letter>,
-    /// Released letters that someone has deleted from the table.
-    pub missing: Vec<LetterId>,
+fn lane(stored: i64) -> KeyId {
+    KeyId(stored as u64)
 }
 
 /// A place in the order of requests and retries. Going on from one skips the index entries that finished

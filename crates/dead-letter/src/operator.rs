@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use postrider_event::{Record, Result, RouteId, Tuple};
+use postrider_event::{LetterId, Record, Result, RouteId, Tuple};
 use postrider_postgres::Connection;
 use serde::Serialize;
 use tokio_postgres::{
@@ -10,7 +10,7 @@ use tokio_postgres::{
     types::{ToSql, Type},
 };
 
-use crate::{LetterId, RECORD_COLUMNS, RecordReader, sending};
+use crate::{ RECORD_COLUMNS, RecordReader, sending};
 
 /// A page of records ends with the one that takes it past this size.
 const PAGE_BYTES: i64 = 4 << 20;

@@ -4,11 +4,10 @@
 //! letters in its checkpoint, and operators leave them alone and say so. Both sides hold one lock while
 //! they look and write.
 
-use postrider_event::{Fault, Result};
+use postrider_event::{LetterId, Fault, Result};
 use postrider_postgres::Connection;
 use tokio_postgres::types::Type;
 
-use crate::LetterId;
 
 /// The key of the advisory lock, for the slot `$1`. The number is "dead" in ASCII.
 const LOCK_KEY: &str = "1684365668, hashtext($1)";

@@ -17,51 +17,12 @@ pub use amqp::{
 };
 use backon::{BackoffBuilder, ExponentialBuilder};
 pub use node::Node;
-use postrider_event::{Destination, Failure, Fault, Message, Sink};
+use postrider_event::{Outcome, Publish, SinkState, StreamAhead, Ticket, Destination, Fault, Sink};
 pub use settings::{Binding, QueueConfig, QueueType, Settings, StreamRoute};
 use tokio::{
     sync::{mpsc, oneshot},
     task::JoinSet,
 };
-
-/// Names a message between its [`Publish`] and its [`Outcome`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Ticket(pub usize);
-
-/// A message to send.
-#[derive(Clone, Debug)]
-pub struct Publish {
-    /// Comes back with the outcome.
-    pub ticket: Ticket,
-    /// The message.
-    pub message: Arc<Message>,
-    /// The id by which a stream drops repeats. Replays have none.
-    pub sequence: Option<u64>,
-    /// Whether no other message of its key is sent until it is answered, so that any connection will do.
-    pub has_key_to_itself: bool,
-}
-
-/// What the broker made of a message.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Outcome {
-    /// It has taken responsibility for it.
-    Confirmed,
-    /// It can't take it now, as when a queue is full.
-    Nacked,
-    /// It returned or refused this message in particular.
-    Failed(Failure),
-}
-
-/// The state of a sink's connection.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Link {
-    /// Messages flow.
-    Up,
-    /// It is connected, and the broker takes or confirms nothing.
-    Blocked(Fault),
-    /// It is reconnecting.
-    Down(Fault),
-}
 
 /// News from a sink.
 #[derive(Debug)]
@@ -69,7 +30,7 @@ pub enum Report {
     /// Outcomes of messages.
     Outcomes(Vec<(Ticket, Outcome)>),
     /// A change of its connection's state.
-    Link(Sink, Link),
+    Link(Sink, SinkState),
 }
 
 /// One sink's ends of the channels to the relay. The relay's window bounds what is in them.
@@ -77,7 +38,7 @@ struct Port {
     sink: Sink,
     inbox: mpsc::UnboundedReceiver<Vec<Publish>>,
     reports: mpsc::UnboundedSender<Report>,
-    link: Option<Link>,
+    link: Option<SinkState>,
 }
 
 impl Port {
@@ -87,7 +48,7 @@ impl Port {
         }
     }
 
-    fn set_link(&mut self, link: Link) {
+    fn set_link(&mut self, link: SinkState) {
         if self.link.as_ref() != Some(&link) {
             self.link = Some(link.clone());
             let _ = self.reports.send(Report::Link(self.sink, link));
@@ -96,12 +57,12 @@ impl Port {
 
     /// Reports a lost or refused connection, and waits before the next try.
     async fn back_off(&mut self, fault: Fault, pauses: &mut Pauses) {
-        if matches!(self.link, Some(Link::Up | Link::Blocked(_))) {
+        if matches!(self.link, Some(SinkState::Up | SinkState::Blocked(_))) {
             *pauses = Pauses::default();
             let server = if self.sink == Sink::Amqp { "rabbitmq" } else { "rabbitmq_stream" };
             metrics::counter!("postrider_reconnects_total", "server" => server).increment(1);
         }
-        self.set_link(Link::Down(fault));
+        self.set_link(SinkState::Down(fault));
         pauses.wait().await;
     }
 }
@@ -139,15 +100,6 @@ pub struct Producer {
     pub known_until: u64,
     /// Whether Postgres has been started since the name was given, perhaps from a restored disk.
     pub may_be_restored: bool,
-}
-
-/// Why streams get nothing from a producer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum StreamAhead {
-    /// One of them remembers this id, which is above [`Producer::known_until`].
-    At(u64),
-    /// The database may have been restored, and the user may not ask a stream what it remembers.
-    Unknown,
 }
 
 /// The running sinks. Dropping it closes their sockets.

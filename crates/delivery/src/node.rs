@@ -3,7 +3,7 @@
 use std::{fmt, path::PathBuf, time::Duration};
 
 use lapin::uri::AMQPUri;
-use postrider_event::{Fault, Remedy, Result, Sink};
+use postrider_event::{Fault,  Result, Sink};
 use postrider_tls::{Roots, Socket, TlsSettings, url_parts};
 use tokio::net::TcpStream;
 
@@ -148,7 +148,7 @@ pub(crate) async fn connect_any<'a, T, F: Future<Output = Result<T>>>(
             Err(fault) => problems.push(fault.context(format_args!("can't use RabbitMQ at {node}"))),
         }
     }
-    if let Some(definite) = problems.iter().position(|fault| fault.remedy != Remedy::Retry) {
+    if let Some(definite) = problems.iter().position(|fault| fault.needs_a_person()) {
         return Err(problems.swap_remove(definite));
     }
     let mut problems: Vec<_> = problems.into_iter().map(|fault| fault.what).collect();

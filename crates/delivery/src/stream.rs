@@ -11,13 +11,13 @@ mod publisher;
 
 use std::{sync::Arc, time::Duration};
 
-use postrider_event::{Destination, Fault, Result};
+use postrider_event::{Outcome, Publish, SinkState, StreamAhead, Destination, Fault, Result};
 use rabbitmq_stream_protocol::ResponseKind;
 use tokio::sync::oneshot;
 
 pub(crate) use self::connection::try_login;
 use self::{encode::Frames, layout::Layout};
-use crate::{Link, Outcome, Pauses, Port, Producer, Publish, Settings, StreamAhead};
+use crate::{  Pauses, Port, Producer,  Settings, };
 
 const SLOW_CONFIRM: Duration = Duration::from_secs(5);
 /// Longer than for AMQP: an alarm is not announced here, and only shows as a lack of confirms.
@@ -68,7 +68,7 @@ impl Session {
     /// Publishes until the relay lets go, or the session must be replaced.
     async fn publish(&mut self, port: &mut Port, unconfirmed: Vec<Publish>) -> Result<()> {
         if unconfirmed.is_empty() {
-            port.set_link(Link::Up);
+            port.set_link(SinkState::Up);
         }
         self.send(unconfirmed);
         let mut ticks = tokio::time::interval(Duration::from_secs(1));
@@ -79,7 +79,7 @@ impl Session {
                     ResponseKind::PublishConfirm(confirm) => {
                         let publisher = self.layout.publisher(connection, confirm.publisher_id)?;
                         port.report(publisher.confirm(&confirm.publishing_ids).map(|ticket| (ticket, Outcome::Confirmed)).collect());
-                        port.set_link(self.trouble()?.map_or(Link::Up, Link::Blocked));
+                        port.set_link(self.trouble()?.map_or(SinkState::Up, SinkState::Blocked));
                     }
                     ResponseKind::PublishError(_) | ResponseKind::MetadataUpdate(_) => {
                         return Err(Fault::transient("a stream was deleted, or its leader has moved"));
@@ -90,7 +90,7 @@ impl Session {
                     Some(batch) => self.send(batch),
                     None => return Ok(()),
                 },
-                _ = ticks.tick() => self.trouble()?.into_iter().for_each(|fault| port.set_link(Link::Blocked(fault))),
+                _ = ticks.tick() => self.trouble()?.into_iter().for_each(|fault| port.set_link(SinkState::Blocked(fault))),
             }
         }
     }

@@ -19,9 +19,9 @@ pub enum Sink {
 /// Dead letters store it, so the hash is fixed for good. A collision only makes two keys wait for
 /// each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Lane(pub u64);
+pub struct KeyId(pub u64);
 
-impl Lane {
+impl KeyId {
     /// The lane of a key.
     pub fn of(sink: Sink, aggregate: &[u8], key: &[u8]) -> Self {
         let seed = match sink {
@@ -163,7 +163,7 @@ pub struct Dispatch {
     /// The route.
     pub route: Arc<RoutePolicy>,
     /// None for an event without a key.
-    pub lane: Option<Lane>,
+    pub lane: Option<KeyId>,
     /// The message, or why there is none.
     pub message: Result<Arc<Message>, Failure>,
 }
@@ -174,8 +174,8 @@ mod tests {
 
     #[test]
     fn lanes_keep_the_values_that_dead_letters_store() {
-        assert_eq!(Lane::of(Sink::Amqp, b"order", b"42"), Lane(9_230_421_106_384_216_511));
-        assert_eq!(Lane::of(Sink::Stream, b"order", b"42"), Lane(8_013_611_947_320_613_555));
-        assert_ne!(Lane::of(Sink::Amqp, b"order4", b"2"), Lane::of(Sink::Amqp, b"order", b"42"));
+        assert_eq!(KeyId::of(Sink::Amqp, b"order", b"42"), KeyId(9_230_421_106_384_216_511));
+        assert_eq!(KeyId::of(Sink::Stream, b"order", b"42"), KeyId(8_013_611_947_320_613_555));
+        assert_ne!(KeyId::of(Sink::Amqp, b"order4", b"2"), KeyId::of(Sink::Amqp, b"order", b"42"));
     }
 }

@@ -6,20 +6,26 @@
 mod dispatch;
 mod event;
 mod fault;
+mod letter;
 mod message;
 mod position;
+mod progress;
+mod publish;
+mod read_failure;
 mod record;
 mod route_id;
 mod tuple;
 
 pub use bytestring::ByteString as Text;
-pub use dispatch::{Dispatch, Failure, Lane, Ordering, Reason, RoutePolicy, Sink, Unroutable};
+pub use dispatch::{Dispatch, Failure, KeyId, Ordering, Reason, RoutePolicy, Sink, Unroutable};
 pub use event::{Event, EventLabels};
-pub use fault::{Fault, Remedy, Result};
-pub use message::{
-    Destination, HeaderValue, KEY_HEADER, Message, Properties, SHORT_TEXT_MAX, TRACEPARENT_HEADER,
-};
+pub use fault::{Fault, FaultKind, Result, Retry};
+pub use letter::{Change, Fetch, Fetched, Hold, Letter, LetterId, LetterState, NewLetter, Request, Revision, Verdict};
+pub use message::{Destination, HeaderValue, KEY_HEADER, Message, Properties, SHORT_TEXT_MAX, TRACEPARENT_HEADER};
 pub use position::{Lsn, Position};
+pub use progress::{Progress, Save};
+pub use publish::{Outcome, Publish, SinkState, StreamAhead, Ticket};
+pub use read_failure::ReadFailure;
 pub use record::{Column, ColumnKind, DAMAGED, EMITTED, Record, Relation};
 pub use route_id::{RouteId, RouteTraits};
 pub use tuple::{Cell, Tuple};

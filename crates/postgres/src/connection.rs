@@ -2,7 +2,7 @@ pub(crate) mod session;
 
 use std::{collections::HashMap, ops::Deref, time::Duration};
 
-use postrider_event::{Fault, Lsn, Remedy, Result};
+use postrider_event::{Fault, Lsn,  Result};
 use tokio::{
     net::{TcpStream, UnixStream},
     sync::{Mutex, watch},
@@ -80,7 +80,7 @@ impl Failure {
 
 impl From<Fault> for Failure {
     fn from(fault: Fault) -> Self {
-        if fault.remedy == Remedy::Retry { Self::Final(fault) } else { Self::Refused(fault) }
+        if !fault.needs_a_person() { Self::Final(fault) } else { Self::Refused(fault) }
     }
 }
 
@@ -106,7 +106,7 @@ impl Target {
                 Err(fault) => faults.push(fault.context(format_args!("can't use Postgres at {endpoint}"))),
             }
         }
-        if let Some(definite) = faults.iter().position(|fault| fault.remedy != Remedy::Retry) {
+        if let Some(definite) = faults.iter().position(|fault| fault.needs_a_person()) {
             return Err(faults.swap_remove(definite));
         }
         let what = faults.into_iter().map(|fault| fault.what).collect::<Vec<_>>().join("; ");

@@ -1,30 +1,34 @@
-use postrider_event::{Fault, Remedy, Result};
+use postrider_event::{FaultKind, Fault,  Result};
 
-/// The one table from Postgres' error codes to what an operator can do about them.
+/// The fault for an error that Postgres reported.
 pub fn server_fault(sqlstate: &str, message: &str) -> Fault {
     // This is how PgBouncer refuses `options` and `replication`. Postgres has no such message.
     if message.starts_with("unsupported startup parameter") {
         return pooler_in_the_way(&format!("the server says \"{message}\""));
     }
-    let fix = match sqlstate {
-        "28P01" => Some("Correct the user or password in the Postgres URL."),
-        "28000" => {
-            Some("Correct the user or `sslmode` in the Postgres URL, or admit the user in pg_hba.conf.")
-        }
-        "3D000" => Some("Correct the database name in the Postgres URL."),
-        "42501" => {
-            Some("Have an administrator run the SQL that `postrider setup --print-sql --role <role>` prints.")
-        }
-        "53400" => {
-            Some("Raise max_replication_slots and restart Postgres, or drop a slot that nothing uses.")
-        }
-        _ => None,
-    };
-    Fault {
-        remedy: if fix.is_some() { Remedy::Configure } else { Remedy::Retry },
-        what: format!("Postgres says: {message}"),
-        fix: fix.map(Into::into),
-        sqlstate: Some(sqlstate.into()),
+    let fault = Fault::new(kind(sqlstate), format!("Postgres says: {message}"));
+    Fault { sqlstate: Some(sqlstate.into()), ..fault }
+}
+
+/// The codes are those of "PostgreSQL Error Codes" in the manual.
+fn kind(sqlstate: &str) -> FaultKind {
+    match sqlstate {
+        // The server is shutting down, has crashed, is starting, or has become a standby.
+        "57P01" | "57P02" | "57P03" | "25006" => FaultKind::ConnectionLost,
+        // The session idled inside a transaction, as a frozen leader's does.
+        "25P03" => FaultKind::ConnectionLost,
+        "53300" => FaultKind::TooManyConnections,
+        "55P03" | "40P01" => FaultKind::Locked,
+        "55006" => FaultKind::SlotInUse,
+        "53100" => FaultKind::DiskFull,
+        "28P01" => FaultKind::PostgresLogin,
+        "28000" => FaultKind::PostgresAccess,
+        "3D000" => FaultKind::NoDatabase,
+        "42501" => FaultKind::Privilege,
+        "53400" => FaultKind::NoFreeSlot,
+        _ if sqlstate.starts_with("08") => FaultKind::ConnectionLost,
+        _ if sqlstate.starts_with("23") => FaultKind::Constraint,
+        _ => FaultKind::Unknown,
     }
 }
 

@@ -7,8 +7,7 @@ use clap::{
     builder::{PossibleValuesParser, TypedValueParser},
 };
 use postrider_checkpoint::ExistingRows;
-use postrider_dead_letter::{LetterId, State};
-use postrider_event::Reason;
+use postrider_event::{LetterId, LetterState, Reason};
 
 /// Relays outbox events from Postgres to RabbitMQ, in order per key, resuming exactly where it stopped.
 #[derive(Parser)]
@@ -258,7 +257,7 @@ pub(crate) struct Selection {
     #[arg(long, conflicts_with = "ids")]
     pub all: bool,
     /// Only those in this state
-    #[arg(long, ignore_case = true, value_parser = State::ALL.map(State::name))]
+    #[arg(long, ignore_case = true, value_parser = LetterState::ALL.map(LetterState::name))]
     pub state: Option<String>,
     /// Only those with this reason
     #[arg(long, ignore_case = true, value_parser = Reason::ALL.map(Reason::name))]

@@ -145,35 +145,37 @@ impl Config {
     }
 }
 
-pub(crate) fn read_schema(path: &Path) -> Result<serde_json::Value> {
-    let unusable = |error: String| {
-        Fault::setup(
-            format!("can't use the schema {}: {error}", path.display()),
-            "Give a JSON Schema, saved as UTF-8.",
-        )
-    };
-    let text = std::fs::read_to_string(path).map_err(|error| unusable(error.to_string()))?;
-    let schema: serde_json::Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))
-        .map_err(|error| unusable(error.to_string()))?;
-    Contract::new(String::new(), 1, false, &schema).map(|_| schema).map_err(unusable)
+/// A JSON Schema file.
+pub(crate) struct Schema {
+    /// As written, which keeps the digits of long numbers.
+    text: String,
+    pub value: serde_json::Value,
 }
 
-/// The contracts, and their schemas as written.
+pub(crate) fn read_schema(path: &Path) -> Result<Schema> {
+    let unusable = |error: String| {
+        Fault::setup(format!("can't use the schema {}: {error}", path.display()), "Give a JSON Schema, saved as UTF-8.")
+    };
+    let text = std::fs::read_to_string(path).map_err(|error| unusable(error.to_string()))?;
+    let text = text.trim_start_matches('\u{feff}').to_owned();
+    let value = serde_json::from_str(&text).map_err(|error| unusable(error.to_string()))?;
+    Contract::new(String::new(), 1, false, &text).map_err(unusable)?;
+    Ok(Schema { text, value })
+}
+
+/// The contracts, and their schemas.
 fn contracts(global: &Global, file: &ConfigFile) -> Result<(Vec<Contract>, Vec<serde_json::Value>)> {
-    let (folder, mut contracts, mut schemas) = (
-        global.config.as_deref().and_then(Path::parent).unwrap_or(Path::new("")),
-        Vec::<Contract>::new(),
-        Vec::new(),
-    );
+    let folder = global.config.as_deref().and_then(Path::parent).unwrap_or(Path::new(""));
+    let mut contracts = Vec::<Contract>::new();
+    let mut schemas = Vec::new();
     for section in &file.contract {
-        let (version, schema) = (section.version.unwrap_or(1), read_schema(&folder.join(&section.schema))?);
+        let version = section.version.unwrap_or(1);
+        let schema = read_schema(&folder.join(&section.schema))?;
         if contracts.iter().any(|other| other.kind == section.kind && other.version == version) {
             return Err(invalid(format!("{} version {version} has two contracts", section.kind)));
         }
-        contracts.push(
-            Contract::new(section.kind.clone(), version, section.deprecated, &schema).map_err(invalid)?,
-        );
-        schemas.push(schema);
+        contracts.push(Contract::new(section.kind.clone(), version, section.deprecated, &schema.text).map_err(invalid)?);
+        schemas.push(schema.value);
     }
     Ok((contracts, schemas))
 }

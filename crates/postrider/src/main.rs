@@ -13,7 +13,6 @@ mod telemetry;
 use std::process::ExitCode;
 
 use clap::Parser;
-use postrider_event::Remedy;
 
 /// `EX_CONFIG` of sysexits.h: starting again will not help.
 const NEEDS_A_PERSON: u8 = 78;
@@ -43,5 +42,5 @@ async fn main() -> ExitCode {
         Err(fault) => fault,
     };
     telemetry::logs::fatal(&fault);
-    if fault.remedy == Remedy::Retry { ExitCode::FAILURE } else { ExitCode::from(NEEDS_A_PERSON) }
+    if !fault.needs_a_person() { ExitCode::FAILURE } else { ExitCode::from(NEEDS_A_PERSON) }
 }

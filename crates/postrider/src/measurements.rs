@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use postrider_checkpoint::{Checkpoint, Phase, existing};
 use postrider_dead_letter::{
-    State,
+    
     operator::{self, Filter, Group},
 };
-use postrider_event::{Lsn, Result};
+use postrider_event::{LetterState, Lsn, Result};
 use postrider_postgres::Connection;
 use postrider_replication::slot::Slot;
 use serde::Serialize;
@@ -35,7 +35,7 @@ impl Measurements {
             (Slot::find(connection, name).await?, Checkpoint::require(connection, name).await?);
         let groups =
             operator::summary(connection, &Filter { slot: name.into(), ..Filter::default() }).await?;
-        let count = |state: State| {
+        let count = |state: LetterState| {
             groups.iter().filter(|group| group.state == state.name()).map(|group| group.count).sum()
         };
         let rows =
@@ -54,7 +54,7 @@ impl Measurements {
             retained_wal_bytes: slot.as_ref().map_or(0, |slot| slot.retained_bytes),
             wal_headroom_bytes: slot.filter(|slot| !slot.is_lost).map_or(Some(0), |slot| slot.headroom_bytes),
             existing_rows_left: rows.saturating_sub(checkpoint.progress.watermark.ordinal),
-            dead_letters: State::ALL.into_iter().map(|state| (state.name(), count(state))).collect(),
+            dead_letters: LetterState::ALL.into_iter().map(|state| (state.name(), count(state))).collect(),
             dead_letter_groups: groups,
         })
     }

@@ -9,9 +9,9 @@ use futures_util::{
     FutureExt, StreamExt,
     future::{LocalBoxFuture, OptionFuture},
 };
-use postrider_checkpoint::{AfterPublish, Checkpoint, Outbox, Plan, Progress};
-use postrider_delivery::{Delivery, Link, Pauses, Report};
-use postrider_event::{Position, Record, Remedy, Result, Tuple};
+use postrider_checkpoint::{AfterPublish, Checkpoint, Outbox, Plan, };
+use postrider_delivery::{Delivery,  Pauses, Report};
+use postrider_event::{Progress, SinkState, Position, Record,  Result, Tuple};
 use postrider_postgres::{Connection, redact};
 use tokio::time::Instant;
 
@@ -88,7 +88,7 @@ pub async fn backfill(
                 let started = Instant::now();
                 let mut pauses = Pauses::default();
                 loop {
-                    match connection.atomically(save.write_outcomes(connection, plan, &labels)).await {
+                    match connection.atomically(postrider_checkpoint::write_outcomes(connection, plan, &save, &labels)).await {
                         Err(_) if started.elapsed() < BATCH_PATIENCE && !connection.is_closed() => {
                             pauses.wait().await
                         }
@@ -110,9 +110,9 @@ pub async fn backfill(
             }
             Some(report) = delivery.report() => match report {
                 Report::Outcomes(outcomes) => instruments.settle(&mut core, outcomes, started.elapsed()),
-                Report::Link(_, Link::Down(fault)) if fault.remedy != Remedy::Retry => return Err(fault),
-                Report::Link(_, Link::Down(fault) | Link::Blocked(fault)) => tracing::warn!("{fault}"),
-                Report::Link(_, Link::Up) => {}
+                Report::Link(_, SinkState::Down(fault)) if fault.needs_a_person() => return Err(fault),
+                Report::Link(_, SinkState::Down(fault) | SinkState::Blocked(fault)) => tracing::warn!("{fault}"),
+                Report::Link(_, SinkState::Up) => {}
             },
             row = rows.next(), if core.has_room() && !rows.is_done() => {
                 if let Some(tuple) = row {

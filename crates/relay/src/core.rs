@@ -29,10 +29,7 @@ mod verdict;
 
 use std::{sync::Arc, time::Duration};
 
-use postrider_checkpoint::{Progress, Save};
-use postrider_dead_letter::{Hold, LetterId};
-use postrider_delivery::{Outcome, Publish, Ticket};
-use postrider_event::{Dispatch, Failure, Lsn, Position, Reason, Record, Sink, Unroutable};
+use postrider_event::{Hold, LetterId, Outcome, Progress, Publish, Save, Ticket, Dispatch, Failure, Lsn, Position, Reason, Record, Sink, Unroutable};
 use serde::Serialize;
 use slab::Slab;
 

@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use postrider_checkpoint::{Checkpoint, Plan};
-use postrider_dead_letter::NewLetter;
-use postrider_event::{
+use postrider_event::{NewLetter, 
     Cell, Column, DAMAGED, Dispatch, EMITTED, EventLabels, Failure, Lsn, Reason, Record, Relation, Result,
     RouteId,
 };

@@ -10,10 +10,8 @@ use crate::{
     spans::Spans,
 };
 use metrics::{Counter, Histogram, counter, histogram};
-use postrider_checkpoint::Save;
-use postrider_dead_letter::{Change, LetterId, State};
-use postrider_delivery::{Delivery, Outcome, Ticket};
-use postrider_event::{EventLabels, Reason};
+use postrider_delivery::{Delivery,  };
+use postrider_event::{Change, LetterId, LetterState, Outcome, Save, Ticket, EventLabels, Reason};
 
 /// The bounds of `postrider_commit_to_confirm_seconds`.
 pub const LATENCY_BUCKETS: [f64; 16] =
@@ -133,7 +131,7 @@ impl Instruments {
         for ((letter, event), id) in save.letters.iter().zip(labels).zip(ids) {
             let (state, reason) = (letter.verdict.state, letter.verdict.failure.reason);
             parked(reason).increment(1);
-            retries(reason).increment((state == State::Retrying).into());
+            retries(reason).increment((state == LetterState::Retrying).into());
             if self.logged == LOG_LINES_PER_PERIOD {
                 self.unlogged += 1;
                 continue;
@@ -150,7 +148,7 @@ impl Instruments {
         }
         for (_, change) in &save.changes {
             if let Change::Fail(verdict, _) = change
-                && verdict.state == State::Retrying
+                && verdict.state == LetterState::Retrying
             {
                 retries(verdict.failure.reason).increment(1);
             }

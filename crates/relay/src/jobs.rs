@@ -10,13 +10,13 @@ use std::{
     time::Duration,
 };
 
-use postrider_checkpoint::{Annex, Lease, Plan, Save, existing};
+use postrider_checkpoint::{Annex, Lease, Plan,  existing};
 use postrider_dead_letter::{
-    LetterId,
-    leader::{self, Bookmark, Fetch, Fetched},
+    
+    leader::{self, Bookmark,  },
 };
 use postrider_delivery::Pauses;
-use postrider_event::{Fault, Lane, Lsn, Record, Relation, Remedy, Result};
+use postrider_event::{FaultKind, Fetch, Fetched, LetterId, Save, Fault, KeyId, Lsn, Record, Relation,  Result};
 use postrider_postgres::{Connection, within};
 use postrider_replication::{Shape, owner_of, slot, source_name};
 use tokio::time::Instant;
@@ -38,7 +38,7 @@ pub(crate) enum Job {
     /// Looks for holes, lost leadership, requests, and letters that were deleted.
     Probe {
         has_acknowledged: bool,
-        awaited: Vec<(LetterId, Lane)>,
+        awaited: Vec<(LetterId, KeyId)>,
     },
     /// Finds whose rows a relation in the stream holds.
     Identify(Shape),
@@ -52,7 +52,7 @@ pub(crate) enum Done {
         slot_holder: Option<i32>,
         next_due: Option<Duration>,
         standbys: Option<(Lsn, Lsn)>,
-        deleted: Vec<(LetterId, Lane)>,
+        deleted: Vec<(LetterId, KeyId)>,
     },
     /// With whether the relation is certainly that table's.
     Identified(u32, Option<(Arc<Relation>, bool)>),
@@ -152,7 +152,7 @@ impl<'a> Database<'a> {
                         self.obstacle.take();
                         return Ok(done);
                     }
-                    Err(fault) if fault.remedy == Remedy::Decide || fault == Fault::superseded() => return Err(fault),
+                    Err(fault) if matches!(fault.kind, FaultKind::Hole | FaultKind::Superseded) => return Err(fault),
                     Err(fault) => (fault, !is_alive(&session.connection).await),
                 },
                 () = session.silence(silence_limit) => {
@@ -172,7 +172,7 @@ impl<'a> Database<'a> {
             }
             drop(session);
             if self.mode == Mode::Once && started.elapsed() > BATCH_PATIENCE {
-                return Err(Fault { remedy: Remedy::Configure, ..fault });
+                return Err(Fault { kind: FaultKind::Setup, ..fault });
             } else if started.elapsed() > PATIENCE {
                 self.obstacle.replace(Some(fault));
             }

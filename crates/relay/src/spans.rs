@@ -11,8 +11,8 @@ use opentelemetry_sdk::{
     propagation::TraceContextPropagator,
     trace::{SdkTracer, Span},
 };
-use postrider_delivery::{Outcome, Publish, Settings, Ticket};
-use postrider_event::{Destination, HeaderValue, Message, TRACEPARENT_HEADER, Text};
+use postrider_delivery::{  Settings, };
+use postrider_event::{Outcome, Publish, Ticket, Destination, HeaderValue, Message, TRACEPARENT_HEADER, Text};
 use rustc_hash::FxHashMap;
 
 pub(crate) struct Spans {

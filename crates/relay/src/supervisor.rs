@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use postrider_checkpoint::{
-    AfterPublish, Checkpoint, Lease, Plan, Progress, emit_key, existing, require_known_tables, setup, verify,
+    AfterPublish, Checkpoint, Lease, Plan,  emit_key, existing, require_known_tables, setup, verify,
 };
 use postrider_dead_letter::leader;
-use postrider_delivery::{Delivery, Pauses, Producer, StreamAhead};
-use postrider_event::{Column, EMITTED, Fault, Lsn, Relation, Remedy, Result, RouteId};
+use postrider_delivery::{Delivery, Pauses, Producer, };
+use postrider_event::{FaultKind, Progress, Retry, StreamAhead, Column, EMITTED, Fault, Lsn, Relation,  Result, RouteId};
 use postrider_postgres::{Connection, within};
 use postrider_replication::{
     Reader,
@@ -122,7 +122,7 @@ impl Supervisor<'_> {
     async fn run(&mut self) -> Result<()> {
         // A wrong broker password should not leave a new slot behind, retaining WAL.
         if let Some(Err(fault)) = self.unless_stopped(self.config.delivery.try_login()).await
-            && (fault.remedy != Remedy::Retry || self.mode == Mode::Once)
+            && (fault.needs_a_person() || self.mode == Mode::Once)
         {
             return Err(fault);
         }
@@ -133,7 +133,7 @@ impl Supervisor<'_> {
             let fault = match outcome {
                 Ok(true) => break,
                 Ok(false) => continue,
-                Err(fault) if existing::was_overtaken(&fault) => {
+                Err(fault) if fault.kind == FaultKind::TableChanged => {
                     tracing::warn!("{fault}");
                     continue;
                 }
@@ -142,13 +142,13 @@ impl Supervisor<'_> {
             // The database may come back from a restored disk.
             self.recognised_id = 0;
             let before = self.board.read().state;
-            let state = match (fault.remedy, self.has_started, self.mode) {
-                (Remedy::Configure, false, _)
-                | (Remedy::Configure | Remedy::Decide, _, Mode::Once)
+            let state = match (fault.retry(), self.has_started, self.mode) {
+                (Retry::AfterChange, false, _)
+                | (Retry::AfterChange | Retry::AfterDecision, _, Mode::Once)
                 | (_, false, Mode::Once) => return Err(fault),
-                (Remedy::Configure | Remedy::Decide, _, Mode::Forever) => State::Halted,
-                (Remedy::Retry, false, _) => State::Starting,
-                (Remedy::Retry, true, _) => State::Reconnecting,
+                (Retry::AfterChange | Retry::AfterDecision, _, Mode::Forever) => State::Halted,
+                (_, false, _) => State::Starting,
+                (_, true, _) => State::Reconnecting,
             };
             self.has_started |= state == State::Halted;
             if state == State::Reconnecting

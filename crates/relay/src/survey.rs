@@ -3,9 +3,9 @@
 use std::ops::ControlFlow;
 
 use postrider_checkpoint::{Checkpoint, Phase, Plan, emit_key, existing};
-use postrider_event::{Fault, Position, Result};
+use postrider_event::{ReadFailure, Fault, Position, Result};
 use postrider_postgres::Connection;
-use postrider_replication::{Break, Item, LargeRow, Reader, owner_of, slot};
+use postrider_replication::{ Item, LargeRow, Reader, owner_of};
 use rustc_hash::FxHashSet;
 
 use crate::core::Numbering;
@@ -15,7 +15,7 @@ async fn read<T>(
     connection: &Connection,
     plan: &Plan,
     mut visit: impl AsyncFnMut(Item) -> Result<ControlFlow<T>>,
-) -> Result<Option<T>, Break> {
+) -> Result<Option<T>, ReadFailure> {
     let end = connection.end_of_wal().await?;
     let key = emit_key(connection, &plan.slot).await?;
     let mut reader = Reader::start(connection, &plan.slot, &plan.publication, key, 0).await?;
@@ -60,9 +60,8 @@ pub async fn has_undelivered(connection: &Connection, plan: &Plan, checkpoint: &
     };
     match read(connection, plan, visit).await {
         Ok(found) => Ok(found.is_some()),
-        Err(Break::Lost(fault)) => Err(fault),
-        Err(Break::TwoPhase) => Err(slot::two_phase_fault(&plan.slot)),
-        Err(Break::Undecodable { cause, .. }) => Err(Fault::halt(
+        Err(ReadFailure::Lost(fault) | ReadFailure::Unsupported(fault)) => Err(fault),
+        Err(ReadFailure::Undecodable { cause, .. }) => Err(Fault::halt(
             format!("the slot can't be read any further ({cause})"),
             "See `postrider status`.",
         )),
@@ -111,8 +110,8 @@ pub(crate) async fn has_event_numbered(connection: &Connection, plan: &Plan, wan
     };
     match read(connection, plan, visit).await {
         Ok(found) => Ok(found == Some(true)),
-        Err(Break::Lost(fault)) => Err(fault),
+        Err(ReadFailure::Lost(fault)) => Err(fault),
         // No leader has read past this point either.
-        Err(Break::TwoPhase | Break::Undecodable { .. }) => Ok(false),
+        Err(ReadFailure::Unsupported(_) | ReadFailure::Undecodable { .. }) => Ok(false),
     }
 }

@@ -4,9 +4,9 @@ use std::{pin::Pin, time::Duration};
 
 use futures_util::future::{LocalBoxFuture, OptionFuture};
 use postrider_checkpoint::Annex;
-use postrider_delivery::{Delivery, Link, Report, StreamAhead};
-use postrider_event::{Fault, Lsn, Position, Remedy, Result, Sink};
-use postrider_replication::{Break, Reader, slot};
+use postrider_delivery::{Delivery,  Report, };
+use postrider_event::{ReadFailure, SinkState, StreamAhead, Fault, Lsn, Position,  Result, Sink};
+use postrider_replication::{ Reader};
 use tokio::time::Instant;
 
 use crate::{
@@ -61,7 +61,7 @@ struct Run<'a> {
     started: Instant,
     job: Option<(Time, LocalBoxFuture<'a, Result<Done>>)>,
     next_probe: Time,
-    links: Vec<(Sink, Option<Link>)>,
+    links: Vec<(Sink, Option<SinkState>)>,
     acknowledger: Acknowledger,
     /// Since the last probe.
     has_acknowledged: bool,
@@ -147,14 +147,12 @@ impl<'a> Term<'a> {
         run.settle_by.get_or_insert(run.started.elapsed() + SETTLE_LIMIT);
     }
 
-    fn stream_failed(&mut self, run: &mut Run<'a>, failure: Break) {
+    fn stream_failed(&mut self, run: &mut Run<'a>, failure: ReadFailure) {
         let checkpoint = &self.database.lease.checkpoint;
         let (cause, transaction) = match failure {
-            Break::Lost(fault) => return self.wind_down(run, End::Failed(fault)),
-            Break::TwoPhase => {
-                return self.wind_down(run, End::Stuck(slot::two_phase_fault(&checkpoint.slot)));
-            }
-            Break::Undecodable { cause, transaction } => (cause, transaction),
+            ReadFailure::Lost(fault) => return self.wind_down(run, End::Failed(fault)),
+            ReadFailure::Unsupported(fault) => return self.wind_down(run, End::Stuck(fault)),
+            ReadFailure::Undecodable { cause, transaction } => (cause, transaction),
         };
         let (is_accepted, resume_at) = match transaction {
             // Only that transaction is lost. The next commit record starts at least eight bytes on.
@@ -173,8 +171,8 @@ impl<'a> Term<'a> {
 
     fn is_over(&mut self, run: &Run<'a>, now: Time) -> bool {
         if let Some(settle_by) = run.settle_by {
-            let may_answer = |(sink, link): &(Sink, Option<Link>)| {
-                matches!(link, None | Some(Link::Up)) && self.core.awaits_answer(*sink)
+            let may_answer = |(sink, link): &(Sink, Option<SinkState>)| {
+                matches!(link, None | Some(SinkState::Up)) && self.core.awaits_answer(*sink)
             };
             return !run.links.iter().any(may_answer) || now >= settle_by;
         }
@@ -198,7 +196,7 @@ impl<'a> Term<'a> {
             .intake
             .job(&self.core)
             .filter(|_| run.end.is_none() && !self.intake.has_reached_end(&self.core));
-        self.core.handle_sinks(run.links.iter().all(|(_, link)| *link == Some(Link::Up)));
+        self.core.handle_sinks(run.links.iter().all(|(_, link)| *link == Some(SinkState::Up)));
         self.save_job(now).or(for_intake).or_else(|| self.core.poll_fetch(now).map(Job::Fetch))
     }
 
@@ -250,7 +248,7 @@ impl<'a> Term<'a> {
             Report::Outcomes(outcomes) => {
                 self.instruments.settle(&mut self.core, outcomes, run.started.elapsed())
             }
-            Report::Link(_, Link::Down(fault)) if self.until.is_some() && fault.remedy != Remedy::Retry => {
+            Report::Link(_, SinkState::Down(fault)) if self.until.is_some() && fault.needs_a_person() => {
                 self.wind_down(run, End::Failed(fault));
                 run.settle_by = Some(Time::ZERO);
             }
@@ -319,11 +317,11 @@ fn state(run: &Run<'_>, load: &Load, obstacle: Option<Fault>, now: Time) -> Opti
     }
     for (_, link) in &run.links {
         match link.as_ref()? {
-            Link::Up => {}
-            Link::Down(fault) if fault.remedy == Remedy::Retry => {
+            SinkState::Up => {}
+            SinkState::Down(fault) if !fault.needs_a_person() => {
                 return Some((State::Reconnecting, Some(fault.clone())));
             }
-            Link::Down(fault) | Link::Blocked(fault) => return Some((State::Blocked, Some(fault.clone()))),
+            SinkState::Down(fault) | SinkState::Blocked(fault) => return Some((State::Blocked, Some(fault.clone()))),
         }
     }
     let lasts = |since: Option<Time>| since.is_some_and(|since| now > since + PATIENCE);

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use pgwire_replication::protocol::PG_EPOCH_MICROS;
-use postrider_event::{Column, ColumnKind, Lsn, Position, Tuple};
+use postrider_event::{ReadFailure, Column, ColumnKind, Lsn, Position, Tuple};
 use postrider_postgres::Charset;
 use rustc_hash::FxHashMap;
 use tokio::sync::oneshot;
@@ -10,8 +10,8 @@ use tokio::sync::oneshot;
 use crate::{
     catalog::column_kind,
     emitted::EmitKey,
-    failure::Break,
     pgoutput::{self, Message},
+    slot::two_phase_fault,
 };
 
 /// Where an insert or a transactional message stands in commit order.
@@ -66,6 +66,7 @@ pub enum LargeRow {
 }
 
 pub(crate) struct Decoder {
+    slot: String,
     emit_key: EmitKey,
     charset: Charset,
     /// The stamp of the next insert or message, while inside a transaction.
@@ -75,8 +76,8 @@ pub(crate) struct Decoder {
 }
 
 impl Decoder {
-    pub(crate) fn new(emit_key: EmitKey, charset: Charset) -> Self {
-        Self { emit_key, charset, next: None, domains: FxHashMap::default(), last_commit_time: i64::MAX }
+    pub(crate) fn new(slot: String, emit_key: EmitKey, charset: Charset) -> Self {
+        Self { slot, emit_key, charset, next: None, domains: FxHashMap::default(), last_commit_time: i64::MAX }
     }
 
     /// When the transaction last begun committed, by the server's clock and epoch.
@@ -89,9 +90,9 @@ impl Decoder {
         self.next.map(|stamp| stamp.position.lsn)
     }
 
-    pub(crate) fn malformed(&self) -> Break {
+    pub(crate) fn malformed(&self) -> ReadFailure {
         let cause = "Postgres sent a message that is not valid pgoutput".into();
-        Break::Undecodable { cause, transaction: self.open_transaction() }
+        ReadFailure::Undecodable { cause, transaction: self.open_transaction() }
     }
 
     pub(crate) fn keepalive(&self, wal_end: Lsn) -> Option<Item> {
@@ -99,11 +100,11 @@ impl Decoder {
     }
 
     /// Gives its position to an insert or a transactional message that is not read.
-    pub(crate) fn pass_over(&mut self) -> Result<Item, Break> {
+    pub(crate) fn pass_over(&mut self) -> Result<Item, ReadFailure> {
         self.stamp().map(Item::Foreign)
     }
 
-    pub(crate) fn decode(&mut self, data: Bytes) -> Result<Option<Item>, Break> {
+    pub(crate) fn decode(&mut self, data: Bytes) -> Result<Option<Item>, ReadFailure> {
         Ok(match pgoutput::decode(data).ok_or_else(|| self.malformed())? {
             Message::Begin { final_lsn, commit_time, xid } => {
                 let committed_at = commit_time.saturating_add(PG_EPOCH_MICROS);
@@ -137,12 +138,12 @@ impl Decoder {
                     None => Item::Foreign(stamp),
                 })
             }
-            Message::TwoPhase => return Err(Break::TwoPhase),
+            Message::TwoPhase => return Err(ReadFailure::Unsupported(two_phase_fault(&self.slot))),
             Message::Logical { transactional: false, .. } | Message::Other => None,
         })
     }
 
-    fn stamp(&mut self) -> Result<Stamp, Break> {
+    fn stamp(&mut self) -> Result<Stamp, ReadFailure> {
         let stamp = self.next.ok_or_else(|| self.malformed())?;
         self.next = Some(Stamp { position: stamp.position.next(), ..stamp });
         Ok(stamp)

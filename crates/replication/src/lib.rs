@@ -15,7 +15,6 @@ pub mod storage;
 
 pub use catalog::{Table, owner_of, source_name};
 pub use decoder::{Item, LargeRow, Shape, Stamp};
-pub use failure::Break;
 pub use link::Link;
 pub use reader::Reader;
 pub use scan::Scan;

@@ -7,18 +7,18 @@ mod stream;
 
 use std::time::Duration;
 
-use postrider_event::{Fault, Lsn, Result};
+use postrider_event::{ReadFailure, Fault, Lsn, Result};
 use postrider_postgres::{Connection, OrFault, within};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use self::stream::Stream;
-use crate::{Break, Item, Link, decoder::Decoder, emitted::EmitKey, link::names_option};
+use crate::{ Item, Link, decoder::Decoder, emitted::EmitKey, link::names_option};
 
 const SILENCE_LIMIT: Duration = Duration::from_secs(25);
 
 /// The slot, held. Dropping it lets go.
 pub struct Reader {
-    batches: mpsc::Receiver<Result<Vec<Item>, Break>>,
+    batches: mpsc::Receiver<Result<Vec<Item>, ReadFailure>>,
     acknowledged: watch::Sender<Lsn>,
     finished: oneshot::Receiver<()>,
     /// The server process that holds the slot for us.
@@ -46,6 +46,7 @@ impl Reader {
         let slot = slot.to_owned();
         let publication = names_option(connection, publication).await?;
         let charset = connection.charset().await?;
+        let decoder = Decoder::new(slot.clone(), emit_key, charset);
         let open = async move {
             let mut link = Link::new(socket.await?);
             let identity = (link.identify().await?, link.backend_pid().await?);
@@ -62,7 +63,7 @@ impl Reader {
                 Err(fault) => drop(report_start.send(Err(fault))),
                 Ok((socket, identity)) => {
                     let _ = report_start.send(Ok(identity));
-                    Stream::new(socket, Decoder::new(emit_key, charset), silence_limit)
+                    Stream::new(socket, decoder, silence_limit)
                         .run(send_batches, acknowledgements)
                         .await;
                 }
@@ -78,7 +79,7 @@ impl Reader {
     }
 
     /// The next items. It is safe to cancel.
-    pub async fn next(&mut self) -> Result<Vec<Item>, Break> {
+    pub async fn next(&mut self) -> Result<Vec<Item>, ReadFailure> {
         self.batches.recv().await.unwrap_or_else(|| Err(closed().into()))
     }
 

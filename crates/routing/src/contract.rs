@@ -51,12 +51,8 @@ pub struct Contract {
 
 impl Contract {
     /// Fails on a schema that is not valid, or that refers to anything outside itself.
-    pub fn new(kind: String, version: u32, deprecated: bool, schema: &Value) -> Result<Self, String> {
-        Self::from_text(kind, version, deprecated, &schema.to_string())
-    }
-
-    /// Like [`Self::new`], but the schema's numbers keep the digits that a [`Value`] has no room for.
-    pub fn from_text(kind: String, version: u32, deprecated: bool, text: &str) -> Result<Self, String> {
+    /// The schema comes as text, so that its numbers keep the digits that a [`Value`] has no room for.
+    pub fn new(kind: String, version: u32, deprecated: bool, text: &str) -> Result<Self, String> {
         let schema: Value = serde_json::from_str(text).map_err(|error| error.to_string())?;
         let options = jsonschema::options_for::<Payload>().offline().should_validate_formats(true);
         let options = options.with_content_media_type(JSON, |text| json::valid(text).is_some());

@@ -4,7 +4,7 @@ use std::{cell::OnceCell, sync::Arc};
 
 use minijinja::Environment;
 use postrider_event::{
-    Dispatch, Failure, Fault, Lane, Message, Reason, Record, Relation, Result, RouteId, RoutePolicy, Sink,
+    Dispatch, Failure, Fault, KeyId, Message, Reason, Record, Relation, Result, RouteId, RoutePolicy, Sink,
     Text,
 };
 
@@ -141,7 +141,7 @@ impl Router {
         let values = binding.values(record);
         let mut dispatch = |route: &Arc<RoutePolicy>, message| {
             let aggregate = values.get(Field::Aggregate).unwrap_or_default();
-            let lane = values.get(Field::Key).map(|key| Lane::of(route.sink, aggregate, key));
+            let lane = values.get(Field::Key).map(|key| KeyId::of(route.sink, aggregate, key));
             dispatches.push(Dispatch { route: route.clone(), lane, message });
         };
         if record.relation.table == IMPORTED {

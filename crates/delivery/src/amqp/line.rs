@@ -6,7 +6,7 @@ use amq_protocol::{
     frame::AMQPFrame,
     protocol::{AMQPClass, basic, channel, connection},
 };
-use postrider_event::{Failure, Fault, Reason, Result};
+use postrider_event::{Outcome, Publish, SinkState, Ticket, Failure, Fault, Reason, Result};
 use tokio::time::Instant;
 
 use super::{
@@ -14,7 +14,7 @@ use super::{
     unconfirmed::Unconfirmed,
     wire::{Wire, out_of_turn},
 };
-use crate::{Link, Node, Outcome, Publish, Ticket};
+use crate::{ Node,   };
 
 const SLOW_CONFIRM: Duration = Duration::from_secs(5);
 const CONFIRM_TIMEOUT: Duration = Duration::from_secs(20);
@@ -93,15 +93,15 @@ impl Line {
     }
 
     /// Fails if the connection must be replaced.
-    pub(super) fn link(&self) -> Result<Link> {
+    pub(super) fn link(&self) -> Result<SinkState> {
         // Reconnecting during an alarm would only pile up blocked connections.
         if let Some(reason) = &self.alarm {
             let what = format!("RabbitMQ has raised an alarm and blocks publishers: {reason}");
-            return Ok(Link::Blocked(
+            return Ok(SinkState::Blocked(
                 Fault::transient(what).with_fix("Free memory or disk space on the broker."),
             ));
         }
-        let Some(oldest) = self.unconfirmed.oldest() else { return Ok(Link::Up) };
+        let Some(oldest) = self.unconfirmed.oldest() else { return Ok(SinkState::Up) };
         let transfer = Duration::from_secs((oldest.message.body.len() / SLOWEST_LINK) as u64);
         let fault = || {
             Fault::transient("RabbitMQ is not confirming messages")
@@ -109,8 +109,8 @@ impl Line {
         };
         match self.waiting_since.elapsed().saturating_sub(transfer) {
             waited if waited > CONFIRM_TIMEOUT => Err(fault()),
-            waited if waited > SLOW_CONFIRM => Ok(Link::Blocked(fault())),
-            _ => Ok(Link::Up),
+            waited if waited > SLOW_CONFIRM => Ok(SinkState::Blocked(fault())),
+            _ => Ok(SinkState::Up),
         }
     }
 

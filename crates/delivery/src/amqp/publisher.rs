@@ -18,7 +18,7 @@ use futures_util::{
     future::{BoxFuture, join_all, select_all},
     stream::FuturesUnordered,
 };
-use postrider_event::{Failure, Message, Reason, Result};
+use postrider_event::{Outcome, Publish, SinkState, Ticket, Failure, Message, Reason, Result};
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::time::Instant;
 
@@ -27,7 +27,7 @@ use super::{
     encode,
     line::{Closed, Line, unroutable},
 };
-use crate::{Link, Node, Outcome, Port, Publish, Settings, Ticket};
+use crate::{ Node,  Port,  Settings, };
 
 /// No broker's `max_message_size` is expected to be lower.
 const SAFE_BODY_BYTES: usize = 4096;
@@ -122,7 +122,7 @@ impl<'a> Publisher<'a> {
     async fn publish(&mut self) -> Result<()> {
         let mut ticks = tokio::time::interval(Duration::from_secs(1));
         if self.backlog.queue.is_empty() {
-            self.port.set_link(Link::Up);
+            self.port.set_link(SinkState::Up);
         }
         loop {
             for line in &mut self.lines {
@@ -175,14 +175,14 @@ impl<'a> Publisher<'a> {
     }
 
     fn report_link(&mut self) -> Result<()> {
-        let mut worst = Link::Up;
+        let mut worst = SinkState::Up;
         for line in &self.lines {
-            if let blocked @ Link::Blocked(_) = line.link()? {
+            if let blocked @ SinkState::Blocked(_) = line.link()? {
                 worst = blocked;
             }
         }
         // A new connection that has yet to confirm anything has not ended an outage.
-        if worst != Link::Up || self.answered > 0 || self.lines[0].depth() == 0 {
+        if worst != SinkState::Up || self.answered > 0 || self.lines[0].depth() == 0 {
             self.port.set_link(worst);
         }
         Ok(())

@@ -3,10 +3,9 @@
 use std::collections::VecDeque;
 
 use amq_protocol::{frame::AMQPContentHeader, protocol::basic::Return, types::AMQPValue};
-use postrider_event::{HeaderValue, Message};
+use postrider_event::{Publish, HeaderValue, Message};
 
 use super::encode;
-use crate::Publish;
 
 #[derive(Default)]
 pub(super) struct Unconfirmed {

@@ -5,7 +5,7 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use postrider_event::{Fault, Result};
+use postrider_event::{Retry, Fault, Result};
 use postrider_tls::Socket;
 use rabbitmq_stream_protocol::{
     Request, RequestKind, Response, ResponseCode, ResponseKind,
@@ -84,8 +84,8 @@ pub(crate) async fn try_login(settings: &Settings) -> Result<()> {
 impl Dialogue {
     pub(super) async fn connect_any(settings: &Settings, first: usize) -> Result<(Self, &Node)> {
         let connect = async |node| Ok((Self::connect(node, settings.stream_frame_max).await?, node));
-        connect_any(&settings.stream_nodes, first, connect).await.map_err(|fault| match fault.remedy {
-            postrider_event::Remedy::Retry => fault.with_fix(
+        connect_any(&settings.stream_nodes, first, connect).await.map_err(|fault| match fault.retry() {
+            Retry::Soon => fault.with_fix(
                 "Check `stream_url`, and run `rabbitmq-plugins enable rabbitmq_stream` on the broker.",
             ),
             _ => fault,

@@ -2,9 +2,9 @@
 
 use std::collections::VecDeque;
 
+use postrider_event::{Publish, Ticket};
 use tokio::time::Instant;
 
-use crate::{Publish, Ticket};
 
 pub(super) struct Publisher {
     /// Its number on its connection.

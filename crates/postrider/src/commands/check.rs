@@ -5,7 +5,7 @@ mod database;
 
 use std::process::ExitCode;
 
-use postrider_event::{Fault, Remedy, Result};
+use postrider_event::{Fault,  Result};
 use serde::Serialize;
 
 use crate::{NEEDS_A_PERSON, config::Config, output};
@@ -48,7 +48,7 @@ impl Findings {
     }
 
     fn fail(&mut self, check: &'static str, fault: Fault) {
-        self.needs_a_person |= fault.remedy != Remedy::Retry;
+        self.needs_a_person |= fault.needs_a_person();
         self.all.push(Finding {
             check,
             level: Level::Error,

@@ -8,7 +8,7 @@ use postrider_routing::contract::{self, Compatibility};
 use crate::{config::read_schema, output};
 
 pub(super) fn diff(old: &Path, new: &Path, json: bool) -> Result<ExitCode> {
-    let changes = contract::diff(&read_schema(old)?, &read_schema(new)?);
+    let changes = contract::diff(&read_schema(old)?.value, &read_schema(new)?.value);
     let verdict = changes.iter().map(|change| change.compatibility).max().unwrap_or(Compatibility::Additive);
     if json {
         output::json(&serde_json::json!({ "compatibility": verdict, "changes": changes }));

@@ -2,7 +2,7 @@
 
 use postrider_checkpoint::{Checkpoint, ExistingRows, existing, setup, teardown, verify};
 use postrider_dead_letter::operator::{self, Filter};
-use postrider_event::{Fault, Lsn, Remedy, Result};
+use postrider_event::{FaultKind, Fault, Lsn,  Result};
 use postrider_postgres::Connection;
 use postrider_relay::RelayConfig;
 use postrider_replication::{
@@ -46,7 +46,7 @@ pub(super) async fn setup(
     let plan = loop {
         let plan = relay.plan(&connection).await?;
         match setup::ensure(&connection, &plan, existing_rows).await {
-            Err(fault) if existing::was_overtaken(&fault) => tracing::warn!("{fault}"),
+            Err(fault) if fault.kind == FaultKind::TableChanged => tracing::warn!("{fault}"),
             outcome => break outcome.map(|()| plan)?,
         }
     };
@@ -113,7 +113,7 @@ async fn refuse_if_undelivered(relay: &RelayConfig, connection: &Connection) -> 
         postrider_relay::has_undelivered(connection, &plan, &verify(connection, &plan).await?.0).await
     };
     let (what, fix) = match look.await {
-        Err(fault) if fault.remedy == Remedy::Retry => return Err(fault),
+        Err(fault) if !fault.needs_a_person() => return Err(fault),
         Err(fault) => (format!("can't tell whether events are undelivered: {}", fault.what), "Correct that"),
         Ok(true) => ("the slot holds undelivered events".into(), "Send them with `postrider run --once`"),
         Ok(false) if letters > 0 => {

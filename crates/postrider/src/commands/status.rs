@@ -2,7 +2,7 @@
 
 use indicatif::HumanBytes;
 use postrider_checkpoint::verify_all;
-use postrider_event::{Fault, Remedy, Result};
+use postrider_event::{Retry, Fault,  Result};
 
 use crate::{config::Config, measurements::Measurements, output};
 
@@ -15,7 +15,7 @@ pub(super) async fn status(config: &Config, json: bool) -> Result<()> {
     let measured = Measurements::take(&connection, &relay.slot).await?;
     let checked = async { verify_all(&connection, &relay.plan(&connection).await?).await };
     let (state, reason) = match checked.await {
-        Err(fault) if fault.remedy == Remedy::Decide => ("halted", Some(fault)),
+        Err(fault) if fault.retry() == Retry::AfterDecision => ("halted", Some(fault)),
         _ if !measured.active => (
             "stopped",
             Some(

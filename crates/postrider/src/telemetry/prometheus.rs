@@ -121,7 +121,7 @@ pub(super) fn render(handle: &PrometheusHandle, status: &Status, seen: &Seen) ->
     for (name, value) in values {
         gauge!(name).set(value.unwrap_or(f64::NAN));
     }
-    for state in postrider_dead_letter::State::ALL.map(postrider_dead_letter::State::name) {
+    for state in postrider_event::LetterState::ALL.map(postrider_event::LetterState::name) {
         gauge!("postrider_dead_letters", "state" => state)
             .set(server.map_or(f64::NAN, |server| server.dead_letters[state] as f64));
     }

@@ -5,8 +5,7 @@ use std::{
     ops::Bound,
 };
 
-use postrider_dead_letter::{Hold, LetterId, State, Verdict};
-use postrider_event::Lane;
+use postrider_event::{Hold, LetterId, LetterState, Verdict, KeyId};
 use rustc_hash::FxHashMap;
 
 use super::Limits;
@@ -41,13 +40,13 @@ pub(super) enum Gate {
 }
 
 pub(super) struct Holds {
-    chains: FxHashMap<Lane, Chain>,
+    chains: FxHashMap<KeyId, Chain>,
     /// Lanes that may have a letter whose turn has come.
-    released: BTreeSet<Lane>,
+    released: BTreeSet<KeyId>,
     /// Lanes that may wait for an operator or a retry.
-    blocked: BTreeSet<Lane>,
+    blocked: BTreeSet<KeyId>,
     /// The last of those that [`Self::next_blocked`] gave.
-    last_listed: Bound<Lane>,
+    last_listed: Bound<KeyId>,
     letters: usize,
     max_held: usize,
     /// How many letters of one lane are loaded at a time, and may be waited for.
@@ -73,7 +72,7 @@ impl Holds {
         holds
     }
 
-    fn append(&mut self, lane: Lane, link: Link) {
+    fn append(&mut self, lane: KeyId, link: Link) {
         let chain = self.chains.entry(lane).or_default();
         chain.blocked += usize::from(link.blocked);
         if link.blocked {
@@ -83,11 +82,11 @@ impl Holds {
         self.letters += 1;
     }
 
-    fn chain(&mut self, lane: Lane) -> &mut Chain {
+    fn chain(&mut self, lane: KeyId) -> &mut Chain {
         self.chains.get_mut(&lane).expect("a chain lasts until its last change is saved")
     }
 
-    pub(super) fn gate(&self, lane: Lane) -> Gate {
+    pub(super) fn gate(&self, lane: KeyId) -> Gate {
         match self.chains.get(&lane) {
             None => Gate::Open,
             Some(chain) if chain.blocked == 0 && chain.links.len() <= self.stride => Gate::Draining,
@@ -105,11 +104,11 @@ impl Holds {
 
     pub(super) fn park(&mut self, verdict: &Verdict) {
         if let Some(lane) = verdict.holds {
-            self.append(lane, Link { id: UNSAVED, blocked: verdict.state != State::Held });
+            self.append(lane, Link { id: UNSAVED, blocked: verdict.state != LetterState::Held });
         }
     }
 
-    pub(super) fn parked_saved(&mut self, lane: Lane, id: LetterId) {
+    pub(super) fn parked_saved(&mut self, lane: KeyId, id: LetterId) {
         let chain = self.chain(lane);
         let place = chain.links.partition_point(|link| link.id != UNSAVED);
         chain.links[place].id = id;
@@ -118,15 +117,15 @@ impl Holds {
         }
     }
 
-    fn place(&self, lane: Lane, id: LetterId) -> Option<usize> {
+    fn place(&self, lane: KeyId, id: LetterId) -> Option<usize> {
         self.chains.get(&lane)?.links.binary_search_by_key(&id, |link| link.id).ok()
     }
 
-    pub(super) fn contains(&self, lane: Lane, id: LetterId) -> bool {
+    pub(super) fn contains(&self, lane: KeyId, id: LetterId) -> bool {
         self.place(lane, id).is_some()
     }
 
-    pub(super) fn set_blocked(&mut self, lane: Lane, id: LetterId, blocked: bool) {
+    pub(super) fn set_blocked(&mut self, lane: KeyId, id: LetterId, blocked: bool) {
         let Some(place) = self.place(lane, id) else { return };
         let chain = self.chain(lane);
         chain.blocked += usize::from(blocked);
@@ -139,14 +138,14 @@ impl Holds {
     }
 
     /// Takes a letter to be replayed, if it is the next in its chain.
-    pub(super) fn take(&mut self, lane: Lane, id: LetterId) -> bool {
+    pub(super) fn take(&mut self, lane: KeyId, id: LetterId) -> bool {
         let chain = self.chain(lane);
         let is_next = chain.links.get(chain.taken).is_some_and(|link| link.id == id && !link.blocked);
         chain.taken += usize::from(is_next);
         is_next
     }
 
-    pub(super) fn remove(&mut self, lane: Lane, id: LetterId) {
+    pub(super) fn remove(&mut self, lane: KeyId, id: LetterId) {
         let Some(place) = self.place(lane, id) else { return };
         let chain = self.chain(lane);
         chain.blocked -= usize::from(chain.links.remove(place).is_some_and(|link| link.blocked));
@@ -155,11 +154,11 @@ impl Holds {
         self.released.insert(lane);
     }
 
-    pub(super) fn change_made(&mut self, lane: Lane) {
+    pub(super) fn change_made(&mut self, lane: KeyId) {
         self.chain(lane).unsaved_changes += 1;
     }
 
-    pub(super) fn change_saved(&mut self, lane: Lane) {
+    pub(super) fn change_saved(&mut self, lane: KeyId) {
         let chain = self.chain(lane);
         chain.unsaved_changes -= 1;
         if chain.unsaved_changes == 0 && chain.links.is_empty() {
@@ -171,14 +170,14 @@ impl Holds {
     }
 
     /// For up to `limit` lanes, the first stored letter that the lane waits for. Each call goes on from the last.
-    pub(super) fn next_blocked(&mut self, limit: usize) -> Vec<(LetterId, Lane)> {
-        let lanes: Vec<Lane> =
+    pub(super) fn next_blocked(&mut self, limit: usize) -> Vec<(LetterId, KeyId)> {
+        let lanes: Vec<KeyId> =
             self.blocked.range((self.last_listed, Bound::Unbounded)).take(limit).copied().collect();
         self.last_listed = match lanes.last() {
             Some(&last) if lanes.len() == limit => Bound::Excluded(last),
             _ => Bound::Unbounded,
         };
-        let first_blocked = |lane: Lane| {
+        let first_blocked = |lane: KeyId| {
             let link = self.chains.get(&lane)?.links.iter().find(|link| link.blocked)?;
             (link.id != UNSAVED).then_some((link.id, lane))
         };
@@ -190,7 +189,7 @@ impl Holds {
         &mut self,
         limit: usize,
         is_busy: impl Fn(LetterId) -> bool,
-    ) -> Vec<(LetterId, Lane)> {
+    ) -> Vec<(LetterId, KeyId)> {
         let (mut letters, mut exhausted) = (Vec::new(), Vec::new());
         for &lane in &self.released {
             let before = letters.len();

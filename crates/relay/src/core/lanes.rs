@@ -5,9 +5,7 @@
 
 use std::collections::VecDeque;
 
-use postrider_dead_letter::{NewLetter, Verdict};
-use postrider_delivery::Ticket;
-use postrider_event::{Failure, Lane, Sink};
+use postrider_event::{NewLetter, Ticket, Verdict, Failure, KeyId, Sink};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Core, Owner, holds::Gate, verdict};
@@ -23,10 +21,10 @@ struct LaneState {
 
 #[derive(Default)]
 pub(super) struct Lanes {
-    states: FxHashMap<Lane, LaneState>,
+    states: FxHashMap<KeyId, LaneState>,
     stream_line: VecDeque<Ticket>,
     /// Lanes that wait for letters rather than for the broker.
-    gated: FxHashSet<Lane>,
+    gated: FxHashSet<KeyId>,
     waiting: usize,
 }
 
@@ -44,7 +42,7 @@ enum Step {
     Send { exclusive: bool },
     Park(Verdict),
     AwaitBroker,
-    AwaitLetters(Lane),
+    AwaitLetters(KeyId),
 }
 
 impl Core {
@@ -64,7 +62,7 @@ impl Core {
         }
     }
 
-    fn line(&mut self, sink: Sink, lane: Option<Lane>) -> &mut VecDeque<Ticket> {
+    fn line(&mut self, sink: Sink, lane: Option<KeyId>) -> &mut VecDeque<Ticket> {
         match (sink, lane) {
             (Sink::Stream, _) => &mut self.lanes.stream_line,
             (Sink::Amqp, Some(lane)) => &mut self.lanes.states.entry(lane).or_default().waiting,
@@ -154,7 +152,7 @@ impl Core {
     }
 
     /// Returns a failed message to its place in line, from where it is parked like any other.
-    fn put_back(&mut self, ticket: Ticket, sink: Sink, lane: Option<Lane>) {
+    fn put_back(&mut self, ticket: Ticket, sink: Sink, lane: Option<KeyId>) {
         let Some(state) =
             lane.filter(|_| sink == Sink::Amqp).and_then(|lane| self.lanes.states.get_mut(&lane))
         else {
@@ -171,7 +169,7 @@ impl Core {
     }
 
     /// Lets messages leave a line until one must wait.
-    fn advance(&mut self, sink: Sink, lane: Option<Lane>) {
+    fn advance(&mut self, sink: Sink, lane: Option<KeyId>) {
         if sink == Sink::Stream || lane.is_some() {
             while let Some(&ticket) = self.line(sink, lane).front()
                 && self.try_to_leave(ticket)

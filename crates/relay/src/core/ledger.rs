@@ -5,8 +5,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use postrider_checkpoint::Progress;
-use postrider_event::{Dispatch, Position, Record, RouteId};
+use postrider_event::{Progress, Dispatch, Position, Record, RouteId};
 
 use super::Numbering;
 

@@ -6,8 +6,7 @@ use std::{
     time::Duration,
 };
 
-use postrider_delivery::Ticket;
-use postrider_event::{Message, Sink};
+use postrider_event::{Ticket, Message, Sink};
 
 use super::{Time, stubborn::Stubborn};
 

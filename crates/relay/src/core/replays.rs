@@ -4,9 +4,7 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use postrider_dead_letter::{Change, Letter, LetterId, Request, Revision, Verdict, leader::Fetch};
-use postrider_delivery::Ticket;
-use postrider_event::{Dispatch, Failure, Lane, RouteId};
+use postrider_event::{Fetch, Change, Letter, LetterId, Request, Revision, Ticket, Verdict, Dispatch, Failure, KeyId, RouteId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Core, Flight, Owner, Time, ledger::message_bytes, verdict};
@@ -18,7 +16,7 @@ const FETCH_PATIENCE: Duration = Duration::from_millis(100);
 const LOOKED_FOR: usize = 1000;
 
 /// The letters of one key go one at a time. Those that hold it are a queue apart from those that don't.
-type QueueKey = (Lane, bool);
+type QueueKey = (KeyId, bool);
 
 struct Replay {
     letter: Letter,
@@ -40,7 +38,7 @@ pub(super) struct Replays {
     due_at: Option<Time>,
     last_fetch: Time,
     /// The released letters of the fetch that is under way.
-    asked_for: Vec<(LetterId, Lane)>,
+    asked_for: Vec<(LetterId, KeyId)>,
     /// While a sink takes nothing, no letter is loaded to be sent, so that operators can still change it.
     is_paused: bool,
     /// Whether letters that were due have been passed over since.
@@ -93,12 +91,12 @@ impl Core {
     }
 
     /// Some of the letters that keys wait for. Nothing else would show that someone has deleted one by SQL.
-    pub(crate) fn poll_awaited(&mut self) -> Vec<(LetterId, Lane)> {
+    pub(crate) fn poll_awaited(&mut self) -> Vec<(LetterId, KeyId)> {
         self.holds.next_blocked(LOOKED_FOR)
     }
 
     /// Lets keys go on whose letters someone has deleted from the table.
-    pub(crate) fn handle_deleted(&mut self, letters: impl Iterator<Item = (LetterId, Lane)>) {
+    pub(crate) fn handle_deleted(&mut self, letters: impl Iterator<Item = (LetterId, KeyId)>) {
         for (id, lane) in letters {
             if !self.replays.is_busy(id) && self.holds.contains(lane, id) {
                 self.holds.remove(lane, id);
@@ -221,7 +219,7 @@ impl Core {
         }
     }
 
-    fn record_change(&mut self, revision: Revision, lane: Option<Lane>, change: Change) {
+    fn record_change(&mut self, revision: Revision, lane: Option<KeyId>, change: Change) {
         lane.inspect(|&lane| self.holds.change_made(lane));
         self.replays.changed.insert(revision.id);
         self.unsaved.add_change(revision, lane, change);

@@ -7,8 +7,7 @@ use std::{
     time::Duration,
 };
 
-use postrider_delivery::Ticket;
-use postrider_event::Message;
+use postrider_event::{Ticket, Message};
 
 use super::Time;
 

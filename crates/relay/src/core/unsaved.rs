@@ -2,9 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use postrider_checkpoint::{Progress, Save};
-use postrider_dead_letter::{Change, LetterId, NewLetter, Revision};
-use postrider_event::{Lane, Record, Sink};
+use postrider_event::{Change, LetterId, NewLetter, Progress, Revision, Save, KeyId, Record, Sink};
 
 use super::{Limits, Time};
 
@@ -19,8 +17,8 @@ const RECORD_OVERHEAD: usize = 200;
 /// What the core must remember of a save until it is durable.
 #[derive(Default)]
 pub(super) struct Batch {
-    pub letter_lanes: Vec<Option<Lane>>,
-    pub changed: Vec<(LetterId, Option<Lane>)>,
+    pub letter_lanes: Vec<Option<KeyId>>,
+    pub changed: Vec<(LetterId, Option<KeyId>)>,
     /// AMQP messages, which a crash would repeat.
     confirmed: usize,
     bytes: usize,
@@ -61,7 +59,7 @@ impl Unsaved {
         self.save.finished.push(record);
     }
 
-    pub(super) fn add_change(&mut self, revision: Revision, lane: Option<Lane>, change: Change) {
+    pub(super) fn add_change(&mut self, revision: Revision, lane: Option<KeyId>, change: Change) {
         self.batch.any_outcome = true;
         self.batch.changed.push((revision.id, lane));
         self.save.changes.push((revision, change));

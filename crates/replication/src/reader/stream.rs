@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use futures_util::{FutureExt, future::OptionFuture};
 use pgwire_replication::protocol::{ReplicationCopyData, parse_copy_data};
-use postrider_event::{Fault, Lsn, Result};
+use postrider_event::{ReadFailure, Fault, Lsn, Result};
 use postrider_postgres::{OrFault, Socket};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -14,7 +14,7 @@ use tokio::{
 };
 
 use super::closed;
-use crate::{Break, Item, LargeRow, decoder::Decoder, emitted, link::reported, pacer::Pacer, pgoutput};
+use crate::{ Item, LargeRow, decoder::Decoder, emitted, link::reported, pacer::Pacer, pgoutput};
 
 const READ_BYTES: usize = 256 << 10;
 const STATUS_INTERVAL: Duration = Duration::from_secs(1);
@@ -71,7 +71,7 @@ impl Stream {
 
     pub(super) async fn run(
         mut self,
-        batches: mpsc::Sender<Result<Vec<Item>, Break>>,
+        batches: mpsc::Sender<Result<Vec<Item>, ReadFailure>>,
         mut acknowledgements: watch::Receiver<Lsn>,
     ) {
         let mut batch = Vec::new();
@@ -92,10 +92,10 @@ impl Stream {
     /// Returns when the relay lets go.
     async fn pump(
         &mut self,
-        batches: &mpsc::Sender<Result<Vec<Item>, Break>>,
+        batches: &mpsc::Sender<Result<Vec<Item>, ReadFailure>>,
         acknowledgements: &mut watch::Receiver<Lsn>,
         batch: &mut Vec<Item>,
-    ) -> Result<(), Break> {
+    ) -> Result<(), ReadFailure> {
         let mut ticks = tokio::time::interval(STATUS_INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let (started, mut listening_since) = (Instant::now(), Instant::now());
@@ -156,7 +156,7 @@ impl Stream {
     }
 
     /// Decodes the complete frames in the buffer. Returns whether the server wants a reply.
-    fn take_frames(&mut self, batch: &mut Vec<Item>) -> Result<bool, Break> {
+    fn take_frames(&mut self, batch: &mut Vec<Item>) -> Result<bool, ReadFailure> {
         let mut reply_requested = false;
         while let Some((tag, payload)) = self.next_frame(batch)? {
             match tag {
@@ -173,7 +173,7 @@ impl Stream {
                     }
                 },
                 b'N' if reported(&payload).is(PUBLICATION_SKIPPED) => batch.push(Item::PublicationMissing),
-                b'E' => return Err(Break::reported(reported(&payload), self.decoder.open_transaction())),
+                b'E' => return Err(crate::failure::judge(reported(&payload), self.decoder.open_transaction())),
                 b'c' | b'C' => return Err(closed().into()),
                 _ => {}
             }
@@ -181,7 +181,7 @@ impl Stream {
         Ok(reply_requested)
     }
 
-    fn next_frame(&mut self, batch: &mut Vec<Item>) -> Result<Option<(u8, Bytes)>, Break> {
+    fn next_frame(&mut self, batch: &mut Vec<Item>) -> Result<Option<(u8, Bytes)>, ReadFailure> {
         loop {
             let discarded = self.discard.min(self.buffer.len());
             self.buffer.advance(discarded);
@@ -223,7 +223,7 @@ impl Stream {
 
     /// Any role can write a message of a gigabyte, or such a row in another table of the publication. Those
     /// must not cost the relay that memory.
-    fn treat_large(&mut self, size: usize, batch: &mut Vec<Item>) -> Result<Treatment, Break> {
+    fn treat_large(&mut self, size: usize, batch: &mut Vec<Item>) -> Result<Treatment, ReadFailure> {
         let start = self.buffer.get(PGOUTPUT_OFFSET..).and_then(<[u8]>::first_chunk);
         let Some(&[kind, a, b, c, d]) = start else { return Ok(Treatment::Wait) };
         Ok(match (kind, &self.permission) {

@@ -5,7 +5,7 @@ use super::{Compatibility, Contract, diff};
 use crate::route::tests::{array, nested};
 
 fn check(schema: &str, payload: &str) -> Result<(), String> {
-    let contract = Contract::from_text("Placed".into(), 1, false, schema).unwrap();
+    let contract = Contract::new("Placed".into(), 1, false, schema).unwrap();
     let event = Event { payload: payload.to_owned().into(), ..Event::default() };
     contract.check(&event).map_err(|failure| {
         assert_eq!(failure.reason, Reason::Contract);

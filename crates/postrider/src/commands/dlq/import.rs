@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use postrider_dead_letter::{NewLetter, State, Verdict, leader};
+use postrider_dead_letter::{   leader};
 use postrider_delivery::{Broker, Rejected};
-use postrider_event::{Failure, Fault, Position, Reason, Record, Result};
+use postrider_event::{LetterState, NewLetter, Verdict, Failure, Fault, Position, Reason, Record, Result};
 use postrider_routing::imported::{self, IMPORTED};
 
 use super::Session;
@@ -43,7 +43,7 @@ pub(super) async fn import(session: &Session, queue: &str) -> Result<()> {
                 }),
                 route: IMPORTED.into(),
                 other_routes: Vec::new(),
-                verdict: Verdict { state: State::Dead, failure, attempts: 1, retry_in: None, holds: None },
+                verdict: Verdict { state: LetterState::Dead, failure, attempts: 1, retry_in: None, holds: None },
             });
             position = position.next();
         }

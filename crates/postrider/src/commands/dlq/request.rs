@@ -8,10 +8,10 @@ use std::{
 };
 
 use postrider_dead_letter::{
-    LetterId,
+    
     operator::{self, Action, Filter, Outcome, Requested},
 };
-use postrider_event::Result;
+use postrider_event::{LetterId, Result};
 use postrider_replication::slot::Slot;
 use serde_json::json;
 

@@ -2,8 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use postrider_delivery::{Outcome, Publish};
-use postrider_event::{Failure, Reason};
+use postrider_event::{Outcome, Publish, Failure, Reason};
 
 use super::database::{Database, MessageId};
 

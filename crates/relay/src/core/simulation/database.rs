@@ -2,12 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use postrider_checkpoint::{Progress, Save};
-use postrider_dead_letter::{
-    Change, Hold, Letter, LetterId, Request, Revision, State, Verdict,
-    leader::{Fetch, Fetched},
-};
-use postrider_event::{Lsn, Position, Record};
+use postrider_event::{Change, Fetch, Fetched, Hold, Letter, LetterId, LetterState, Progress, Request, Revision, Save, Verdict, Lsn, Position, Record};
 
 use crate::core::Time;
 
@@ -28,7 +23,7 @@ pub(super) struct Event {
 
 pub(super) struct Row {
     pub letter: Letter,
-    pub state: State,
+    pub state: LetterState,
     pub request: Option<Request>,
     pub due_at: Option<Time>,
 }
@@ -65,7 +60,7 @@ impl Database {
 
     pub(super) fn holds(&self) -> Vec<Hold> {
         let hold = |(&id, row): (&LetterId, &Row)| {
-            Some(Hold { id, lane: row.letter.holds?, blocked: row.state != State::Held })
+            Some(Hold { id, lane: row.letter.holds?, blocked: row.state != LetterState::Held })
         };
         self.letters.iter().filter_map(hold).collect()
     }
@@ -91,7 +86,7 @@ impl Database {
                         .extend((row.request == Some(Request::Discard)).then(|| self.message(&row.letter)));
                     continue;
                 }
-                Change::Queue => (State::Held, None),
+                Change::Queue => (LetterState::Held, None),
                 Change::Fail(verdict, _) => {
                     (row.letter.holds, row.letter.attempts) = (verdict.holds, verdict.attempts);
                     (verdict.state, due(verdict))

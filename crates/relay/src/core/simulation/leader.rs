@@ -3,14 +3,8 @@
 use std::{collections::VecDeque, sync::Arc};
 
 use fastrand::Rng;
-use postrider_checkpoint::{Progress, Save};
-use postrider_dead_letter::{
-    LetterId,
-    leader::{Fetch, Fetched},
-};
-use postrider_delivery::{Outcome, Publish};
-use postrider_event::{
-    Destination, Dispatch, Failure, Lane, Message, Position, Reason, RouteId, RoutePolicy, Sink, Text,
+use postrider_event::{Fetch, Fetched, LetterId, Outcome, Progress, Publish, Save, 
+    Destination, Dispatch, Failure, KeyId, Message, Position, Reason, RouteId, RoutePolicy, Sink, Text,
     Unroutable,
 };
 
@@ -65,7 +59,7 @@ fn dispatches(database: &Database, index: usize, other_routes: &[RouteId]) -> Ve
                 ordering: Default::default(),
                 unroutable,
             }),
-            lane: event.key.map(|key| Lane::of(sink, b"", &[key])),
+            lane: event.key.map(|key| KeyId::of(sink, b"", &[key])),
             message: if event.broken_for == Some(route) {
                 Err(Failure::new(Reason::Template, ""))
             } else {

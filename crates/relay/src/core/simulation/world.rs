@@ -3,8 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use fastrand::Rng;
-use postrider_dead_letter::{Request, State};
-use postrider_event::{Lsn, Position, Reason, Record, Relation, Tuple};
+use postrider_event::{LetterState, Request, Lsn, Position, Reason, Record, Relation, Tuple};
 
 use super::{
     broker::{Broker, Mood},
@@ -289,7 +288,7 @@ impl World {
                 .database
                 .letters
                 .values_mut()
-                .filter(|row| row.state == State::Dead && row.request.is_none())
+                .filter(|row| row.state == LetterState::Dead && row.request.is_none())
             {
                 (row.request, row.due_at, row.letter.revision.number) =
                     (Some(Request::Send), Some(self.now), row.letter.revision.number + 1);

@@ -1,7 +1,8 @@
+//! What a checkpoint stores.
+
 use std::{ops::Range, sync::Arc};
 
-use postrider_dead_letter::{Change, LetterId, NewLetter, Revision};
-use postrider_event::{Lsn, Position, Record, RouteId};
+use crate::{Change, LetterId, Lsn, NewLetter, Position, Record, Revision, RouteId};
 
 /// Which events are settled: confirmed by the broker, or kept as dead letters.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -1,0 +1,148 @@
+//! Dead letters, as the engine makes them and gets them back.
+
+use std::{sync::Arc, time::Duration};
+
+use crate::{Failure, KeyId, Record, RouteId};
+
+/// A dead letter's id. Among the letters of one key, it rises in commit order.
+pub type LetterId = i64;
+
+/// What a dead letter is waiting for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LetterState {
+    /// An operator.
+    Dead,
+    /// Its next attempt.
+    Retrying,
+    /// An earlier event of its key.
+    Held,
+}
+
+impl LetterState {
+    /// Every state.
+    pub const ALL: [Self; 3] = [Self::Dead, Self::Retrying, Self::Held];
+
+    /// The name that is stored and shown.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Dead => "dead",
+            Self::Retrying => "retrying",
+            Self::Held => "held",
+        }
+    }
+}
+
+/// Where a message stands after a failure.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Verdict {
+    /// What it now waits for.
+    pub state: LetterState,
+    /// What went wrong.
+    pub failure: Failure,
+    /// How often it has been tried.
+    pub attempts: u32,
+    /// How long until the next attempt.
+    pub retry_in: Option<Duration>,
+    /// The lane that must wait for it.
+    pub holds: Option<KeyId>,
+}
+
+/// A message that becomes a dead letter.
+#[derive(Clone, Debug)]
+pub struct NewLetter {
+    /// The original record.
+    pub record: Arc<Record>,
+    /// The route that failed. Empty if none matched.
+    pub route: RouteId,
+    /// The other routes that took the same record.
+    pub other_routes: Vec<RouteId>,
+    /// Where it stands.
+    pub verdict: Verdict,
+}
+
+/// What the leader did with a stored letter.
+#[derive(Clone, Debug)]
+pub enum Change {
+    /// It was delivered or discarded.
+    Remove,
+    /// It is to be sent as soon as the letters before it are out of the way.
+    Queue,
+    /// It failed again, though these routes took it.
+    Fail(Verdict, Vec<RouteId>),
+}
+
+/// Which version of which letter the leader acted on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Revision {
+    /// The letter.
+    pub id: LetterId,
+    /// How many requests it had had.
+    pub number: i32,
+}
+
+/// What is asked of a stored letter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Request {
+    /// Nothing.
+    None,
+    /// A replay or a retry, but not yet.
+    Later,
+    /// A replay or a retry.
+    Send,
+    /// To be dropped.
+    Discard,
+}
+
+/// A stored letter, as the leader needs it.
+#[derive(Clone, Debug)]
+pub struct Letter {
+    /// Its id and version.
+    pub revision: Revision,
+    /// The lane that waits for it.
+    pub holds: Option<KeyId>,
+    /// What is asked of it.
+    pub request: Request,
+    /// How often it has been tried.
+    pub attempts: u32,
+    /// The route that failed.
+    pub route: RouteId,
+    /// The routes that already have its event.
+    pub other_routes: Vec<RouteId>,
+    /// Its record, as edited.
+    pub record: Arc<Record>,
+}
+
+/// A stored letter that a key waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hold {
+    /// The letter.
+    pub id: LetterId,
+    /// Its key's lane.
+    pub lane: KeyId,
+    /// Whether it waits for more than the letters before it.
+    pub blocked: bool,
+}
+
+/// Which letters the leader wants to look at.
+#[derive(Clone, Debug, Default)]
+pub struct Fetch {
+    /// Held letters whose turn has come.
+    pub released: Vec<LetterId>,
+    /// How many letters to add whose request or retry is due.
+    pub due: usize,
+    /// Letters that it is already working on.
+    pub busy: Vec<LetterId>,
+    /// No letter is added after their records have reached this size.
+    pub bytes: usize,
+    /// While the broker takes nothing, letters stay where operators can still edit or discard them.
+    pub only_discards: bool,
+}
+
+/// The answer to a [`Fetch`].
+#[derive(Clone, Debug, Default)]
+pub struct Fetched {
+    /// Oldest first.
+    pub letters: Vec<Letter>,
+    /// Released letters that someone has deleted from the table.
+    pub missing: Vec<LetterId>,
+}

@@ -1,0 +1,53 @@
+//! What the engine hands to sinks, and what they answer.
+
+use std::sync::Arc;
+
+use crate::{Failure, Fault, Message};
+
+/// Names a message between its [`Publish`] and its [`Outcome`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Ticket(pub usize);
+
+/// A message to send.
+#[derive(Clone, Debug)]
+pub struct Publish {
+    /// Comes back with the outcome.
+    pub ticket: Ticket,
+    /// The message.
+    pub message: Arc<Message>,
+    /// The id by which a stream drops repeats. Replays have none.
+    pub sequence: Option<u64>,
+    /// Whether no other message of its key is sent until it is answered, so that any connection will do.
+    pub has_key_to_itself: bool,
+}
+
+/// What the broker made of a message.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// It has taken responsibility for it.
+    Confirmed,
+    /// It can't take it now, as when a queue is full.
+    Nacked,
+    /// It returned or refused this message in particular.
+    Failed(Failure),
+}
+
+/// The state of a sink's connection.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum SinkState {
+    /// Messages flow.
+    Up,
+    /// It is connected, and the broker takes or confirms nothing.
+    Blocked(Fault),
+    /// It is reconnecting.
+    Down(Fault),
+}
+
+/// Why streams get nothing from a producer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StreamAhead {
+    /// One of them remembers this id, which is past what the leader knows.
+    At(u64),
+    /// The database may have been restored, and the user may not ask a stream what it remembers.
+    Unknown,
+}
