@@ -4,7 +4,9 @@ use std::{hint::black_box, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use criterion::{BatchSize, Criterion, Throughput};
-use postrider_event::{Outcome, Progress, Column, ColumnKind, Dispatch, Lsn, Position, Record, Relation, Tuple};
+use postrider_event::{
+    Column, ColumnKind, Dispatch, Lsn, Outcome, Position, Progress, Record, Relation, Tuple,
+};
 use postrider_relay::{Core, Limits};
 use postrider_replication::pgoutput;
 use postrider_routing::{Binding, RouteConfig, Router, TableConfig};
@@ -14,24 +16,52 @@ const EVENTS: u64 = 10_000;
 fn records(keys: u64) -> Vec<Arc<Record>> {
     let column = |name: &str| Column {
         name: name.into(),
-        kind: if name == "payload" { ColumnKind::Json } else { ColumnKind::Text },
+        kind: if name == "payload" {
+            ColumnKind::Json
+        } else {
+            ColumnKind::Text
+        },
     };
-    let columns = ["id", "aggregate_type", "aggregate_id", "type", "payload"].map(column).into();
-    let relation = Arc::new(Relation { table: "public.outbox".into(), source: "shop".into(), columns });
+    let columns = ["id", "aggregate_type", "aggregate_id", "type", "payload"]
+        .map(column)
+        .into();
+    let relation = Arc::new(Relation {
+        table: "public.outbox".into(),
+        source: "shop".into(),
+        columns,
+    });
     let record = |n: u64| {
         let payload = format!(r#"{{"total":{:2},"note":"{n:0227}"}}"#, n % 100);
-        let values = [n.to_string(), "order".into(), (n * 7919 % keys).to_string(), "Placed".into(), payload];
-        let (position, tuple) = (Position::at(Lsn(n * 8)), Tuple::from_values(&values.map(Some)));
-        Arc::new(Record { relation: relation.clone(), position, committed_at: 0, xid: None, tuple })
+        let values = [
+            n.to_string(),
+            "order".into(),
+            (n * 7919 % keys).to_string(),
+            "Placed".into(),
+            payload,
+        ];
+        let (position, tuple) = (
+            Position::at(Lsn(n * 8)),
+            Tuple::from_values(&values.map(Some)),
+        );
+        Arc::new(Record {
+            relation: relation.clone(),
+            position,
+            committed_at: 0,
+            xid: None,
+            tuple,
+        })
     };
     (1..=EVENTS).map(record).collect()
 }
 
 fn router(routes: &[String]) -> impl Fn(&Arc<Record>) -> Vec<Dispatch> + use<> {
-    let configs: Vec<RouteConfig> =
-        routes.iter().map(|route| toml::from_str(route).expect("a route")).collect();
+    let configs: Vec<RouteConfig> = routes
+        .iter()
+        .map(|route| toml::from_str(route).expect("a route"))
+        .collect();
     let router = Router::new(&configs).expect("valid routes");
-    let binding = Binding::new(records(1)[0].relation.clone(), &TableConfig::default()).expect("an outbox");
+    let binding =
+        Binding::new(records(1)[0].relation.clone(), &TableConfig::default()).expect("an outbox");
     move |record| {
         let mut dispatches = Vec::new();
         router.route(&binding, record, &mut dispatches);
@@ -42,7 +72,10 @@ fn router(routes: &[String]) -> impl Fn(&Arc<Record>) -> Vec<Dispatch> + use<> {
 
 /// Fills the window, confirms all that is sent, and saves, until every event is settled.
 fn settle(events: Vec<(Arc<Record>, Vec<Dispatch>)>) {
-    let (mut core, now) = (Core::new(Limits::default(), false, Progress::default(), &[]), Duration::ZERO);
+    let (mut core, now) = (
+        Core::new(Limits::default(), false, Progress::default(), &[]),
+        Duration::ZERO,
+    );
     let (mut events, mut confirmed) = (events.into_iter(), 0);
     while confirmed < EVENTS {
         while core.has_room()
@@ -51,7 +84,10 @@ fn settle(events: Vec<(Arc<Record>, Vec<Dispatch>)>) {
             core.handle_event(record, &mut dispatches, true);
         }
         for publish in std::iter::from_fn(|| core.poll_publish(now)).collect::<Vec<_>>() {
-            confirmed += u64::from(core.handle_outcome(publish.ticket, Outcome::Confirmed, now).is_some());
+            confirmed += u64::from(
+                core.handle_outcome(publish.ticket, Outcome::Confirmed, now)
+                    .is_some(),
+            );
         }
         if black_box(core.poll_save(now)).is_some() {
             core.handle_saved(&[]);
@@ -60,23 +96,33 @@ fn settle(events: Vec<(Arc<Record>, Vec<Dispatch>)>) {
 }
 
 fn main() {
-    let mut criterion =
-        Criterion::default().measurement_time(Duration::from_secs(3)).sample_size(20).configure_from_args();
+    let mut criterion = Criterion::default()
+        .measurement_time(Duration::from_secs(3))
+        .sample_size(20)
+        .configure_from_args();
     let (mut group, rows) = (criterion.benchmark_group("event"), records(EVENTS));
     group.throughput(Throughput::Elements(EVENTS));
 
-    let inserts: Vec<Bytes> =
-        rows.iter().map(|row| [b"I\0\0\0\x07N", &row.tuple.bytes()[..]].concat().into()).collect();
+    let inserts: Vec<Bytes> = rows
+        .iter()
+        .map(|row| [b"I\0\0\0\x07N", &row.tuple.bytes()[..]].concat().into())
+        .collect();
     group.bench_function("decode", |bencher| {
         bencher.iter(|| {
-            inserts
-                .iter()
-                .for_each(|insert| drop(black_box(pgoutput::decode(insert.clone()).expect("an insert"))))
+            inserts.iter().for_each(|insert| {
+                drop(black_box(
+                    pgoutput::decode(insert.clone()).expect("an insert"),
+                ))
+            })
         })
     });
 
-    let filtered =
-        |n| format!("when = 'payload.total < {}'\nrouting_key = '{{{{ aggregate }}}}.{{{{ type }}}}'", n * 5);
+    let filtered = |n| {
+        format!(
+            "when = 'payload.total < {}'\nrouting_key = '{{{{ aggregate }}}}.{{{{ type }}}}'",
+            n * 5
+        )
+    };
     for (name, routes) in [
         ("route/default", vec![]),
         ("route/cloudevents", vec!["format = 'cloudevents'".into()]),
@@ -90,7 +136,10 @@ fn main() {
 
     for (name, keys) in [("core/10,000 keys", EVENTS), ("core/one key", 1)] {
         let route = router(&[]);
-        let events: Vec<_> = records(keys).into_iter().map(|row| (row.clone(), route(&row))).collect();
+        let events: Vec<_> = records(keys)
+            .into_iter()
+            .map(|row| (row.clone(), route(&row)))
+            .collect();
         group.bench_function(name, |bencher| {
             bencher.iter_batched(|| events.clone(), settle, BatchSize::LargeInput)
         });

@@ -3,8 +3,8 @@
 use std::{path::Path, process::Command};
 
 use postrider_testkit::{
-    Finished, OptionsDropper, PgBouncer, Postgres, Proxy, QUEUE, RabbitMq, Relay, Result, Scratch, Signal,
-    Stack, free_port, install,
+    Finished, OptionsDropper, PgBouncer, Postgres, Proxy, QUEUE, RabbitMq, Relay, Result, Scratch,
+    Signal, Stack, free_port, install,
 };
 
 use crate::{BINARY, CLEAN, stack};
@@ -24,7 +24,10 @@ async fn certificates() -> Result<Scratch> {
         sign client postgres root 'extendedKeyUsage=clientAuth'; sign impostor postgres stranger 'extendedKeyUsage=clientAuth'
         chmod 600 *.key"#;
     let mut shell = Command::new("sh");
-    shell.args(["-c", script]).current_dir(scratch.path()).env("OPENSSL", install::openssl()?);
+    shell
+        .args(["-c", script])
+        .current_dir(scratch.path())
+        .env("OPENSSL", install::openssl()?);
     Finished::run(shell, "").await?.ok().map(|_| scratch)
 }
 
@@ -42,7 +45,9 @@ async fn restart_postgres(
             ("root.crt".into(), "root.crt"),
         ]
     }) {
-        stack.postgres.write_private(&format!("data/{to}"), std::fs::read(folder.join(from))?)?;
+        stack
+            .postgres
+            .write_private(&format!("data/{to}"), std::fs::read(folder.join(from))?)?;
     }
     stack.postgres.configure(if certificate.is_some() {
         "ssl = on\nssl_ca_file = 'root.crt'"
@@ -61,7 +66,10 @@ async fn admitted(stack: &Stack, url: &str) -> Result<(bool, bool)> {
         .env("PGPASSFILE", stack.files.path().join(".pgpass"))
         .args(["-wc", "SELECT 1", url]);
     let report = stack.cli(&["check", "--postgres", url]).await?.stdout;
-    Ok((Finished::run(psql, "").await?.code == 0, report.contains("the role may replicate")))
+    Ok((
+        Finished::run(psql, "").await?.code == 0,
+        report.contains("the role may replicate"),
+    ))
 }
 
 #[tokio::test]
@@ -72,15 +80,38 @@ async fn each_tls_mode_accepts_and_refuses_the_same_certificates_as_psql() -> Re
     // The relay follows today's libpq. Before 15, psql ignored addresses among a certificate's names.
     let by_address = (stack.sql.version().await? >= 15).then_some(("verify-full", "127.0.0.1"));
     let mut verdicts = Vec::new();
-    let servers =
-        ["both", "other", "common", "expired", "chained", "self"].map(|name| (Some(name), "hostssl"));
-    for (certificate, kind) in servers.into_iter().chain([(Some("both"), "hostnossl"), (None, "host")]) {
-        restart_postgres(&mut stack, folder, certificate, &format!("{kind} all all 127.0.0.1/32 trust"))
-            .await?;
-        let modes = ["disable", "allow", "prefer", "require", "verify-ca", "verify-full"]
-            .map(|mode| (mode, "localhost"));
+    let servers = ["both", "other", "common", "expired", "chained", "self"]
+        .map(|name| (Some(name), "hostssl"));
+    for (certificate, kind) in servers
+        .into_iter()
+        .chain([(Some("both"), "hostnossl"), (None, "host")])
+    {
+        restart_postgres(
+            &mut stack,
+            folder,
+            certificate,
+            &format!("{kind} all all 127.0.0.1/32 trust"),
+        )
+        .await?;
+        let modes = [
+            "disable",
+            "allow",
+            "prefer",
+            "require",
+            "verify-ca",
+            "verify-full",
+        ]
+        .map(|mode| (mode, "localhost"));
         for (mode, host) in modes.into_iter().chain(by_address) {
-            for root in ["absent", if certificate == Some("self") { "self" } else { "root" }, "stranger"] {
+            for root in [
+                "absent",
+                if certificate == Some("self") {
+                    "self"
+                } else {
+                    "root"
+                },
+                "stranger",
+            ] {
                 let url = format!(
                     "postgres://postgres@{host}:{}/postgres?hostaddr=127.0.0.1&sslmode={mode}&sslrootcert={}/{root}.crt",
                     stack.postgres.port,
@@ -111,16 +142,29 @@ async fn every_kind_of_login_works_on_both_connections() -> Result<()> {
     restart_postgres(&mut stack, certificates.path(), Some("both"), hba).await?;
     let (port, folder) = (stack.postgres.port, certificates.path().display());
     let passwords = stack.files.write(".pgpass", "*:*:*:old:old\n")?;
-    std::fs::set_permissions(passwords, std::os::unix::fs::PermissionsExt::from_mode(0o600))?;
-    let at = |user: &str, query: &str| format!("postgres://{user}@127.0.0.1:{port}/postgres?{query}");
+    std::fs::set_permissions(
+        passwords,
+        std::os::unix::fs::PermissionsExt::from_mode(0o600),
+    )?;
+    let at =
+        |user: &str, query: &str| format!("postgres://{user}@127.0.0.1:{port}/postgres?{query}");
     let identity = |name: &str| {
         format!(
             "sslmode=verify-ca&sslrootcert={folder}/root.crt&sslcert={folder}/{name}.crt&sslkey={folder}/{name}.key"
         )
     };
     let logins = [
-        (at("scram:I%C2%ADX%20p%40ss", "channel_binding=require"), true),
-        (at("scram:I%C2%ADX%20p%40ss", "channel_binding=require&sslmode=disable"), false),
+        (
+            at("scram:I%C2%ADX%20p%40ss", "channel_binding=require"),
+            true,
+        ),
+        (
+            at(
+                "scram:I%C2%ADX%20p%40ss",
+                "channel_binding=require&sslmode=disable",
+            ),
+            false,
+        ),
         (at("old", ""), true),
         (at("plain:plain", ""), true),
         (at("plain:plain", "channel_binding=require"), false),
@@ -164,8 +208,13 @@ ssl_options.certfile = {folder}/chained.crt\nssl_options.keyfile = {folder}/chai
         query("root", "localhost", "impostor"),
         String::new(),
     ];
-    for (amqp, stream) in bad.iter().flat_map(|bad| [(bad, &good), (&good, bad)]).chain([(&good, &good)]) {
-        stack.amqp_url = RabbitMq::url_at(amqp_port, &stack.vhost).replace("amqp:", "amqps:") + amqp;
+    for (amqp, stream) in bad
+        .iter()
+        .flat_map(|bad| [(bad, &good), (&good, bad)])
+        .chain([(&good, &good)])
+    {
+        stack.amqp_url =
+            RabbitMq::url_at(amqp_port, &stack.vhost).replace("amqp:", "amqps:") + amqp;
         stack.files.write(
             "url",
             RabbitMq::url_at(stream_port, &stack.vhost).replace("amqp:", "rabbitmq-stream+tls:")
@@ -175,19 +224,30 @@ ssl_options.certfile = {folder}/chained.crt\nssl_options.keyfile = {folder}/chai
         stack.configure(
             "[rabbitmq]\nstream_url = '${file:url}'\n[[route]]\nstream = 'audit'\ncontinue = true\n[[route]]",
         )?;
-        assert_eq!(stack.cli(&["run", "--once"]).await?.code == 0, amqp == stream, "{amqp} {stream}");
+        assert_eq!(
+            stack.cli(&["run", "--once"]).await?.code == 0,
+            amqp == stream,
+            "{amqp} {stream}"
+        );
     }
     stack.insert(2000, 100).await?;
     stack.once().await?;
     assert_eq!(
-        (stack.audit().await?, stack.expected("true").await?.audit(&stack.amqp.read_stream("audit").await?)),
+        (
+            stack.audit().await?,
+            stack
+                .expected("true")
+                .await?
+                .audit(&stack.amqp.read_stream("audit").await?)
+        ),
         (CLEAN, CLEAN)
     );
     Ok(())
 }
 
 /// A query that gives true once the creation of a slot has waited a second for an open transaction.
-const SLOT_CREATION_WAITS: &str = "SELECT EXISTS (SELECT FROM pg_locks JOIN pg_stat_activity USING (pid)
+const SLOT_CREATION_WAITS: &str =
+    "SELECT EXISTS (SELECT FROM pg_locks JOIN pg_stat_activity USING (pid)
     WHERE backend_type = 'walsender' AND NOT granted AND waitstart < now() - interval '1 s')";
 
 /// Gives later sessions of the superuser settings that would each break a relay that kept them.
@@ -210,7 +270,10 @@ async fn set_awkward_defaults(stack: &Stack) -> Result<()> {
         settings.push("transaction_timeout = 300");
     }
     for setting in settings {
-        stack.sql.run(&format!("ALTER ROLE postgres SET {setting}")).await?;
+        stack
+            .sql
+            .run(&format!("ALTER ROLE postgres SET {setting}"))
+            .await?;
     }
     Ok(())
 }
@@ -221,7 +284,9 @@ async fn a_roles_settings_do_not_break_a_set_up_that_waits_for_a_transaction() -
     let application = stack.postgres.connect().await?;
     set_awkward_defaults(&stack).await?;
     application.run("CREATE TABLE other (n int)").await?;
-    application.run("BEGIN; INSERT INTO other VALUES (1)").await?;
+    application
+        .run("BEGIN; INSERT INTO other VALUES (1)")
+        .await?;
     let relay = stack.spawn()?;
     stack.sql.until(SLOT_CREATION_WAITS).await?;
     application.run("COMMIT").await?;
@@ -235,12 +300,27 @@ async fn a_roles_settings_do_not_break_a_set_up_that_waits_for_a_transaction() -
 #[tokio::test]
 async fn a_roles_settings_do_not_break_a_slow_backfill() -> Result<()> {
     let stack = stack().await?;
-    stack.sql.run("ALTER TABLE outbox ALTER payload TYPE bytea USING NULL").await?;
+    stack
+        .sql
+        .run("ALTER TABLE outbox ALTER payload TYPE bytea USING NULL")
+        .await?;
     stack.setup().await?;
-    stack.sql.run(r"INSERT INTO outbox (aggregate_id, payload) VALUES ('a', '\x00ff5c')").await?;
+    stack
+        .sql
+        .run(r"INSERT INTO outbox (aggregate_id, payload) VALUES ('a', '\x00ff5c')")
+        .await?;
     set_awkward_defaults(&stack).await?;
-    stack.cli(&["backfill", "--where", "pg_sleep(0.6) IS NOT NULL"]).await?.ok()?;
-    let bodies: Vec<_> = stack.amqp.drain(QUEUE).await?.into_iter().map(|message| message.body).collect();
+    stack
+        .cli(&["backfill", "--where", "pg_sleep(0.6) IS NOT NULL"])
+        .await?
+        .ok()?;
+    let bodies: Vec<_> = stack
+        .amqp
+        .drain(QUEUE)
+        .await?
+        .into_iter()
+        .map(|message| message.body)
+        .collect();
     assert_eq!(bodies, [b"\x00\xff\\"]);
     Ok(())
 }
@@ -250,13 +330,20 @@ async fn a_pooler_is_refused_by_name_and_a_plain_proxy_is_not() -> Result<()> {
     let mut stack = stack().await?;
     stack.setup().await?;
     stack.insert(3, 1).await?;
-    let refusal = ["a pooler such as PgBouncer is in the way", "the database's own host and port"];
+    let refusal = [
+        "a pooler such as PgBouncer is in the way",
+        "the database's own host and port",
+    ];
     let strict = PgBouncer::start(&stack.postgres, "").await?;
     let lenient = PgBouncer::start(&stack.postgres, "ignore_startup_parameters = options").await?;
     let for_all = OptionsDropper::start(&stack.postgres, "user")?;
     for port in [for_all.port, lenient.port, strict.port] {
         stack.postgres_url = Postgres::url_at(port) + "?sslmode=disable";
-        for command in [&["check"][..], &["backfill", "--where", "true"], &["run", "--once"]] {
+        for command in [
+            &["check"][..],
+            &["backfill", "--where", "true"],
+            &["run", "--once"],
+        ] {
             let finished = stack.cli(command).await?;
             assert_ne!(finished.code, 0, "{finished:?}");
             finished.expect(finished.code, &refusal)?;
@@ -276,18 +363,27 @@ async fn a_pooler_is_refused_by_name_and_a_plain_proxy_is_not() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_process_that_ends_while_the_slot_is_created_leaves_nothing_that_holds_it() -> Result<()> {
+async fn a_process_that_ends_while_the_slot_is_created_leaves_nothing_that_holds_it() -> Result<()>
+{
     let stack = stack().await?;
     let application = stack.postgres.connect().await?;
     application.run("CREATE TABLE other (n int)").await?;
-    application.run("BEGIN; INSERT INTO other VALUES (1)").await?;
-    for (command, signal) in [("run", Signal::SIGTERM), ("run", Signal::SIGKILL), ("setup", Signal::SIGTERM)]
-    {
+    application
+        .run("BEGIN; INSERT INTO other VALUES (1)")
+        .await?;
+    for (command, signal) in [
+        ("run", Signal::SIGTERM),
+        ("run", Signal::SIGKILL),
+        ("setup", Signal::SIGTERM),
+    ] {
         let mut process = Relay::spawn(stack.command(&[command]))?;
         stack.sql.until(SLOT_CREATION_WAITS).await?;
         process.signal(signal)?;
         process.wait(30).await?;
-        stack.sql.until("SELECT count(*) = 0 FROM pg_replication_slots").await?;
+        stack
+            .sql
+            .until("SELECT count(*) = 0 FROM pg_replication_slots")
+            .await?;
     }
     application.run("COMMIT").await?;
     stack.setup().await
@@ -308,7 +404,10 @@ async fn unusual_certificates() -> Result<Scratch> {
         request pss -newkey rsa-pss -pkeyopt rsa_keygen_bits:2048; sign pss -extfile ext
         chmod 600 *.key"#;
     let mut shell = Command::new("sh");
-    shell.args(["-c", script]).current_dir(scratch.path()).env("OPENSSL", install::openssl()?);
+    shell
+        .args(["-c", script])
+        .current_dir(scratch.path())
+        .env("OPENSSL", install::openssl()?);
     Finished::run(shell, "").await?.ok().map(|_| scratch)
 }
 
@@ -318,16 +417,28 @@ async fn p521_works_as_a_servers_key_as_an_authoritys_and_for_key_exchange() -> 
     let certificates = unusual_certificates().await?;
     let folder = certificates.path();
     stack.amqp_url = RabbitMq::url_at(free_port(), "unused");
-    for (certificate, curve) in [("p521", "prime256v1"), ("p256", "secp521r1"), ("p521", "secp521r1")] {
+    for (certificate, curve) in [
+        ("p521", "prime256v1"),
+        ("p256", "secp521r1"),
+        ("p521", "secp521r1"),
+    ] {
         for protocol in ["TLSv1.2", "TLSv1.3"] {
-            stack
-                .postgres
-                .configure(&format!("ssl_ecdh_curve = {curve}\nssl_max_protocol_version = '{protocol}'"))?;
-            restart_postgres(&mut stack, folder, Some(certificate), "hostssl all all 127.0.0.1/32 md5")
-                .await?;
+            stack.postgres.configure(&format!(
+                "ssl_ecdh_curve = {curve}\nssl_max_protocol_version = '{protocol}'"
+            ))?;
+            restart_postgres(
+                &mut stack,
+                folder,
+                Some(certificate),
+                "hostssl all all 127.0.0.1/32 md5",
+            )
+            .await?;
             for query in [
                 "sslmode=prefer".into(),
-                format!("sslmode=verify-ca&sslrootcert={}/root.crt", folder.display()),
+                format!(
+                    "sslmode=verify-ca&sslrootcert={}/root.crt",
+                    folder.display()
+                ),
             ] {
                 let url = format!("{}?{query}", stack.postgres.url());
                 assert_eq!(
@@ -349,12 +460,21 @@ async fn a_limit_of_our_tls_is_reported_and_never_leads_to_plaintext() -> Result
     let either_way = "host all all 127.0.0.1/32 trust";
     for certificate in ["ed448", "pss"] {
         restart_postgres(&mut stack, folder, Some(certificate), either_way).await?;
-        stack.cli(&["setup"]).await?.expect(78, &["TLS failed", "Postrider needs TLS 1.2 or 1.3"])?;
+        stack
+            .cli(&["setup"])
+            .await?
+            .expect(78, &["TLS failed", "Postrider needs TLS 1.2 or 1.3"])?;
     }
     // libpq can use this client key, and we can't.
-    stack.postgres_url += &format!("?sslcert={0}/ed448.crt&sslkey={0}/ed448.key", folder.display());
+    stack.postgres_url += &format!(
+        "?sslcert={0}/ed448.crt&sslkey={0}/ed448.key",
+        folder.display()
+    );
     restart_postgres(&mut stack, folder, Some("p256"), either_way).await?;
-    stack.cli(&["setup"]).await?.expect(78, &["can't use", "ed448.key"])?;
+    stack
+        .cli(&["setup"])
+        .await?
+        .expect(78, &["can't use", "ed448.key"])?;
     restart_postgres(&mut stack, folder, None, either_way).await?;
     stack.setup().await
 }
@@ -363,10 +483,21 @@ async fn a_limit_of_our_tls_is_reported_and_never_leads_to_plaintext() -> Result
 async fn when_both_attempts_fail_the_error_gives_both_reasons() -> Result<()> {
     let mut stack = stack().await?;
     let certificates = certificates().await?;
-    restart_postgres(&mut stack, certificates.path(), Some("both"), "hostssl all all 127.0.0.1/32 trust")
-        .await?;
-    stack.postgres_url += &format!("?sslrootcert={}/stranger.crt", certificates.path().display());
-    stack.cli(&["setup"]).await?.expect(78, &["UnknownIssuer", "no pg_hba.conf entry"])
+    restart_postgres(
+        &mut stack,
+        certificates.path(),
+        Some("both"),
+        "hostssl all all 127.0.0.1/32 trust",
+    )
+    .await?;
+    stack.postgres_url += &format!(
+        "?sslrootcert={}/stranger.crt",
+        certificates.path().display()
+    );
+    stack
+        .cli(&["setup"])
+        .await?
+        .expect(78, &["UnknownIssuer", "no pg_hba.conf entry"])
 }
 
 #[tokio::test]

@@ -25,20 +25,35 @@ async fn a_trickle_with_every_tenth_event_unroutable_parks_exactly_those() -> Re
     stack.caught_up().await?;
     let mut parked = stack.letters().await?;
     parked.sort_by_key(|letter| letter.split(':').next().unwrap().parse::<u32>().unwrap());
-    assert_eq!(parked, (1..=600).map(|n| format!("{n}0:dead:unroutable")).collect::<Vec<_>>());
+    assert_eq!(
+        parked,
+        (1..=600)
+            .map(|n| format!("{n}0:dead:unroutable"))
+            .collect::<Vec<_>>()
+    );
     assert_eq!(stack.audit_where("aggregate_type = 'order'").await?, CLEAN);
-    assert_eq!((relay.published()?, relay.metric("postrider_returns_total")?), (5401, 600.0));
+    assert_eq!(
+        (relay.published()?, relay.metric("postrider_returns_total")?),
+        (5401, 600.0)
+    );
     assert!(relay.log().lines().count() < 60, "{}", relay.log());
 
-    stack.cli(&["dlq", "replay", "--all"]).await?.expect(1, &["600 failed again"])?;
+    stack
+        .cli(&["dlq", "replay", "--all"])
+        .await?
+        .expect(1, &["600 failed again"])?;
     stack.amqp.bind(QUEUE, "outbox", "stray.*").await?;
-    stack.cli(&["dlq", "replay", "--reason", "unroutable"]).await?.expect(0, &["Delivered 600 of 600"])?;
+    stack
+        .cli(&["dlq", "replay", "--reason", "unroutable"])
+        .await?
+        .expect(0, &["Delivered 600 of 600"])?;
     assert_eq!(stack.audit_where("aggregate_type = 'stray'").await?, CLEAN);
     Ok(())
 }
 
 #[tokio::test]
-async fn unsendable_events_between_good_ones_hold_only_their_keys_until_they_are_fixed() -> Result<()> {
+async fn unsendable_events_between_good_ones_hold_only_their_keys_until_they_are_fixed()
+-> Result<()> {
     let stack = stack().await?;
     stack.setup().await?;
     stack.sql.run(&format!(
@@ -55,7 +70,10 @@ async fn unsendable_events_between_good_ones_hold_only_their_keys_until_they_are
         ))
         .await?;
     let relay = stack.relay().await?;
-    stack.sql.until("SELECT count(*) = 8 FROM postrider.dead_letters").await?;
+    stack
+        .sql
+        .until("SELECT count(*) = 8 FROM postrider.dead_letters")
+        .await?;
     relay.publishes(1).await?;
     assert_eq!(drained_ids(&stack).await?, ["1", "3", "5", "10", "13"]);
     let mut letters = stack.letters().await?;
@@ -73,19 +91,48 @@ async fn unsendable_events_between_good_ones_hold_only_their_keys_until_they_are
     assert_eq!(letters, wanted);
 
     let id_of = async |event: u32| {
-        stack.sql.text(&format!("SELECT id FROM postrider.dead_letters WHERE event_id = '{event}'")).await
+        stack
+            .sql
+            .text(&format!(
+                "SELECT id FROM postrider.dead_letters WHERE event_id = '{event}'"
+            ))
+            .await
     };
-    stack.cli(&["dlq", "replay", &id_of(8).await?]).await?.expect(1, &["still held"])?;
-    stack.cli(&["dlq", "edit", &id_of(2).await?, "--payload", "small"]).await?.ok()?;
-    stack.cli(&["dlq", "replay", &id_of(2).await?]).await?.ok()?;
+    stack
+        .cli(&["dlq", "replay", &id_of(8).await?])
+        .await?
+        .expect(1, &["still held"])?;
+    stack
+        .cli(&["dlq", "edit", &id_of(2).await?, "--payload", "small"])
+        .await?
+        .ok()?;
+    stack
+        .cli(&["dlq", "replay", &id_of(2).await?])
+        .await?
+        .ok()?;
     relay.publishes(4).await?;
     let released = stack.amqp.drain(QUEUE).await?;
-    assert_eq!(released.iter().map(|message| message.text()).collect::<Vec<_>>(), ["small", "8", "11"]);
+    assert_eq!(
+        released
+            .iter()
+            .map(|message| message.text())
+            .collect::<Vec<_>>(),
+        ["small", "8", "11"]
+    );
 
-    stack.cli(&["dlq", "discard", &id_of(6).await?]).await?.ok()?;
+    stack
+        .cli(&["dlq", "discard", &id_of(6).await?])
+        .await?
+        .ok()?;
     relay.publishes(5).await?;
-    stack.cli(&["dlq", "discard", "--key", "key"]).await?.expect(2, &["--yes"])?;
-    stack.cli(&["dlq", "discard", "--key", "key", "--yes"]).await?.expect(0, &["Discarded 2 of 2"])?;
+    stack
+        .cli(&["dlq", "discard", "--key", "key"])
+        .await?
+        .expect(2, &["--yes"])?;
+    stack
+        .cli(&["dlq", "discard", "--key", "key", "--yes"])
+        .await?
+        .expect(0, &["Discarded 2 of 2"])?;
     assert_eq!(
         (drained_ids(&stack).await?, stack.letters().await?),
         (vec!["12".to_owned()], vec!["7:dead:invalid".to_owned()])
@@ -94,14 +141,20 @@ async fn unsendable_events_between_good_ones_hold_only_their_keys_until_they_are
 }
 
 #[tokio::test]
-async fn a_missing_exchange_is_retried_up_to_the_maximum_and_its_key_is_released_in_order() -> Result<()> {
+async fn a_missing_exchange_is_retried_up_to_the_maximum_and_its_key_is_released_in_order()
+-> Result<()> {
     let stack = stack().await?;
     stack.amqp.bind(QUEUE, "order", "#").await?;
-    stack.configure(&format!("[relay]\nmax_attempts = 4\nretry_delay = '300ms'\n{BY_AGGREGATE}"))?;
+    stack.configure(&format!(
+        "[relay]\nmax_attempts = 4\nretry_delay = '300ms'\n{BY_AGGREGATE}"
+    ))?;
     let relay = stack.relay().await?;
     let insert = "INSERT INTO outbox (aggregate_type, aggregate_id) SELECT CASE n % 3 WHEN 0 THEN 'late' ELSE 'order' END, n % 2 FROM generate_series(1, 1500) n";
     stack.sql.run(insert).await?;
-    stack.sql.run("INSERT INTO outbox (aggregate_type, aggregate_id) VALUES ('never', 'a')").await?;
+    stack
+        .sql
+        .run("INSERT INTO outbox (aggregate_type, aggregate_id) VALUES ('never', 'a')")
+        .await?;
     stack
         .sql
         .until(
@@ -110,7 +163,9 @@ async fn a_missing_exchange_is_retried_up_to_the_maximum_and_its_key_is_released
         .await?;
     stack
         .sql
-        .until("SELECT count(*) = 3 FROM postrider.dead_letters WHERE state = 'dead' AND attempts = 4")
+        .until(
+            "SELECT count(*) = 3 FROM postrider.dead_letters WHERE state = 'dead' AND attempts = 4",
+        )
         .await?;
     relay.publishes(1000).await?;
 
@@ -128,20 +183,40 @@ async fn a_missing_exchange_is_retried_up_to_the_maximum_and_its_key_is_released
             .audit(&stack.amqp.drain(QUEUE).await?),
         CLEAN
     );
-    eventually("one letter", async || Ok(stack.letters().await? == ["1501:dead:exchange_missing"])).await
+    eventually("one letter", async || {
+        Ok(stack.letters().await? == ["1501:dead:exchange_missing"])
+    })
+    .await
 }
 
 #[tokio::test]
 async fn the_message_that_closes_a_channel_is_found_among_many_in_flight() -> Result<()> {
     let (stack, broker) = (stack().await?, RabbitMq::shared().await?);
     let permissions = json!({ "exchange": "outbox", "write": "^order\\.Placed$", "read": ".*" });
-    broker.manage("PUT", &format!("topic-permissions/{}/app", stack.vhost), &permissions)?;
+    broker.manage(
+        "PUT",
+        &format!("topic-permissions/{}/app", stack.vhost),
+        &permissions,
+    )?;
     stack.configure("[relay]\nmax_attempts = 1")?;
     stack.setup().await?;
     stack.sql.run("INSERT INTO outbox (aggregate_id, type) SELECT n, CASE WHEN n IN (200, 201, 450) THEN 'Secret' ELSE 'Placed' END FROM generate_series(1, 600) n").await?;
     stack.once().await?;
-    assert_eq!(stack.letters().await?, ["200:dead:forbidden", "201:dead:forbidden", "450:dead:forbidden"]);
-    assert_eq!(stack.audit_where("type = 'Placed'").await?.but_for_repeats(), CLEAN);
+    assert_eq!(
+        stack.letters().await?,
+        [
+            "200:dead:forbidden",
+            "201:dead:forbidden",
+            "450:dead:forbidden"
+        ]
+    );
+    assert_eq!(
+        stack
+            .audit_where("type = 'Placed'")
+            .await?
+            .but_for_repeats(),
+        CLEAN
+    );
     Ok(())
 }
 
@@ -161,7 +236,10 @@ async fn a_forbidden_fixed_exchange_blocks_and_makes_no_dead_letters() -> Result
     assert!(relay.reaches("blocked").await?.contains("set_permissions"));
     allow(".*")?;
     stack.caught_up().await?;
-    assert_eq!((stack.audit().await?, stack.letters().await?.len()), (CLEAN, 0));
+    assert_eq!(
+        (stack.audit().await?, stack.letters().await?.len()),
+        (CLEAN, 0)
+    );
     Ok(())
 }
 
@@ -171,7 +249,12 @@ async fn a_route_can_drop_or_hold_what_is_unroutable() -> Result<()> {
     stack.configure("[relay]\nretry_delay = '100ms'\n[[route]]\nwhen = \"aggregate == 'news'\"\nunroutable = 'drop'\n[[route]]\nwhen = \"aggregate == 'command'\"\nunroutable = 'hold'")?;
     let relay = stack.relay().await?;
     stack.sql.run("INSERT INTO outbox (aggregate_type, aggregate_id) VALUES ('news', 'a'), ('command', 'a'), ('command', 'a'), ('other', 'a')").await?;
-    let sorted = async || stack.letters().await.map(|mut letters| (letters.sort(), letters).1);
+    let sorted = async || {
+        stack
+            .letters()
+            .await
+            .map(|mut letters| (letters.sort(), letters).1)
+    };
     eventually("the letters", async || {
         Ok(sorted().await? == ["2:retrying:unroutable", "3:held:held", "4:dead:no_route"])
     })
@@ -187,11 +270,20 @@ async fn at_max_held_the_rest_stays_in_the_wal() -> Result<()> {
     let stack = stack().await?;
     stack.configure("[relay]\nmax_held = 10")?;
     let relay = stack.relay().await?;
-    stack.sql.run(&format!("{COLUMNS} ('0', 'A', 'bad', '[]')")).await?;
+    stack
+        .sql
+        .run(&format!("{COLUMNS} ('0', 'A', 'bad', '[]')"))
+        .await?;
     stack.insert(300, 1).await?;
     assert!(relay.reaches("blocked").await?.contains("max_held"));
-    stack.sql.until("SELECT count(*) = 10 FROM postrider.dead_letters").await?;
-    stack.cli(&["dlq", "discard", "--state", "dead", "--yes"]).await?.ok()?;
+    stack
+        .sql
+        .until("SELECT count(*) = 10 FROM postrider.dead_letters")
+        .await?;
+    stack
+        .cli(&["dlq", "discard", "--state", "dead", "--yes"])
+        .await?
+        .ok()?;
     relay.publishes(300).await?;
     assert_eq!(stack.audit_where("id > 1").await?, CLEAN);
     Ok(())
@@ -202,21 +294,54 @@ async fn requests_wait_for_a_relay_and_go_through_todays_routes() -> Result<()> 
     let stack = stack().await?;
     stack.configure("[[route]]\nname = 'fine'\ncontinue = true\n[[route]]\nname = 'broken'\nrouting_key = '{{ payload.missing }}'")?;
     stack.setup().await?;
-    stack.sql.run(&format!("{COLUMNS} (E'\\x1b[2Jk', 'A', '{{\"amount\": 10.50}}', NULL)")).await?;
+    stack
+        .sql
+        .run(&format!(
+            "{COLUMNS} (E'\\x1b[2Jk', 'A', '{{\"amount\": 10.50}}', NULL)"
+        ))
+        .await?;
     stack.once().await?;
     assert_eq!(drained_ids(&stack).await?, ["1"]);
 
-    let listed = stack.cli(&["dlq", "list", "--json", "--since", "1h", "--route", "broken"]).await?.json()?;
-    let fields =
-        ["id", "event_id", "key", "state", "reason", "attempts"].map(|field| listed[0][field].clone());
-    assert_eq!(json!(fields), json!([1, "1", "\u{1b}[2Jk", "dead", "template", 1]));
-    assert_eq!(stack.cli(&["dlq", "list", "--json", "--since", "2999-01-01"]).await?.json()?, json!([]));
-    for command in [&["list"][..], &["summary"], &["show", "1"], &["replay", "1", "--dry-run"]] {
+    let listed = stack
+        .cli(&[
+            "dlq", "list", "--json", "--since", "1h", "--route", "broken",
+        ])
+        .await?
+        .json()?;
+    let fields = ["id", "event_id", "key", "state", "reason", "attempts"]
+        .map(|field| listed[0][field].clone());
+    assert_eq!(
+        json!(fields),
+        json!([1, "1", "\u{1b}[2Jk", "dead", "template", 1])
+    );
+    assert_eq!(
+        stack
+            .cli(&["dlq", "list", "--json", "--since", "2999-01-01"])
+            .await?
+            .json()?,
+        json!([])
+    );
+    for command in [
+        &["list"][..],
+        &["summary"],
+        &["show", "1"],
+        &["replay", "1", "--dry-run"],
+    ] {
         let printed = stack.cli(&[&["dlq"], command].concat()).await?.ok()?;
-        assert!(printed.contains("template") && !printed.contains('\u{1b}'), "{printed}");
+        assert!(
+            printed.contains("template") && !printed.contains('\u{1b}'),
+            "{printed}"
+        );
     }
-    stack.cli(&["dlq", "show", "99"]).await?.expect(1, &["no dead letter 99"])?;
-    stack.cli(&["dlq", "edit", "1", "--set", "headers={"]).await?.expect(1, &["takes JSON"])?;
+    stack
+        .cli(&["dlq", "show", "99"])
+        .await?
+        .expect(1, &["no dead letter 99"])?;
+    stack
+        .cli(&["dlq", "edit", "1", "--set", "headers={"])
+        .await?
+        .expect(1, &["takes JSON"])?;
     let mut edit = stack.command(&["dlq", "edit", "1"]);
     edit.env("EDITOR", "sed -i.old s/10.50/11.50/");
     Finished::run(edit, "").await?.ok()?;
@@ -226,12 +351,17 @@ async fn requests_wait_for_a_relay_and_go_through_todays_routes() -> Result<()> 
         ["{\"amount\": 11.50}", "{\"amount\": 10.50}"]
     );
 
-    stack.cli(&["dlq", "replay", "1"]).await?.expect(0, &["queued", "no relay is running"])?;
+    stack
+        .cli(&["dlq", "replay", "1"])
+        .await?
+        .expect(0, &["queued", "no relay is running"])?;
     stack.configure(
         "[[route]]\nname = 'fine'\ncontinue = true\n[[route]]\nname = 'mended'\nrouting_key = 'order.mended'",
     )?;
     stack.once().await?;
-    let [message] = &stack.amqp.drain(QUEUE).await?[..] else { panic!("not one message") };
+    let [message] = &stack.amqp.drain(QUEUE).await?[..] else {
+        panic!("not one message")
+    };
     assert_eq!(
         (message.id(), &*message.routing_key, message.text()),
         ("1", "order.mended", "{\"amount\": 11.50}")
@@ -244,19 +374,31 @@ async fn requests_wait_for_a_relay_and_go_through_todays_routes() -> Result<()> 
 async fn a_rate_spreads_a_replay_out() -> Result<()> {
     let stack = stack().await?;
     stack.setup().await?;
-    stack.sql.run("INSERT INTO outbox (aggregate_type) SELECT 'stray' FROM generate_series(1, 1000)").await?;
+    stack
+        .sql
+        .run("INSERT INTO outbox (aggregate_type) SELECT 'stray' FROM generate_series(1, 1000)")
+        .await?;
     stack.once().await?;
     stack.amqp.bind(QUEUE, "outbox", "stray.*").await?;
-    stack.cli(&["dlq", "replay", "--all", "--rate", "2"]).await?.ok()?;
+    stack
+        .cli(&["dlq", "replay", "--all", "--rate", "2"])
+        .await?
+        .ok()?;
     assert_eq!(
-        stack.sql.text("SELECT max(due_at) - min(due_at) FROM postrider.dead_letters").await?,
+        stack
+            .sql
+            .text("SELECT max(due_at) - min(due_at) FROM postrider.dead_letters")
+            .await?,
         "00:08:19.5"
     );
     let relay = stack.relay().await?;
     relay.publishes(4).await?;
     relay.terminate().await?;
     let sent = drained_ids(&stack).await?;
-    assert!(sent.len() < 500 && sent[..4] == ["1", "2", "3", "4"], "{sent:?}");
+    assert!(
+        sent.len() < 500 && sent[..4] == ["1", "2", "3", "4"],
+        "{sent:?}"
+    );
     Ok(())
 }
 
@@ -267,11 +409,26 @@ async fn a_replay_that_has_nothing_to_send_keeps_its_letter() -> Result<()> {
         "[[route]]\ncontinue = true\n[[route]]\nwhen = \"type == 'A'\"\nrouting_key = 'nowhere'",
     )?;
     let _relay = stack.relay().await?;
-    stack.sql.run(&format!("{COLUMNS} ('k', 'A', '1', NULL)")).await?;
-    stack.sql.until("SELECT count(*) = 1 FROM postrider.dead_letters").await?;
-    for (mistake, letter) in [("type=B", "1:dead:no_route"), ("headers=[]", "1:dead:invalid")] {
-        stack.cli(&["dlq", "edit", "1", "--set", mistake]).await?.ok()?;
-        stack.cli(&["dlq", "replay", "1"]).await?.expect(1, &["1 failed again"])?;
+    stack
+        .sql
+        .run(&format!("{COLUMNS} ('k', 'A', '1', NULL)"))
+        .await?;
+    stack
+        .sql
+        .until("SELECT count(*) = 1 FROM postrider.dead_letters")
+        .await?;
+    for (mistake, letter) in [
+        ("type=B", "1:dead:no_route"),
+        ("headers=[]", "1:dead:invalid"),
+    ] {
+        stack
+            .cli(&["dlq", "edit", "1", "--set", mistake])
+            .await?
+            .ok()?;
+        stack
+            .cli(&["dlq", "replay", "1"])
+            .await?
+            .expect(1, &["1 failed again"])?;
         assert_eq!(stack.letters().await?, [letter]);
     }
     Ok(())
@@ -280,7 +437,10 @@ async fn a_replay_that_has_nothing_to_send_keeps_its_letter() -> Result<()> {
 #[tokio::test]
 async fn a_header_that_crashes_the_brokers_channel_holds_up_no_other_key() -> Result<()> {
     let stack = stack().await?;
-    stack.amqp.declare_queue("stream", &[("x-queue-type", "stream")]).await?;
+    stack
+        .amqp
+        .declare_queue("stream", &[("x-queue-type", "stream")])
+        .await?;
     stack.amqp.bind("stream", "outbox", "#").await?;
     stack.setup().await?;
     stack.sql.run(&format!(r#"{COLUMNS} ('a', 'A', '1', NULL), ('b', 'A', '2', '{{"x-stream-filter-value": 42}}'), ('c', 'A', '3', NULL)"#)).await?;
@@ -288,7 +448,14 @@ async fn a_header_that_crashes_the_brokers_channel_holds_up_no_other_key() -> Re
     let stored = stack.amqp.read_stream("stream").await?;
     // Brokers before 3.13 don't look at that header.
     let is_stored = stored.iter().any(|message| message.id() == "2");
-    assert_eq!(stack.letters().await?, if is_stored { vec![] } else { vec!["2:dead:rejected"] });
+    assert_eq!(
+        stack.letters().await?,
+        if is_stored {
+            vec![]
+        } else {
+            vec!["2:dead:rejected"]
+        }
+    );
     assert_eq!(stack.expected("id <> 2").await?.audit(&stored).lost, 0);
     Ok(())
 }

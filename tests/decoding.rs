@@ -26,7 +26,10 @@ async fn updates_deletes_truncates_and_origins_are_no_events() -> Result<()> {
         .run("CREATE PUBLICATION postrider FOR ALL TABLES; SELECT pg_replication_origin_create('far')")
         .await?;
     stack.setup().await?;
-    stack.sql.run("SELECT pg_replication_origin_session_setup('far')").await?;
+    stack
+        .sql
+        .run("SELECT pg_replication_origin_session_setup('far')")
+        .await?;
     stack.insert(2, 1).await?;
     stack.sql.run("UPDATE outbox SET payload = repeat('x', 5000000); DELETE FROM outbox WHERE id = 1; TRUNCATE outbox").await?;
     stack.insert(1, 1).await?;
@@ -39,24 +42,39 @@ async fn updates_deletes_truncates_and_origins_are_no_events() -> Result<()> {
 async fn a_two_phase_slot_is_refused_or_halts_and_the_printed_fix_loses_nothing() -> Result<()> {
     let stack = stack_with("max_prepared_transactions = 2").await?;
     let create = "SELECT pg_create_logical_replication_slot('postrider', 'pgoutput', false, true)";
-    stack.sql.run("CREATE PUBLICATION postrider FOR TABLE outbox").await?;
+    stack
+        .sql
+        .run("CREATE PUBLICATION postrider FOR TABLE outbox")
+        .await?;
     stack.sql.run(create).await?;
     stack.cli(&["setup"]).await?.expect(78, &["two_phase"])?;
 
     // The first release adopted such a slot.
-    stack.sql.run("SELECT pg_drop_replication_slot('postrider')").await?;
+    stack
+        .sql
+        .run("SELECT pg_drop_replication_slot('postrider')")
+        .await?;
     stack.setup().await?;
-    stack.sql.run("SELECT pg_drop_replication_slot('postrider')").await?;
+    stack
+        .sql
+        .run("SELECT pg_drop_replication_slot('postrider')")
+        .await?;
     stack.sql.run(create).await?;
     stack.cli(&["reset", "--accept-gap"]).await?.ok()?;
     let relay = stack.relay().await?;
     for end in ["ROLLBACK", "COMMIT"] {
-        stack.sql.run("BEGIN; INSERT INTO outbox DEFAULT VALUES; PREPARE TRANSACTION 'p'").await?;
+        stack
+            .sql
+            .run("BEGIN; INSERT INTO outbox DEFAULT VALUES; PREPARE TRANSACTION 'p'")
+            .await?;
         relay.reaches("halted").await?;
         stack.sql.run(&format!("{end} PREPARED 'p'")).await?;
     }
     let reason = relay.reaches("halted").await?;
-    stack.sql.run(reason.split("Run: ").nth(1).expect("a fix")).await?;
+    stack
+        .sql
+        .run(reason.split("Run: ").nth(1).expect("a fix"))
+        .await?;
     relay.publishes(1).await?;
     assert_eq!(drained_ids(&stack).await?, ["2"]);
     Ok(())
@@ -64,8 +82,12 @@ async fn a_two_phase_slot_is_refused_or_halts_and_the_printed_fix_loses_nothing(
 
 /// Returns false on Postgres 14, after seeing that it has no row filters.
 async fn publish_where(stack: &Stack, filter: &str) -> Result<bool> {
-    let created =
-        stack.sql.run(&format!("CREATE PUBLICATION postrider FOR TABLE outbox WHERE ({filter})")).await;
+    let created = stack
+        .sql
+        .run(&format!(
+            "CREATE PUBLICATION postrider FOR TABLE outbox WHERE ({filter})"
+        ))
+        .await;
     assert_eq!(created.is_ok(), stack.sql.version().await? >= 15);
     Ok(created.is_ok())
 }
@@ -74,16 +96,28 @@ async fn publish_where(stack: &Stack, filter: &str) -> Result<bool> {
 async fn an_update_that_is_sent_as_an_insert_without_its_payload_is_a_dead_letter() -> Result<()> {
     let stack = stack().await?;
     if publish_where(&stack, "id > 0").await? {
-        stack.sql.run("ALTER TABLE outbox ALTER payload SET STORAGE EXTERNAL").await?;
+        stack
+            .sql
+            .run("ALTER TABLE outbox ALTER payload SET STORAGE EXTERNAL")
+            .await?;
         stack.setup().await?;
-        stack.sql.run("INSERT INTO outbox (id, payload) VALUES (-5, repeat('x', 9000))").await?;
-        stack.sql.run("UPDATE outbox SET id = 5; INSERT INTO outbox DEFAULT VALUES").await?;
+        stack
+            .sql
+            .run("INSERT INTO outbox (id, payload) VALUES (-5, repeat('x', 9000))")
+            .await?;
+        stack
+            .sql
+            .run("UPDATE outbox SET id = 5; INSERT INTO outbox DEFAULT VALUES")
+            .await?;
         stack.cli(&["run", "--once"]).await?.ok()?;
         stack.cli(&["dlq", "replay", "--all"]).await?.ok()?;
         stack.once().await?;
         assert_eq!(stack.letters().await?, ["5:dead:invalid"]);
 
-        stack.cli(&["dlq", "edit", "1", "--payload", "mended"]).await?.ok()?;
+        stack
+            .cli(&["dlq", "edit", "1", "--payload", "mended"])
+            .await?
+            .ok()?;
         stack.cli(&["dlq", "replay", "--all"]).await?.ok()?;
         stack.once().await?;
         assert_eq!(drained_ids(&stack).await?, ["1", "5"]);
@@ -97,12 +131,21 @@ async fn a_row_filter_that_fails_halts_without_quoting_the_row_and_a_reset_skips
     let stack = stack().await?;
     if publish_where(&stack, "pg_size_bytes(payload) > 0").await? {
         stack.setup().await?;
-        stack.sql.run("INSERT INTO outbox (payload) VALUES ('1'), ('s3cret')").await?;
-        stack.sql.run("INSERT INTO outbox (payload) VALUES ('3')").await?;
+        stack
+            .sql
+            .run("INSERT INTO outbox (payload) VALUES ('1'), ('s3cret')")
+            .await?;
+        stack
+            .sql
+            .run("INSERT INTO outbox (payload) VALUES ('3')")
+            .await?;
         let relay = stack.spawn()?;
         assert!(relay.reaches("halted").await?.contains("SQLSTATE 22023"));
         stack.cli(&["reset", "--accept-gap"]).await?.ok()?;
-        stack.sql.until("SELECT hole IS NULL AND lsn >= gap_until FROM postrider.checkpoints").await?;
+        stack
+            .sql
+            .until("SELECT hole IS NULL AND lsn >= gap_until FROM postrider.checkpoints")
+            .await?;
         assert!(drained_ids(&stack).await?.ends_with(&["3".into()]));
         assert!(!relay.log().contains("s3cret"), "{}", relay.log());
     }
@@ -112,22 +155,44 @@ async fn a_row_filter_that_fails_halts_without_quoting_the_row_and_a_reset_skips
 #[tokio::test]
 async fn a_character_that_unicode_lacks_halts_nothing_and_its_row_is_a_dead_letter() -> Result<()> {
     let mut stack = stack().await?;
-    for (encoding, lacking, text) in [("EUC_JP", r"\xa9\xa1", "日本～ｱ丂"), ("EUC_TW", r"\xfe\xfe", "臺乂")]
-    {
+    for (encoding, lacking, text) in [
+        ("EUC_JP", r"\xa9\xa1", "日本～ｱ丂"),
+        ("EUC_TW", r"\xfe\xfe", "臺乂"),
+    ] {
         let name = encoding.to_lowercase();
-        stack.sql.run(&format!("CREATE DATABASE {name} ENCODING '{encoding}' TEMPLATE template0")).await?;
+        stack
+            .sql
+            .run(&format!(
+                "CREATE DATABASE {name} ENCODING '{encoding}' TEMPLATE template0"
+            ))
+            .await?;
         stack.postgres_url = format!("{}?dbname={name}", stack.postgres.url());
-        stack.configure(&format!("[postgres]\nslot = '{name}'\npublication = '{text}'"))?;
+        stack.configure(&format!(
+            "[postgres]\nslot = '{name}'\npublication = '{text}'"
+        ))?;
         let sql = Sql::connect(&stack.postgres_url).await?;
-        let rows =
-            format!("INSERT INTO outbox (aggregate_id, payload) VALUES (E'{lacking}', ''), ('k', '{text}')");
+        let rows = format!(
+            "INSERT INTO outbox (aggregate_id, payload) VALUES (E'{lacking}', ''), ('k', '{text}')"
+        );
         sql.run(&format!("{OUTBOX}; {rows}")).await?;
-        stack.cli(&["setup", "--existing-rows", "publish"]).await?.ok()?;
-        sql.run(&format!("SELECT pg_logical_emit_message(true, E'{lacking}', ''); {rows}")).await?;
+        stack
+            .cli(&["setup", "--existing-rows", "publish"])
+            .await?
+            .ok()?;
+        sql.run(&format!(
+            "SELECT pg_logical_emit_message(true, E'{lacking}', ''); {rows}"
+        ))
+        .await?;
         stack.once().await?;
 
         let messages = stack.amqp.drain(QUEUE).await?;
-        assert_eq!(messages.iter().map(|message| message.text()).collect::<Vec<_>>(), [text; 2]);
+        assert_eq!(
+            messages
+                .iter()
+                .map(|message| message.text())
+                .collect::<Vec<_>>(),
+            [text; 2]
+        );
         let letters = sql
             .column("SELECT event_id || ' ' || lower(key) FROM postrider.dead_letters ORDER BY id")
             .await?;

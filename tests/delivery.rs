@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use futures_util::{SinkExt, StreamExt};
-use postrider_testkit::{Expected, QUEUE, RabbitMq, Received, Result, Stack, Writers, http_get, within};
+use postrider_testkit::{
+    Expected, QUEUE, RabbitMq, Received, Result, Stack, Writers, http_get, within,
+};
 
 use crate::{BINARY, CLEAN, stack};
 
@@ -17,25 +19,65 @@ async fn a_first_run_without_config_sends_the_documented_message() -> Result<()>
         NULL, 'talk-1', 'event-6', '00-ab-cd-01', 2, '2020-01-01 01:00+01')"#).await?;
     relay.publishes(1).await?;
 
-    let [message] = &stack.amqp.drain(QUEUE).await?[..] else { panic!("not one message") };
+    let [message] = &stack.amqp.drain(QUEUE).await?[..] else {
+        panic!("not one message")
+    };
     assert_eq!(
-        (&*message.exchange, &*message.routing_key, message.id(), message.text()),
+        (
+            &*message.exchange,
+            &*message.routing_key,
+            message.id(),
+            message.text()
+        ),
         ("outbox", "order.Placed", "7", r#"{"total":  9.50}"#)
     );
     let given = &message.properties;
     let texts = [given.kind(), given.content_type(), given.correlation_id()]
         .map(|text| text.as_ref().unwrap().as_str());
     assert_eq!(texts, ["Placed", "application/json", "talk-1"]);
-    assert_eq!((*given.delivery_mode(), *given.timestamp()), (Some(2), Some(1_577_836_800)));
-    assert!(given.app_id().as_ref().unwrap().as_str().starts_with("postgres/public.outbox@"));
-    let headers = ["event-key", "event-version", "causation-id", "traceparent", "tenant", "n", "on"]
-        .map(|name| message.header(name).unwrap());
-    assert_eq!(headers, ["42", "2", "event-6", "00-ab-cd-01", "é", "3", "true"]);
+    assert_eq!(
+        (*given.delivery_mode(), *given.timestamp()),
+        (Some(2), Some(1_577_836_800))
+    );
+    assert!(
+        given
+            .app_id()
+            .as_ref()
+            .unwrap()
+            .as_str()
+            .starts_with("postgres/public.outbox@")
+    );
+    let headers = [
+        "event-key",
+        "event-version",
+        "causation-id",
+        "traceparent",
+        "tenant",
+        "n",
+        "on",
+    ]
+    .map(|name| message.header(name).unwrap());
+    assert_eq!(
+        headers,
+        ["42", "2", "event-6", "00-ab-cd-01", "é", "3", "true"]
+    );
     assert_eq!(message.header("event-position").unwrap().len(), 29);
 
-    assert_eq!([http_get(relay.port, "/livez")?.0, http_get(relay.port, "/readyz")?.0], [200, 200]);
-    assert_eq!(relay.metric(r#"postrider_events_published_total{route="default"}"#)?, 1.0);
-    assert_eq!(stack.cli(&["status", "--json"]).await?.json()?["state"], "streaming");
+    assert_eq!(
+        [
+            http_get(relay.port, "/livez")?.0,
+            http_get(relay.port, "/readyz")?.0
+        ],
+        [200, 200]
+    );
+    assert_eq!(
+        relay.metric(r#"postrider_events_published_total{route="default"}"#)?,
+        1.0
+    );
+    assert_eq!(
+        stack.cli(&["status", "--json"]).await?.json()?["state"],
+        "streaming"
+    );
     Ok(())
 }
 
@@ -48,8 +90,9 @@ async fn every_way_to_commit_arrives_and_no_way_to_roll_back_does() -> Result<()
         CREATE TRIGGER note BEFORE INSERT ON outbox FOR EACH ROW EXECUTE FUNCTION note()").await?;
     let relay = stack.relay().await?;
     let writers = Writers::start(&stack.postgres_url, 4, Duration::from_millis(2));
-    let insert =
-        |payload: &str| format!("INSERT INTO outbox (aggregate_id, payload) VALUES ('a', {payload})");
+    let insert = |payload: &str| {
+        format!("INSERT INTO outbox (aggregate_id, payload) VALUES ('a', {payload})")
+    };
     let steps = [
         format!("BEGIN; {}; ROLLBACK", insert("'rolled back'")),
         format!("BEGIN; {}; SAVEPOINT s; {}; ROLLBACK TO s; SAVEPOINT t; {}; RELEASE t; COMMIT", insert("'kept'"), insert("'undone'"), insert("'released'")),
@@ -65,18 +108,27 @@ async fn every_way_to_commit_arrives_and_no_way_to_roll_back_does() -> Result<()
         stack.sql.run(&step).await?;
         relay.publishes(relay.published()? + 50).await?;
     }
-    let mut copy = std::pin::pin!(stack.sql.copy_in("COPY outbox (aggregate_id, payload) FROM STDIN").await?);
+    let mut copy = std::pin::pin!(
+        stack
+            .sql
+            .copy_in("COPY outbox (aggregate_id, payload) FROM STDIN")
+            .await?
+    );
     copy.send(std::io::Cursor::new(
-        (0..3000).map(|n| format!("c{}\tcopied {n}\n", n % 40)).collect::<String>(),
+        (0..3000)
+            .map(|n| format!("c{}\tcopied {n}\n", n % 40))
+            .collect::<String>(),
     ))
     .await?;
     copy.finish().await?;
     writers.stop().await?;
     stack.caught_up().await?;
 
-    let mut expected =
-        Expected::from_query(&stack.sql, "SELECT id::text, key, payload FROM ledger ORDER BY ledger.id")
-            .await?;
+    let mut expected = Expected::from_query(
+        &stack.sql,
+        "SELECT id::text, key, payload FROM ledger ORDER BY ledger.id",
+    )
+    .await?;
     assert_eq!(expected.audit(&stack.amqp.drain(QUEUE).await?), CLEAN);
     assert_eq!(relay.published()?, expected.count() as u64);
     Ok(())
@@ -87,29 +139,49 @@ async fn order_is_that_of_commits_and_not_of_inserts() -> Result<()> {
     let stack = stack().await?;
     stack.setup().await?;
     let slow = stack.postgres.connect().await?;
-    slow.run("BEGIN; INSERT INTO outbox (aggregate_id) VALUES ('a')").await?;
-    stack.sql.run("INSERT INTO outbox (aggregate_id) VALUES ('a')").await?;
+    slow.run("BEGIN; INSERT INTO outbox (aggregate_id) VALUES ('a')")
+        .await?;
+    stack
+        .sql
+        .run("INSERT INTO outbox (aggregate_id) VALUES ('a')")
+        .await?;
     slow.run("COMMIT").await?;
     stack.once().await?;
     let messages = stack.amqp.drain(QUEUE).await?;
-    assert_eq!(messages.iter().map(Received::id).collect::<Vec<_>>(), ["2", "1"]);
-    assert!(messages.iter().map(|message| message.header("event-position")).is_sorted());
+    assert_eq!(
+        messages.iter().map(Received::id).collect::<Vec<_>>(),
+        ["2", "1"]
+    );
+    assert!(
+        messages
+            .iter()
+            .map(|message| message.header("event-position"))
+            .is_sorted()
+    );
     Ok(())
 }
 
 #[tokio::test]
 async fn a_full_queue_with_a_slow_consumer_keeps_each_keys_order() -> Result<()> {
     for kind in ["classic", "quorum"] {
-        let arguments = [("x-queue-type", kind), ("x-max-length", "5"), ("x-overflow", "reject-publish")];
+        let arguments = [
+            ("x-queue-type", kind),
+            ("x-max-length", "5"),
+            ("x-overflow", "reject-publish"),
+        ];
         let stack = Stack::start(BINARY, RabbitMq::shared().await?, "", &arguments).await?;
         let relay = stack.relay().await?;
         stack.insert(400, 20).await?;
         assert!(relay.reaches("blocked").await?.contains("queue is full"));
 
-        let (mut expected, mut consumer) =
-            (stack.expected("true").await?, stack.amqp.subscribe(QUEUE, 1, false).await?);
+        let (mut expected, mut consumer) = (
+            stack.expected("true").await?,
+            stack.amqp.subscribe(QUEUE, 1, false).await?,
+        );
         while expected.audit(&[]).lost > 0 {
-            let delivery = tokio::time::timeout(Duration::from_secs(60), consumer.next()).await?.unwrap()?;
+            let delivery = tokio::time::timeout(Duration::from_secs(60), consumer.next())
+                .await?
+                .unwrap()?;
             tokio::time::sleep(Duration::from_millis(2)).await;
             delivery.ack(Default::default()).await?;
             expected.audit(&[delivery.into()]);
@@ -126,11 +198,16 @@ async fn an_idle_slot_follows_another_databases_wal_and_the_relay_stays_quiet() 
     let stack = stack().await?;
     let _relay = stack.relay().await?;
     stack.sql.run("CREATE DATABASE busy").await?;
-    let busy = postrider_testkit::Sql::connect(&format!("{}?dbname=busy", stack.postgres_url)).await?;
-    busy.run("CREATE TABLE noise AS SELECT generate_series(1, 200000)").await?;
+    let busy =
+        postrider_testkit::Sql::connect(&format!("{}?dbname=busy", stack.postgres_url)).await?;
+    busy.run("CREATE TABLE noise AS SELECT generate_series(1, 200000)")
+        .await?;
     let written = stack.sql.text("SELECT pg_current_wal_lsn()").await?;
     let follows = format!("SELECT confirmed_flush_lsn >= '{written}' FROM pg_replication_slots");
-    within(30, "the slot to follow", async || Ok(stack.sql.text(&follows).await? == "t")).await?;
+    within(30, "the slot to follow", async || {
+        Ok(stack.sql.text(&follows).await? == "t")
+    })
+    .await?;
 
     // Each save makes WAL and so a keepalive. Unchecked, that would be thousands of saves a second.
     stack.sql.run("CREATE SEQUENCE saves; CREATE FUNCTION count_save() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM nextval(''saves''); RETURN NEW; END';
@@ -143,15 +220,29 @@ async fn an_idle_slot_follows_another_databases_wal_and_the_relay_stays_quiet() 
 #[tokio::test]
 async fn a_queue_that_stays_full_does_not_flood_the_others_with_repeats() -> Result<()> {
     let stack = stack().await?;
-    stack.amqp.declare_queue("full", &[("x-max-length", "0"), ("x-overflow", "reject-publish")]).await?;
+    stack
+        .amqp
+        .declare_queue(
+            "full",
+            &[("x-max-length", "0"), ("x-overflow", "reject-publish")],
+        )
+        .await?;
     stack.amqp.bind("full", "outbox", "#").await?;
     let relay = stack.relay().await?;
     stack.insert(1000, 1000).await?;
     relay.reaches("blocked").await?;
-    stack.amqp.channel().await?.queue_delete("full".into(), Default::default()).await?;
+    stack
+        .amqp
+        .channel()
+        .await?
+        .queue_delete("full".into(), Default::default())
+        .await?;
     stack.caught_up().await?;
     // Five quick tries of each, and then ten a second in all.
     let audit = stack.audit().await?;
-    assert!(audit.but_for_repeats() == CLEAN && audit.repeated < 6000, "{audit:?}");
+    assert!(
+        audit.but_for_repeats() == CLEAN && audit.repeated < 6000,
+        "{audit:?}"
+    );
     Ok(())
 }

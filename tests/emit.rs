@@ -11,10 +11,15 @@ async fn emitted_events_need_no_table_and_share_their_transactions_fate() -> Res
     stack.configure("outbox = []")?;
     stack.setup().await?;
     let emit = |rest: &str| {
-        format!("SELECT postrider.emit(aggregate => 'order', key => '42', type => 'Placed', {rest})")
+        format!(
+            "SELECT postrider.emit(aggregate => 'order', key => '42', type => 'Placed', {rest})"
+        )
     };
     let id = stack.sql.text(&emit(r#"payload => '{"total":  9}', version => 2, correlation_id => 'c', causation_id => 'd', traceparent => 't', headers => '{"a": "é"}'"#)).await?;
-    stack.sql.run(&format!("BEGIN; {}; ROLLBACK", emit("id => 'rolled back'"))).await?;
+    stack
+        .sql
+        .run(&format!("BEGIN; {}; ROLLBACK", emit("id => 'rolled back'")))
+        .await?;
     stack
         .sql
         .run(&format!(
@@ -23,9 +28,16 @@ async fn emitted_events_need_no_table_and_share_their_transactions_fate() -> Res
             emit("id => 'kept', payload => jsonb_build_object('a', 1)")
         ))
         .await?;
-    stack.sql.query(&emit("id => 'bound', payload => $1"), &[&"plain"]).await?;
-    for refused in ["payload => 5", "headers => '[]'", "slot => 'other'", "payload => repeat('x', 17 << 20)"]
-    {
+    stack
+        .sql
+        .query(&emit("id => 'bound', payload => $1"), &[&"plain"])
+        .await?;
+    for refused in [
+        "payload => 5",
+        "headers => '[]'",
+        "slot => 'other'",
+        "payload => repeat('x', 17 << 20)",
+    ] {
         assert!(stack.sql.run(&emit(refused)).await.is_err(), "{refused}");
     }
     stack.once().await?;
@@ -34,7 +46,11 @@ async fn emitted_events_need_no_table_and_share_their_transactions_fate() -> Res
     let seen: Vec<_> = messages
         .iter()
         .map(|message| {
-            (message.id(), message.text(), message.properties.content_type().as_ref().unwrap().as_str())
+            (
+                message.id(),
+                message.text(),
+                message.properties.content_type().as_ref().unwrap().as_str(),
+            )
         })
         .collect();
     assert_eq!(
@@ -46,8 +62,14 @@ async fn emitted_events_need_no_table_and_share_their_transactions_fate() -> Res
         ]
     );
     assert_eq!(
-        ["event-key", "event-version", "causation-id", "traceparent", "a"]
-            .map(|name| messages[0].header(name).unwrap()),
+        [
+            "event-key",
+            "event-version",
+            "causation-id",
+            "traceparent",
+            "a"
+        ]
+        .map(|name| messages[0].header(name).unwrap()),
         ["42", "2", "d", "t", "é"]
     );
     Ok(())
@@ -56,14 +78,25 @@ async fn emitted_events_need_no_table_and_share_their_transactions_fate() -> Res
 #[tokio::test]
 async fn a_role_without_the_grant_can_neither_publish_nor_wedge_the_relay() -> Result<()> {
     let stack = stack().await?;
-    stack.sql.run("CREATE ROLE app LOGIN PASSWORD 'pg-s3cret' IN ROLE pg_read_all_data").await?;
+    stack
+        .sql
+        .run("CREATE ROLE app LOGIN PASSWORD 'pg-s3cret' IN ROLE pg_read_all_data")
+        .await?;
     stack.setup().await?;
     let app = Sql::connect(&stack.postgres_url.replace("//postgres", "//app")).await?;
-    let emit =
-        |id: &str| format!("SELECT postrider.emit(aggregate => 'order', type => 'Placed', id => '{id}')");
-    assert_eq!(app.number("SELECT count(*) FROM postrider.emit_keys").await?, 0);
+    let emit = |id: &str| {
+        format!("SELECT postrider.emit(aggregate => 'order', type => 'Placed', id => '{id}')")
+    };
+    assert_eq!(
+        app.number("SELECT count(*) FROM postrider.emit_keys")
+            .await?,
+        0
+    );
     for refused in [&*emit("refused"), "SELECT postrider.emit_key(NULL)"] {
-        assert!(format!("{:?}", app.run(refused).await).contains("permission denied"), "{refused}");
+        assert!(
+            format!("{:?}", app.run(refused).await).contains("permission denied"),
+            "{refused}"
+        );
     }
     stack.sql.run(&emit("genuine")).await?;
     let peek = "SELECT substr(data, 35) FROM pg_logical_slot_peek_binary_changes('postrider', NULL, NULL, 'proto_version', '1',
@@ -71,9 +104,13 @@ async fn a_role_without_the_grant_can_neither_publish_nor_wedge_the_relay() -> R
     let copied = stack.sql.text(peek).await?;
     assert!(copied.starts_with("\\x01"));
     let unsigned = "'\\x01'::bytea || decode(repeat('00', 16), 'hex') || postrider.event_tuple('forged', 'order', '', 'A', 1, '', '', '', NULL, '')";
-    for content in
-        [&*format!("'{copied}'::bytea"), unsigned, "''", "'\\x01'::bytea", "repeat('x', 100 << 20)"]
-    {
+    for content in [
+        &*format!("'{copied}'::bytea"),
+        unsigned,
+        "''",
+        "'\\x01'::bytea",
+        "repeat('x', 100 << 20)",
+    ] {
         for transactional in [true, false] {
             app.run(&format!(
                 "SELECT pg_logical_emit_message({transactional}, 'postrider:postrider', {content})"
@@ -81,7 +118,10 @@ async fn a_role_without_the_grant_can_neither_publish_nor_wedge_the_relay() -> R
             .await?;
         }
     }
-    stack.sql.run("GRANT EXECUTE ON FUNCTION postrider.emit TO app").await?;
+    stack
+        .sql
+        .run("GRANT EXECUTE ON FUNCTION postrider.emit TO app")
+        .await?;
     app.run(&emit("granted")).await?;
 
     let relay = stack.relay().await?;
@@ -104,8 +144,14 @@ async fn relays_that_share_a_database_each_take_their_own_events() -> Result<()>
     stack.sql.run("SELECT postrider.emit('order', type => 'A', id => slot, slot => slot) FROM postrider.checkpoints").await?;
     stack.once().await?;
     assert_eq!(drained_ids(&stack).await?, ["postrider"]);
-    stack.cli(&["teardown"]).await?.expect(0, &["Kept schema"])?;
-    stack.cli(&[&["run", "--once"], &second[..]].concat()).await?.ok()?;
+    stack
+        .cli(&["teardown"])
+        .await?
+        .expect(0, &["Kept schema"])?;
+    stack
+        .cli(&[&["run", "--once"], &second[..]].concat())
+        .await?
+        .ok()?;
     assert_eq!(drained_ids(&stack).await?, ["second"]);
     Ok(())
 }

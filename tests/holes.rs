@@ -8,9 +8,17 @@ const LOST: &str = "INSERT INTO outbox (id, payload) VALUES (-1, 'in the hole')"
 const AFTER: &str = "INSERT INTO outbox (id, payload) VALUES (-2, 'after the hole')";
 
 /// Makes a hole with `change`, checks the halt, and goes on with `reset`.
-async fn halts_and_resets(stack: &Stack, change: &[&str], while_running: bool, cause: &str) -> Result<()> {
-    let running =
-        if while_running { Some(stack.relay().await?) } else { stack.once().await.map(|()| None)? };
+async fn halts_and_resets(
+    stack: &Stack,
+    change: &[&str],
+    while_running: bool,
+    cause: &str,
+) -> Result<()> {
+    let running = if while_running {
+        Some(stack.relay().await?)
+    } else {
+        stack.once().await.map(|()| None)?
+    };
     let before = stack.sql.text("SELECT pg_current_wal_lsn()").await?;
     for statement in change.iter().chain([&AFTER]) {
         stack.sql.run(statement).await?;
@@ -18,22 +26,41 @@ async fn halts_and_resets(stack: &Stack, change: &[&str], while_running: bool, c
     let relay = running.map_or_else(|| stack.spawn(), Ok)?;
     let reason = relay.reaches("halted").await?;
     assert!(
-        [cause, "may be missing", "reset --accept-gap"].iter().all(|phrase| reason.contains(phrase)),
+        [cause, "may be missing", "reset --accept-gap"]
+            .iter()
+            .all(|phrase| reason.contains(phrase)),
         "{change:?}: {reason}"
     );
     assert_eq!(http_get(relay.port, "/readyz")?.0, 503);
-    stack.cli(&["run", "--once"]).await?.expect(78, &["may be missing"])?;
-    stack.cli(&["check"]).await?.expect(78, &["may be missing"])?;
-    assert_eq!(stack.cli(&["status", "--json"]).await?.json()?["state"], "halted");
+    stack
+        .cli(&["run", "--once"])
+        .await?
+        .expect(78, &["may be missing"])?;
+    stack
+        .cli(&["check"])
+        .await?
+        .expect(78, &["may be missing"])?;
+    assert_eq!(
+        stack.cli(&["status", "--json"]).await?.json()?["state"],
+        "halted"
+    );
     assert_eq!(drained_ids(stack).await?, [""; 0], "{change:?}");
     assert_eq!(
-        stack.sql.text(&format!("SELECT lsn <= '{before}' FROM postrider.checkpoints")).await?,
+        stack
+            .sql
+            .text(&format!(
+                "SELECT lsn <= '{before}' FROM postrider.checkpoints"
+            ))
+            .await?,
         "t",
         "{change:?}"
     );
 
     stack.cli(&["reset", "--accept-gap"]).await?.ok()?;
-    stack.caught_up().await.map_err(|error| error.context(relay.log()))?;
+    stack
+        .caught_up()
+        .await
+        .map_err(|error| error.context(relay.log()))?;
     stack.cli(&["backfill", "--where", "id < 0"]).await?.ok()?;
     assert_eq!(stack.audit().await?.but_for_repeats(), CLEAN, "{change:?}");
     relay.terminate().await?;
@@ -46,15 +73,36 @@ async fn every_change_to_the_publication_halts_a_running_or_a_stopped_relay() ->
     let alter = |change: &str| format!("ALTER PUBLICATION postrider {change}");
     let create = "CREATE PUBLICATION postrider FOR TABLE outbox WITH (publish = 'insert')";
     let mut changes = vec![
-        ([alter("DROP TABLE outbox"), alter("ADD TABLE outbox")], "publication"),
-        ([alter("SET (publish = 'truncate')"), alter("SET (publish = 'insert')")], "publication"),
         (
-            [alter("RENAME TO elsewhere"), "ALTER PUBLICATION elsewhere RENAME TO postrider".into()],
+            [alter("DROP TABLE outbox"), alter("ADD TABLE outbox")],
             "publication",
         ),
-        (["DROP PUBLICATION postrider".into(), create.into()], "publication"),
-        (["DROP PUBLICATION postrider".into(), "SELECT 1".into()], "publication"),
-        ([format!("DROP TABLE outbox; {OUTBOX}"), "SELECT 1".into()], "dropped"),
+        (
+            [
+                alter("SET (publish = 'truncate')"),
+                alter("SET (publish = 'insert')"),
+            ],
+            "publication",
+        ),
+        (
+            [
+                alter("RENAME TO elsewhere"),
+                "ALTER PUBLICATION elsewhere RENAME TO postrider".into(),
+            ],
+            "publication",
+        ),
+        (
+            ["DROP PUBLICATION postrider".into(), create.into()],
+            "publication",
+        ),
+        (
+            ["DROP PUBLICATION postrider".into(), "SELECT 1".into()],
+            "publication",
+        ),
+        (
+            [format!("DROP TABLE outbox; {OUTBOX}"), "SELECT 1".into()],
+            "dropped",
+        ),
         (
             [
                 format!(
@@ -66,7 +114,13 @@ async fn every_change_to_the_publication_halts_a_running_or_a_stopped_relay() ->
         ),
     ];
     if stack.sql.version().await? >= 15 {
-        changes.push(([alter("SET TABLE outbox WHERE (id > 0)"), alter("SET TABLE outbox")], "filtered"));
+        changes.push((
+            [
+                alter("SET TABLE outbox WHERE (id > 0)"),
+                alter("SET TABLE outbox"),
+            ],
+            "filtered",
+        ));
     }
     for ([change, undo], cause) in &changes {
         for while_running in [true, false] {
@@ -90,14 +144,24 @@ async fn every_loss_of_the_slot_halts_a_running_or_a_stopped_relay() -> Result<(
     let create = "SELECT pg_create_logical_replication_slot('postrider', 'pgoutput')";
     for while_running in [true, false] {
         halts_and_resets(&stack, &[&drop, LOST], while_running, "is gone").await?;
-        halts_and_resets(&stack, &[&drop, LOST, create], while_running, "slot \"postrider\"").await?;
+        halts_and_resets(
+            &stack,
+            &[&drop, LOST, create],
+            while_running,
+            "slot \"postrider\"",
+        )
+        .await?;
     }
-    let advance = with_slot_free("PERFORM pg_replication_slot_advance('postrider', pg_current_wal_lsn())");
+    let advance =
+        with_slot_free("PERFORM pg_replication_slot_advance('postrider', pg_current_wal_lsn())");
     halts_and_resets(&stack, &[LOST, &advance], false, "was advanced").await?;
 
     let relay = stack.relay().await?;
     relay.signal(Signal::SIGSTOP)?;
-    stack.sql.run("SELECT pg_terminate_backend(active_pid, 5000) FROM pg_replication_slots").await?;
+    stack
+        .sql
+        .run("SELECT pg_terminate_backend(active_pid, 5000) FROM pg_replication_slots")
+        .await?;
     stack.sql.run(LOST).await?;
     stack.sql.run(&advance).await?;
     relay.signal(Signal::SIGCONT)?;
@@ -114,7 +178,13 @@ async fn an_invalidated_slot_halts_a_running_or_a_stopped_relay() -> Result<()> 
     ]
     .repeat(4);
     let overflow = [&churn[..], &["CHECKPOINT"]].concat();
-    halts_and_resets(&stack, &[&[LOST], &overflow[..]].concat(), false, "invalidated").await?;
+    halts_and_resets(
+        &stack,
+        &[&[LOST], &overflow[..]].concat(),
+        false,
+        "invalidated",
+    )
+    .await?;
 
     let relay = stack.relay().await?;
     relay.signal(Signal::SIGSTOP)?;
@@ -131,11 +201,17 @@ async fn a_reset_keeps_the_backlog_of_a_slot_that_is_still_valid() -> Result<()>
     let stack = stack().await?;
     stack.setup().await?;
     stack.insert(3, 1).await?;
-    stack.sql.run(&format!("DROP TABLE outbox; {OUTBOX}")).await?;
+    stack
+        .sql
+        .run(&format!("DROP TABLE outbox; {OUTBOX}"))
+        .await?;
     stack.configure("[[outbox]]\nafter_publish = 'delete'")?;
     stack.insert(2, 1).await?;
     stack.cli(&["reset"]).await?.expect(2, &["--accept-gap"])?;
-    stack.cli(&["reset", "--accept-gap"]).await?.expect(0, &["Kept the slot"])?;
+    stack
+        .cli(&["reset", "--accept-gap"])
+        .await?
+        .expect(0, &["Kept the slot"])?;
     stack.once().await?;
     assert_eq!(drained_ids(&stack).await?, ["1", "2", "3"]);
     // The new table's rows have the same ids, and were never delivered.
@@ -163,7 +239,10 @@ async fn harmless_changes_raise_no_alarm() -> Result<()> {
     stack.postgres.resume().await?;
     stack.sql = stack.postgres.connect().await?;
     relay.reaches("streaming").await?;
-    stack.sql.run("DROP VIEW outbox; ALTER TABLE renamed RENAME TO outbox").await?;
+    stack
+        .sql
+        .run("DROP VIEW outbox; ALTER TABLE renamed RENAME TO outbox")
+        .await?;
     stack.caught_up().await?;
     assert_eq!(stack.audit().await?.but_for_repeats(), CLEAN);
     assert!(!relay.log().contains("halted"), "{}", relay.log());
@@ -173,16 +252,30 @@ async fn harmless_changes_raise_no_alarm() -> Result<()> {
 #[tokio::test]
 async fn a_mapped_column_that_goes_halts_until_the_config_is_corrected() -> Result<()> {
     let stack = stack().await?;
-    stack.sql.run("ALTER TABLE outbox RENAME aggregate_id TO order_id").await?;
+    stack
+        .sql
+        .run("ALTER TABLE outbox RENAME aggregate_id TO order_id")
+        .await?;
     stack.configure("[[outbox]]\ncolumns = { key = 'order_id' }")?;
     let relay = stack.relay().await?;
-    stack.sql.run("INSERT INTO outbox (order_id) VALUES ('a')").await?;
+    stack
+        .sql
+        .run("INSERT INTO outbox (order_id) VALUES ('a')")
+        .await?;
     stack
         .sql
         .run("ALTER TABLE outbox RENAME order_id TO sale_id; INSERT INTO outbox (sale_id) VALUES ('a')")
         .await?;
-    assert!(relay.reaches("halted").await?.contains("no column \"order_id\""));
-    assert_eq!((drained_ids(&stack).await?, stack.letters().await?.len()), (vec!["1".to_owned()], 0));
+    assert!(
+        relay
+            .reaches("halted")
+            .await?
+            .contains("no column \"order_id\"")
+    );
+    assert_eq!(
+        (drained_ids(&stack).await?, stack.letters().await?.len()),
+        (vec!["1".to_owned()], 0)
+    );
     relay.terminate().await?;
     stack.configure("[[outbox]]\ncolumns = { key = 'sale_id' }")?;
     stack.once().await?;
@@ -193,13 +286,22 @@ async fn a_mapped_column_that_goes_halts_until_the_config_is_corrected() -> Resu
 #[tokio::test]
 async fn a_table_that_was_unlogged_for_a_while_stays_a_hole() -> Result<()> {
     let stack = stack().await?;
-    stack.sql.run("CREATE PUBLICATION postrider FOR ALL TABLES").await?;
+    stack
+        .sql
+        .run("CREATE PUBLICATION postrider FOR ALL TABLES")
+        .await?;
     let relay = stack.relay().await?;
-    stack.sql.run(&format!("ALTER TABLE outbox SET UNLOGGED; {LOST}")).await?;
+    stack
+        .sql
+        .run(&format!("ALTER TABLE outbox SET UNLOGGED; {LOST}"))
+        .await?;
     relay.reaches("halted").await?;
     stack.sql.run("ALTER TABLE outbox SET LOGGED").await?;
     relay.terminate().await?;
-    stack.cli(&["run", "--once"]).await?.expect(78, &["made unlogged", "may be missing"])
+    stack
+        .cli(&["run", "--once"])
+        .await?
+        .expect(78, &["made unlogged", "may be missing"])
 }
 
 #[tokio::test]
@@ -208,10 +310,20 @@ async fn a_key_column_or_a_checkpoint_that_vanishes_halts_a_running_relay() -> R
     let relay = stack.relay().await?;
     stack
         .sql
-        .run("ALTER TABLE outbox RENAME aggregate_id TO order_id; INSERT INTO outbox DEFAULT VALUES")
+        .run(
+            "ALTER TABLE outbox RENAME aggregate_id TO order_id; INSERT INTO outbox DEFAULT VALUES",
+        )
         .await?;
-    assert!(relay.reaches("halted").await?.contains("which was the event's key"));
-    stack.cli(&["run", "--once"]).await?.expect(78, &["which was the event's key"])?;
+    assert!(
+        relay
+            .reaches("halted")
+            .await?
+            .contains("which was the event's key")
+    );
+    stack
+        .cli(&["run", "--once"])
+        .await?
+        .expect(78, &["which was the event's key"])?;
     stack.cli(&["teardown", "--force"]).await?.ok()?;
     postrider_testkit::eventually("the new reason", async || {
         Ok(relay.reaches("halted").await?.contains("is set up"))
@@ -219,7 +331,10 @@ async fn a_key_column_or_a_checkpoint_that_vanishes_halts_a_running_relay() -> R
     .await?;
     assert_eq!(
         (
-            stack.sql.number("SELECT count(*) FROM pg_replication_slots").await?,
+            stack
+                .sql
+                .number("SELECT count(*) FROM pg_replication_slots")
+                .await?,
             drained_ids(&stack).await?.len()
         ),
         (0, 0)
@@ -228,46 +343,83 @@ async fn a_key_column_or_a_checkpoint_that_vanishes_halts_a_running_relay() -> R
 }
 
 #[tokio::test]
-async fn a_config_that_leaves_out_a_relayed_table_skips_none_of_its_rows_until_a_reset() -> Result<()> {
+async fn a_config_that_leaves_out_a_relayed_table_skips_none_of_its_rows_until_a_reset()
+-> Result<()> {
     let stack = stack().await?;
     stack.setup().await?;
     stack.insert(1, 1).await?;
-    stack.cli(&["run", "--once", "--no-table"]).await?.expect(78, &["public.outbox", "leaves out"])?;
+    stack
+        .cli(&["run", "--once", "--no-table"])
+        .await?
+        .expect(78, &["public.outbox", "leaves out"])?;
     stack.once().await?;
     assert_eq!(drained_ids(&stack).await?, ["1"]);
-    stack.cli(&["reset", "--accept-gap", "--no-table"]).await?.ok()?;
-    stack.cli(&["run", "--once", "--no-table"]).await?.ok().map(drop)
+    stack
+        .cli(&["reset", "--accept-gap", "--no-table"])
+        .await?
+        .ok()?;
+    stack
+        .cli(&["run", "--once", "--no-table"])
+        .await?
+        .ok()
+        .map(drop)
 }
 
 #[tokio::test]
 async fn a_table_whose_rows_would_come_under_another_name_is_refused_or_halts() -> Result<()> {
     let stack = stack().await?;
     let relay = stack.relay().await?;
-    stack.sql.run("CREATE TABLE heir () INHERITS (outbox)").await?;
+    stack
+        .sql
+        .run("CREATE TABLE heir () INHERITS (outbox)")
+        .await?;
     assert!(relay.reaches("halted").await?.contains("inherit"));
-    stack.cli(&["run", "--once"]).await?.expect(78, &["other tables inherit"])?;
+    stack
+        .cli(&["run", "--once"])
+        .await?
+        .expect(78, &["other tables inherit"])?;
 
     stack.sql.run("CREATE TABLE whole (payload text) PARTITION BY LIST (payload); CREATE TABLE part PARTITION OF whole DEFAULT;
         CREATE PUBLICATION whole FOR TABLE whole WITH (publish_via_partition_root)").await?;
-    let adopt = ["setup", "--table", "part", "--slot", "second", "--publication", "whole"];
-    stack.cli(&adopt).await?.expect(78, &["partition public.part as its own"])
+    let adopt = [
+        "setup",
+        "--table",
+        "part",
+        "--slot",
+        "second",
+        "--publication",
+        "whole",
+    ];
+    stack
+        .cli(&adopt)
+        .await?
+        .expect(78, &["partition public.part as its own"])
 }
 
 #[tokio::test]
-async fn an_adopted_slot_that_is_older_than_the_tables_place_in_its_publication_halts() -> Result<()> {
+async fn an_adopted_slot_that_is_older_than_the_tables_place_in_its_publication_halts() -> Result<()>
+{
     let slot = "SELECT pg_create_logical_replication_slot('postrider', 'pgoutput')";
     let create = "CREATE PUBLICATION postrider FOR TABLE outbox";
     // The rows of the first are deleted, so only Postgres' own complaint is left to show the hole.
     let histories = [
         [slot, LOST, "TRUNCATE outbox", create],
-        ["CREATE PUBLICATION postrider", slot, LOST, "ALTER PUBLICATION postrider ADD TABLE outbox"],
+        [
+            "CREATE PUBLICATION postrider",
+            slot,
+            LOST,
+            "ALTER PUBLICATION postrider ADD TABLE outbox",
+        ],
     ];
     for history in histories {
         let stack = stack().await?;
         for statement in history {
             stack.sql.run(statement).await?;
         }
-        stack.cli(&["run", "--once"]).await?.expect(78, &["may be missing"])?;
+        stack
+            .cli(&["run", "--once"])
+            .await?
+            .expect(78, &["may be missing"])?;
         stack.cli(&["reset", "--accept-gap"]).await?.ok()?;
         stack.sql.run(AFTER).await?;
         stack.once().await?;
@@ -286,7 +438,11 @@ async fn a_table_that_was_out_of_the_publication_while_no_relay_ran_is_a_hole() 
             "ALTER TABLE away.outbox SET SCHEMA public",
         )
     } else {
-        ("ALL TABLES", "ALTER TABLE outbox SET UNLOGGED", "ALTER TABLE outbox SET LOGGED")
+        (
+            "ALL TABLES",
+            "ALTER TABLE outbox SET UNLOGGED",
+            "ALTER TABLE outbox SET LOGGED",
+        )
     };
     stack.sql.run(&format!("CREATE SCHEMA away; SET search_path = public, away; CREATE PUBLICATION postrider FOR {publication}")).await?;
     halts_and_resets(&stack, &[leave, LOST, come_back], false, "table").await
@@ -300,7 +456,10 @@ async fn a_table_that_a_publication_of_all_tables_excepts_is_not_covered() -> Re
         .sql
         .run("CREATE PUBLICATION postrider FOR TABLE outbox; UPDATE pg_publication SET puballtables = true")
         .await?;
-    stack.cli(&["setup"]).await?.expect(78, &["does not include table public.outbox"])
+    stack
+        .cli(&["setup"])
+        .await?
+        .expect(78, &["does not include table public.outbox"])
 }
 
 #[tokio::test]
@@ -312,12 +471,23 @@ async fn a_hole_report_gives_no_time_that_a_corrected_clock_has_yet_to_reach() -
         stack.insert(1, 1).await?;
         stack.once().await?;
     }
-    stack.sql.run("SELECT pg_drop_replication_slot('postrider')").await?;
+    stack
+        .sql
+        .run("SELECT pg_drop_replication_slot('postrider')")
+        .await?;
     let report = stack.cli(&["run", "--once"]).await?.stderr;
-    let since =
-        report.split("committed since ").nth(1).and_then(|rest| rest.split(" (").next()).expect(&report);
+    let since = report
+        .split("committed since ")
+        .nth(1)
+        .and_then(|rest| rest.split(" (").next())
+        .expect(&report);
     assert_eq!(
-        stack.sql.text(&format!("SELECT '{since}' BETWEEN now() - interval '1h' AND now()")).await?,
+        stack
+            .sql
+            .text(&format!(
+                "SELECT '{since}' BETWEEN now() - interval '1h' AND now()"
+            ))
+            .await?,
         "t"
     );
     Ok(())

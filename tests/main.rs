@@ -31,7 +31,12 @@ use postrider_testkit::{Audit, RabbitMq, Result, Stack};
 const BINARY: &str = env!("CARGO_BIN_EXE_postrider");
 
 /// Nothing lost, repeated, out of order or made up.
-const CLEAN: Audit = Audit { lost: 0, repeated: 0, out_of_order: 0, unexpected: 0 };
+const CLEAN: Audit = Audit {
+    lost: 0,
+    repeated: 0,
+    out_of_order: 0,
+    unexpected: 0,
+};
 
 async fn stack() -> Result<Stack> {
     stack_with("").await

@@ -7,25 +7,35 @@ use postrider_testkit::{Finished, Result, Scratch, http_get, install};
 use crate::{BINARY, stack};
 
 fn page(name: &str) -> Result<String> {
-    Ok(std::fs::read_to_string(install::repository().join("docs").join(name))?)
+    Ok(std::fs::read_to_string(
+        install::repository().join("docs").join(name),
+    )?)
 }
 
 async fn check(config: &str) -> Result<Finished> {
     let (scratch, mut command) = (Scratch::new()?, Command::new(BINARY));
     std::fs::create_dir(scratch.path().join("contracts"))?;
-    for schema in config.split('"').filter(|text| text.starts_with("contracts/")) {
+    for schema in config
+        .split('"')
+        .filter(|text| text.starts_with("contracts/"))
+    {
         scratch.write(schema, "{}")?;
     }
+    command.env_clear().envs([
+        ("DATABASE_URL", "postgres://app@localhost/shop"),
+        ("AMQP_URL", "amqp://localhost"),
+    ]);
     command
-        .env_clear()
-        .envs([("DATABASE_URL", "postgres://app@localhost/shop"), ("AMQP_URL", "amqp://localhost")]);
-    command.args(["check", "--offline", "--config"]).arg(scratch.write("config.toml", config)?);
+        .args(["check", "--offline", "--config"])
+        .arg(scratch.write("config.toml", config)?);
     Finished::run(command, "").await
 }
 
 #[tokio::test]
 async fn every_config_sample_loads() -> Result<()> {
-    let pages = std::fs::read_dir(install::repository().join("docs"))?.flatten().map(|entry| entry.path());
+    let pages = std::fs::read_dir(install::repository().join("docs"))?
+        .flatten()
+        .map(|entry| entry.path());
     let pages: Vec<PathBuf> = pages
         .chain([install::repository().join("README.md")])
         .filter(|path| path.extension().is_some_and(|end| end == "md"))
@@ -74,9 +84,15 @@ async fn every_config_key_is_in_the_reference() -> Result<()> {
             .skip(1)
             .step_by(2)
             .collect();
-        let is_documented =
-            |key: &&str| [format!("`{key}`"), format!("[{key}]")].iter().any(|form| reference.contains(form));
-        assert!(!keys.is_empty() && keys.iter().all(is_documented), "{section}: {keys:?}");
+        let is_documented = |key: &&str| {
+            [format!("`{key}`"), format!("[{key}]")]
+                .iter()
+                .any(|form| reference.contains(form))
+        };
+        assert!(
+            !keys.is_empty() && keys.iter().all(is_documented),
+            "{section}: {keys:?}"
+        );
     }
     Ok(())
 }
@@ -86,9 +102,15 @@ async fn every_command_and_flag_is_in_the_reference() -> Result<()> {
     let (reference, mut commands) = (page("commands.md")?, vec![Vec::<String>::new()]);
     while let Some(words) = commands.pop() {
         let help = String::from_utf8(Command::new(BINARY).args(&words).arg("-h").output()?.stdout)?;
-        let listed =
-            help.split("Commands:\n").nth(1).unwrap_or_default().lines().take_while(|line| !line.is_empty());
-        let names = listed.filter_map(|line| line.split_whitespace().next()).filter(|name| *name != "help");
+        let listed = help
+            .split("Commands:\n")
+            .nth(1)
+            .unwrap_or_default()
+            .lines()
+            .take_while(|line| !line.is_empty());
+        let names = listed
+            .filter_map(|line| line.split_whitespace().next())
+            .filter(|name| *name != "help");
         commands.extend(names.map(|name| [&words[..], &[name.into()]].concat()));
         let flags = help
             .lines()
@@ -109,8 +131,14 @@ async fn the_metrics_and_their_reference_are_the_same() -> Result<()> {
         "[[queue]]\nname = 'orders'\n[[contract]]\ntype = 'A'\nschema = 'schema.json'\ndeprecated = true",
     )?;
     let served = http_get(stack.relay().await?.port, "/metrics")?.1;
-    for name in served.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()) {
-        assert!(reference.contains(name) && served.contains(&format!("# HELP {name} ")), "{name}");
+    for name in served
+        .lines()
+        .filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next())
+    {
+        assert!(
+            reference.contains(name) && served.contains(&format!("# HELP {name} ")),
+            "{name}"
+        );
     }
     for name in reference
         .split(|letter: char| !letter.is_alphanumeric() && letter != '_')

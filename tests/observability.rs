@@ -3,8 +3,8 @@
 use std::{collections::BTreeSet, net::TcpListener, process::Command, time::Duration};
 
 use postrider_testkit::{
-    Finished, Prometheus, QUEUE, RabbitMq, Relay, Result, Scratch, Stack, Writers, collector, eventually,
-    http_get, install,
+    Finished, Prometheus, QUEUE, RabbitMq, Relay, Result, Scratch, Stack, Writers, collector,
+    eventually, http_get, install,
 };
 use serde_json::Value;
 
@@ -12,7 +12,9 @@ use crate::{BINARY, CLEAN, stack};
 
 async fn promtool(arguments: &[&str], input: &str) -> Result<String> {
     let mut command = Command::new(install::prometheus()?.with_file_name("promtool"));
-    command.args(arguments).current_dir(install::repository().join("deploy/prometheus"));
+    command
+        .args(arguments)
+        .current_dir(install::repository().join("deploy/prometheus"));
     Finished::run(command, input).await?.ok()
 }
 
@@ -27,15 +29,20 @@ fn series(relay: &Relay) -> Result<BTreeSet<String>> {
 
 #[tokio::test]
 async fn each_alert_fires_and_stays_quiet_as_its_test_says() -> Result<()> {
-    assert!(promtool(&["test", "rules", "alerts.test.yml"], "").await?.contains("SUCCESS"));
+    assert!(
+        promtool(&["test", "rules", "alerts.test.yml"], "")
+            .await?
+            .contains("SUCCESS")
+    );
     Ok(())
 }
 
 #[tokio::test]
 async fn a_real_prometheus_has_data_for_every_dashboard_query() -> Result<()> {
     let stack = stack().await?;
-    stack
-        .configure("[[queue]]\nname = 'billing'\nbindings = [{ exchange = 'outbox', routing_key = '#' }]")?;
+    stack.configure(
+        "[[queue]]\nname = 'billing'\nbindings = [{ exchange = 'outbox', routing_key = '#' }]",
+    )?;
     let relay = stack.relay().await?;
     let (prometheus, writers) = (
         Prometheus::start(&install::prometheus()?, relay.port)?,
@@ -52,7 +59,11 @@ async fn a_real_prometheus_has_data_for_every_dashboard_query() -> Result<()> {
         .flatten();
     let queries: Vec<_> = targets
         .map(|target| {
-            target["expr"].as_str().unwrap().replace("$instance", ".*").replace("$__rate_interval", "1m")
+            target["expr"]
+                .as_str()
+                .unwrap()
+                .replace("$instance", ".*")
+                .replace("$__rate_interval", "1m")
         })
         .collect();
     assert!(queries.len() > 20);
@@ -70,18 +81,24 @@ async fn a_real_prometheus_has_data_for_every_dashboard_query() -> Result<()> {
     writers.stop().await?;
     stack.caught_up().await?;
     let depth = async || {
-        Ok(relay.metric(r#"postrider_queue_messages{queue="billing",role="main"}"#)?
-            == relay.published()? as f64)
+        Ok(
+            relay.metric(r#"postrider_queue_messages{queue="billing",role="main"}"#)?
+                == relay.published()? as f64,
+        )
     };
     eventually("the queue's depth", depth).await?;
-    promtool(&["check", "metrics"], &http_get(relay.port, "/metrics")?.1).await.map(drop)
+    promtool(&["check", "metrics"], &http_get(relay.port, "/metrics")?.1)
+        .await
+        .map(drop)
 }
 
 #[tokio::test]
-async fn counters_equal_the_audit_and_100000_keys_and_errors_add_no_series_and_few_logs() -> Result<()> {
+async fn counters_equal_the_audit_and_100000_keys_and_errors_add_no_series_and_few_logs()
+-> Result<()> {
     let stack = stack().await?;
     stack.configure("[[route]]\nname = 'good'\nwhen = \"aggregate == 'order'\"")?;
-    let relay = Relay::spawn(stack.command(&["run", "--log-format", "json", "--log-level", "trace"]))?;
+    let relay =
+        Relay::spawn(stack.command(&["run", "--log-format", "json", "--log-level", "trace"]))?;
     relay.reaches("streaming").await?;
     let at_start = series(&relay)?;
     assert_eq!(
@@ -96,21 +113,28 @@ async fn counters_equal_the_audit_and_100000_keys_and_errors_add_no_series_and_f
     stack.insert(5000, 5000).await?;
     stack.caught_up().await?;
 
-    let bytes =
-        stack.sql.number("SELECT sum(length(payload)) FROM outbox WHERE aggregate_type = 'order'").await?;
+    let bytes = stack
+        .sql
+        .number("SELECT sum(length(payload)) FROM outbox WHERE aggregate_type = 'order'")
+        .await?;
     assert_eq!(stack.audit_where("aggregate_type = 'order'").await?, CLEAN);
     let counters = [
         (r#"postrider_events_published_total{route="good"}"#, 5001),
         (r#"postrider_published_bytes_total{route="good"}"#, bytes),
         ("postrider_commit_to_confirm_seconds_count", 5001),
-        (r#"postrider_events_parked_total{reason="no_route"}"#, 100_000),
+        (
+            r#"postrider_events_parked_total{reason="no_route"}"#,
+            100_000,
+        ),
         (r#"postrider_dead_letters{state="dead"}"#, 100_000),
     ];
     for (name, wanted) in counters {
         eventually(name, async || Ok(relay.metric(name)? == wanted as f64)).await?;
     }
     assert_eq!(series(&relay)?, at_start);
-    let served = ["/metrics", "/status"].map(|path| http_get(relay.port, path).unwrap().1).concat();
+    let served = ["/metrics", "/status"]
+        .map(|path| http_get(relay.port, path).unwrap().1)
+        .concat();
     let log = relay.terminate().await?;
     assert!(
         log.lines().count() < 150
@@ -118,8 +142,15 @@ async fn counters_equal_the_audit_and_100000_keys_and_errors_add_no_series_and_f
                 .iter()
                 .any(|text| text.contains("private-payload") || text.contains("s3cret"))
     );
-    let lines = log.lines().map(serde_json::from_str).collect::<Result<Vec<Value>, _>>()?;
-    assert!(lines.iter().any(|line| line["event_id"] == "1" && line["correlation_id"] == "talk"));
+    let lines = log
+        .lines()
+        .map(serde_json::from_str)
+        .collect::<Result<Vec<Value>, _>>()?;
+    assert!(
+        lines
+            .iter()
+            .any(|line| line["event_id"] == "1" && line["correlation_id"] == "talk")
+    );
     Ok(())
 }
 
@@ -133,7 +164,10 @@ async fn memory_stays_flat_when_nothing_scrapes() -> Result<()> {
         stack.caught_up().await?;
         relay.metric("process_resident_memory_bytes")
     };
-    let (warm, later) = (resident_after(60_000).await?, resident_after(300_000).await?);
+    let (warm, later) = (
+        resident_after(60_000).await?,
+        resident_after(300_000).await?,
+    );
     assert!(later < warm + 8e6, "{warm} grew to {later}");
     Ok(())
 }
@@ -142,7 +176,11 @@ async fn memory_stays_flat_when_nothing_scrapes() -> Result<()> {
 async fn rendered(relay: &Relay) -> Result<String> {
     let (profile, mut browser) = (Scratch::new()?, Command::new(install::chromium()?));
     let quiet = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync";
-    browser.args(quiet.split(' ')).args(nix::unistd::Uid::effective().is_root().then_some("--no-sandbox"));
+    browser.args(quiet.split(' ')).args(
+        nix::unistd::Uid::effective()
+            .is_root()
+            .then_some("--no-sandbox"),
+    );
     browser
         .arg(format!("--user-data-dir={}", profile.path().display()))
         .args(["--virtual-time-budget=2500", "--dump-dom"]);
@@ -157,22 +195,40 @@ async fn the_page_shows_each_state_and_keeps_markup_in_names_as_text() -> Result
     let stack = Stack::start(BINARY, RabbitMq::shared().await?, "", &arguments).await?;
     stack.configure("[postgres]\npublication = '<u>pub</u>'\n[[route]]\nname = '<img src=x>'\n[[queue]]\nname = '<b>queue</b>'")?;
     let relay = stack.relay().await?;
-    stack.sql.run("INSERT INTO outbox (aggregate_type) VALUES ('stray')").await?;
-    eventually("the dead letter", async || Ok(relay.status()?["server"]["dead_letters"]["dead"] == 1))
+    stack
+        .sql
+        .run("INSERT INTO outbox (aggregate_type) VALUES ('stray')")
         .await?;
+    eventually("the dead letter", async || {
+        Ok(relay.status()?["server"]["dead_letters"]["dead"] == 1)
+    })
+    .await?;
     let steps = [
         ("SELECT 1", "streaming", "postrider dlq"),
-        ("INSERT INTO outbox (aggregate_id) SELECT generate_series(1, 10)", "blocked", "a queue is full"),
-        (r#"DROP PUBLICATION "<u>pub</u>""#, "halted", "&lt;u&gt;pub&lt;/u&gt;"),
+        (
+            "INSERT INTO outbox (aggregate_id) SELECT generate_series(1, 10)",
+            "blocked",
+            "a queue is full",
+        ),
+        (
+            r#"DROP PUBLICATION "<u>pub</u>""#,
+            "halted",
+            "&lt;u&gt;pub&lt;/u&gt;",
+        ),
     ];
     for (change, state, phrase) in steps {
         stack.sql.run(change).await?;
         relay.reaches(state).await?;
         let page = rendered(&relay).await?;
-        let shown = page.split(r#"id="state""#).nth(1).and_then(|rest| rest.split(['>', '<']).nth(1));
+        let shown = page
+            .split(r#"id="state""#)
+            .nth(1)
+            .and_then(|rest| rest.split(['>', '<']).nth(1));
         assert_eq!(shown, Some(state));
         assert!(
-            [phrase, "&lt;img src=x&gt;", "&lt;b&gt;queue"].iter().all(|text| page.contains(text))
+            [phrase, "&lt;img src=x&gt;", "&lt;b&gt;queue"]
+                .iter()
+                .all(|text| page.contains(text))
                 && !page.contains("<img src=\"x\""),
             "{page}"
         );
@@ -184,9 +240,14 @@ async fn the_page_shows_each_state_and_keeps_markup_in_names_as_text() -> Result
 async fn the_relays_span_is_a_child_of_the_producers_and_the_consumer_gets_it() -> Result<()> {
     let (stack, (endpoint, exported)) = (stack().await?, collector()?);
     let (trace, producer) = ("4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7");
-    let (sampled, unsampled) =
-        (format!("00-{trace}-{producer}-01"), format!("00-{}-{producer}-00", "ab".repeat(16)));
-    stack.sql.run("ALTER TABLE outbox ADD traceparent text").await?;
+    let (sampled, unsampled) = (
+        format!("00-{trace}-{producer}-01"),
+        format!("00-{}-{producer}-00", "ab".repeat(16)),
+    );
+    stack
+        .sql
+        .run("ALTER TABLE outbox ADD traceparent text")
+        .await?;
     stack.setup().await?;
     stack
         .sql
@@ -198,9 +259,15 @@ async fn the_relays_span_is_a_child_of_the_producers_and_the_consumer_gets_it() 
     command.env("OTEL_EXPORTER_OTLP_ENDPOINT", endpoint);
     Finished::run(command, "").await?.ok()?;
 
-    let handed_on: Vec<_> =
-        stack.amqp.drain(QUEUE).await?.iter().map(|message| message.header("traceparent").unwrap()).collect();
-    let ["00", same_trace, relay_span, "01"] = handed_on[0].split('-').collect::<Vec<_>>()[..] else {
+    let handed_on: Vec<_> = stack
+        .amqp
+        .drain(QUEUE)
+        .await?
+        .iter()
+        .map(|message| message.header("traceparent").unwrap())
+        .collect();
+    let ["00", same_trace, relay_span, "01"] = handed_on[0].split('-').collect::<Vec<_>>()[..]
+    else {
         panic!("{handed_on:?}")
     };
     assert_eq!((same_trace, &handed_on[1]), (trace, &unsampled));
@@ -223,7 +290,10 @@ async fn a_collector_that_never_answers_holds_up_neither_delivery_nor_a_stop() -
     let (stack, silent) = (stack().await?, TcpListener::bind("127.0.0.1:0")?);
     let mut command = stack.command(&["run"]);
     command
-        .env("OTEL_EXPORTER_OTLP_ENDPOINT", format!("http://{}", silent.local_addr()?))
+        .env(
+            "OTEL_EXPORTER_OTLP_ENDPOINT",
+            format!("http://{}", silent.local_addr()?),
+        )
         .env("OTEL_EXPORTER_OTLP_TIMEOUT", "600000");
     let relay = Relay::spawn(command)?;
     relay.reaches("streaming").await?;

@@ -10,9 +10,14 @@ use crate::{BINARY, CLEAN, stack, stack_with};
 
 async fn proxied() -> Result<(Stack, Proxy, Proxy)> {
     let mut stack = stack().await?;
-    let (database, broker) = (Proxy::to(stack.postgres.port)?, Proxy::to(RabbitMq::shared().await?.port)?);
-    (stack.postgres_url, stack.amqp_url) =
-        (Postgres::url_at(database.port), RabbitMq::url_at(broker.port, &stack.vhost));
+    let (database, broker) = (
+        Proxy::to(stack.postgres.port)?,
+        Proxy::to(RabbitMq::shared().await?.port)?,
+    );
+    (stack.postgres_url, stack.amqp_url) = (
+        Postgres::url_at(database.port),
+        RabbitMq::url_at(broker.port, &stack.vhost),
+    );
     Ok((stack, database, broker))
 }
 
@@ -25,23 +30,42 @@ async fn outages_of_either_server_are_outlasted_and_make_no_dead_letters() -> Re
     database.set_down(true);
     broker.set_down(true);
     let relay = stack.spawn()?;
-    eventually("a complaint", async || Ok(relay.status()?["reason"].is_string())).await?;
+    eventually("a complaint", async || {
+        Ok(relay.status()?["reason"].is_string())
+    })
+    .await?;
     database.set_down(false);
     broker.set_down(false);
     for proxy in [&broker, &database].repeat(3) {
         relay.publishes(relay.published()? + 200).await?;
         proxy.set_down(true);
         relay.reaches("reconnecting").await?;
-        assert_eq!([http_get(relay.port, "/livez")?.0, http_get(relay.port, "/readyz")?.0], [200, 503]);
+        assert_eq!(
+            [
+                http_get(relay.port, "/livez")?.0,
+                http_get(relay.port, "/readyz")?.0
+            ],
+            [200, 503]
+        );
         assert!(relay.metric("postrider_oldest_unsettled_seconds")? > 0.0);
         proxy.set_down(false);
         relay.reaches("streaming").await?;
     }
     writers.stop().await?;
     stack.caught_up().await?;
-    assert_eq!((stack.audit().await?.but_for_repeats(), stack.letters().await?.len()), (CLEAN, 0));
+    assert_eq!(
+        (
+            stack.audit().await?.but_for_repeats(),
+            stack.letters().await?.len()
+        ),
+        (CLEAN, 0)
+    );
     for server in ["postgres", "rabbitmq"] {
-        assert!(relay.metric(&format!("postrider_reconnects_total{{server=\"{server}\"}}"))? >= 3.0);
+        assert!(
+            relay.metric(&format!(
+                "postrider_reconnects_total{{server=\"{server}\"}}"
+            ))? >= 3.0
+        );
     }
     Ok(())
 }
@@ -52,23 +76,37 @@ async fn a_connection_that_goes_silent_is_replaced_within_30_s() -> Result<()> {
         let (stack, database, broker) = proxied().await?;
         let relay = stack.relay().await?;
         stack.caught_up().await?;
-        (if side == "postgres" { &database } else { &broker }).silence(marker);
+        (if side == "postgres" {
+            &database
+        } else {
+            &broker
+        })
+        .silence(marker);
         if busy {
             stack.insert(100, 10).await?;
         }
         let reconnects = format!("postrider_reconnects_total{{server=\"{side}\"}}");
-        within(30, &format!("a new {side} {marker} connection"), async || {
-            Ok(relay.metric(&reconnects)? > 0.0 && relay.is("streaming")?)
-        })
+        within(
+            30,
+            &format!("a new {side} {marker} connection"),
+            async || Ok(relay.metric(&reconnects)? > 0.0 && relay.is("streaming")?),
+        )
         .await?;
         stack.caught_up().await?;
         assert_eq!(stack.audit().await?.but_for_repeats(), CLEAN);
         Result::<()>::Ok(())
     };
-    let (database, replication) =
-        (scenario("postgres", "", true), scenario("postgres", "replication", false));
-    tokio::try_join!(database, replication, scenario("rabbitmq", "", true), scenario("rabbitmq", "", false))
-        .map(drop)
+    let (database, replication) = (
+        scenario("postgres", "", true),
+        scenario("postgres", "replication", false),
+    );
+    tokio::try_join!(
+        database,
+        replication,
+        scenario("rabbitmq", "", true),
+        scenario("rabbitmq", "", false)
+    )
+    .map(drop)
 }
 
 #[tokio::test]
@@ -77,8 +115,10 @@ async fn sigterm_ends_the_relay_within_10_s_when_neither_server_answers() -> Res
     let relay = stack.relay().await?;
     broker.silence("");
     stack.insert(100, 10).await?;
-    eventually("unconfirmed messages", async || Ok(relay.metric("postrider_unconfirmed_messages")? > 0.0))
-        .await?;
+    eventually("unconfirmed messages", async || {
+        Ok(relay.metric("postrider_unconfirmed_messages")? > 0.0)
+    })
+    .await?;
     database.silence("");
     relay.terminate().await?;
     database.cut();
@@ -111,7 +151,10 @@ async fn an_alarm_shows_as_blocked_on_one_connection_and_holds_up_no_shutdown() 
         relay.metric("postrider_slot_lag_bytes")? > 0.0
             && relay.metric("postrider_retained_wal_bytes")? > 1e6
     );
-    assert_eq!((proxy.connections(), stack.sql.text(walsender).await?), before);
+    assert_eq!(
+        (proxy.connections(), stack.sql.text(walsender).await?),
+        before
+    );
 
     stack.postgres.stop(Signal::SIGINT, 5).await?;
     stack.postgres.resume().await?;
@@ -122,7 +165,13 @@ async fn an_alarm_shows_as_blocked_on_one_connection_and_holds_up_no_shutdown() 
     relay.reaches("blocked").await?;
     broker.set_alarm(false)?;
     stack.caught_up().await?;
-    assert_eq!((stack.audit().await?.but_for_repeats(), stack.letters().await?.len()), (CLEAN, 0));
+    assert_eq!(
+        (
+            stack.audit().await?.but_for_repeats(),
+            stack.letters().await?.len()
+        ),
+        (CLEAN, 0)
+    );
     stack.postgres.stop(Signal::SIGINT, 5).await
 }
 
@@ -132,7 +181,10 @@ async fn the_relay_is_never_taken_for_a_synchronous_standby() -> Result<()> {
     let relay = stack.relay().await?;
     stack.caught_up().await?;
     let standby = stack.postgres.standby("").await?;
-    stack.sql.run("ALTER SYSTEM SET synchronous_standby_names = '*'").await?;
+    stack
+        .sql
+        .run("ALTER SYSTEM SET synchronous_standby_names = '*'")
+        .await?;
     stack.sql.run("SELECT pg_reload_conf()").await?;
     let states = "SELECT string_agg(application_name || ':' || sync_state, ' ' ORDER BY application_name) = 'postrider:async walreceiver:sync' FROM pg_stat_replication";
     stack.sql.until(states).await?;
@@ -149,12 +201,23 @@ async fn the_relay_is_never_taken_for_a_synchronous_standby() -> Result<()> {
 async fn a_promoted_standby_is_found_and_goes_on_if_it_has_the_slot() -> Result<()> {
     let mut stack = stack_with("hot_standby_feedback = on").await?;
     let synchronises_slots = stack.sql.version().await? >= 17;
-    let standby =
-        stack.postgres.standby(if synchronises_slots { "sync_replication_slots = on" } else { "" }).await?;
+    let standby = stack
+        .postgres
+        .standby(if synchronises_slots {
+            "sync_replication_slots = on"
+        } else {
+            ""
+        })
+        .await?;
     let on_standby = standby.connect().await?;
-    stack.postgres_url = stack.postgres.url().replace('@', &format!("@127.0.0.1:{},", standby.port));
+    stack.postgres_url = stack
+        .postgres
+        .url()
+        .replace('@', &format!("@127.0.0.1:{},", standby.port));
     if synchronises_slots {
-        stack.postgres.configure("synchronized_standby_slots = 'standby'")?;
+        stack
+            .postgres
+            .configure("synchronized_standby_slots = 'standby'")?;
         stack.sql.run("SELECT pg_reload_conf()").await?;
     }
     let relay = stack.relay().await?;
@@ -168,7 +231,13 @@ async fn a_promoted_standby_is_found_and_goes_on_if_it_has_the_slot() -> Result<
                 == 1)
         };
         eventually("the slot's copy", synchronised).await?;
-        assert!(stack.cli(&["check"]).await?.ok()?.contains("it is a failover slot"));
+        assert!(
+            stack
+                .cli(&["check"])
+                .await?
+                .ok()?
+                .contains("it is a failover slot")
+        );
     }
     relay.publishes(relay.published()? + 500).await?;
 
@@ -205,12 +274,22 @@ pub(crate) async fn lose_first_node_under_load(
 async fn a_lost_node_of_three_loses_nothing() -> Result<()> {
     let mut nodes = RabbitMq::cluster(3, "").await?;
     let mut stack = Stack::start(BINARY, &nodes[0], "", &[("x-queue-type", "quorum")]).await?;
-    stack.amqp_url = stack
-        .amqp_url
-        .replace("/vhost", &format!(",127.0.0.1:{},127.0.0.1:{}/vhost", nodes[1].port, nodes[2].port));
+    stack.amqp_url = stack.amqp_url.replace(
+        "/vhost",
+        &format!(
+            ",127.0.0.1:{},127.0.0.1:{}/vhost",
+            nodes[1].port, nodes[2].port
+        ),
+    );
     let relay = stack.relay().await?;
     lose_first_node_under_load(&mut stack, &mut nodes, &relay).await?;
-    assert_eq!((stack.audit().await?.but_for_repeats(), stack.letters().await?.len()), (CLEAN, 0));
+    assert_eq!(
+        (
+            stack.audit().await?.but_for_repeats(),
+            stack.letters().await?.len()
+        ),
+        (CLEAN, 0)
+    );
     Ok(())
 }
 
@@ -222,10 +301,19 @@ async fn a_backlog_takes_more_connections_and_their_loss_keeps_each_keys_order()
     stack.sql.run("INSERT INTO outbox (aggregate_id, payload) SELECT n % 2 * (n % 5000), n FROM generate_series(1, 60000) n").await?;
     let relay = stack.spawn()?;
     // One declares, and four publish.
-    postrider_testkit::eventually("the extra connections", async || Ok(broker.connections() >= 6)).await?;
+    postrider_testkit::eventually("the extra connections", async || {
+        Ok(broker.connections() >= 6)
+    })
+    .await?;
     relay.publishes(relay.published()? + 5000).await?;
     broker.cut();
     stack.caught_up().await?;
-    assert_eq!((stack.audit().await?.but_for_repeats(), stack.letters().await?.len()), (CLEAN, 0));
+    assert_eq!(
+        (
+            stack.audit().await?.but_for_repeats(),
+            stack.letters().await?.len()
+        ),
+        (CLEAN, 0)
+    );
     Ok(())
 }

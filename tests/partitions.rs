@@ -17,7 +17,10 @@ async fn partitioned() -> Result<Stack> {
 
 /// Detaches `old` in the middle of a statement that writes to it.
 async fn detach_under_a_writer(stack: &Stack) -> Result<()> {
-    let (writer, detacher) = (stack.postgres.connect().await?, stack.postgres.connect().await?);
+    let (writer, detacher) = (
+        stack.postgres.connect().await?,
+        stack.postgres.connect().await?,
+    );
     stack.sql.run("SELECT pg_advisory_lock(1)").await?;
     let write = writer.run(
         "BEGIN; SAVEPOINT s; INSERT INTO outbox (payload)
@@ -29,10 +32,16 @@ async fn detach_under_a_writer(stack: &Stack) -> Result<()> {
             .until("SELECT count(*) = 1 FROM pg_locks WHERE locktype = 'advisory' AND NOT granted")
             .await?;
         let release = async {
-            stack.sql.until("SELECT bool_or(inhdetachpending) FROM pg_inherits").await?;
+            stack
+                .sql
+                .until("SELECT bool_or(inhdetachpending) FROM pg_inherits")
+                .await?;
             stack.sql.run("SELECT pg_advisory_unlock(1)").await
         };
-        tokio::try_join!(detacher.run("ALTER TABLE outbox DETACH PARTITION old CONCURRENTLY"), release)
+        tokio::try_join!(
+            detacher.run("ALTER TABLE outbox DETACH PARTITION old CONCURRENTLY"),
+            release
+        )
     };
     tokio::try_join!(write, detach).map(drop)
 }
@@ -42,10 +51,18 @@ async fn a_partition_that_is_detached_under_a_writer_halts_a_running_relay() -> 
     let stack = partitioned().await?;
     let relay = stack.relay().await?;
     detach_under_a_writer(&stack).await?;
-    assert!(relay.reaches("halted").await?.contains("public.old was detached concurrently"));
+    assert!(
+        relay
+            .reaches("halted")
+            .await?
+            .contains("public.old was detached concurrently")
+    );
 
     stack.cli(&["reset", "--accept-gap"]).await?.ok()?;
-    stack.sql.run("INSERT INTO outbox (type) VALUES ('Paid')").await?;
+    stack
+        .sql
+        .run("INSERT INTO outbox (type) VALUES ('Paid')")
+        .await?;
     postrider_testkit::eventually("the next event", async || {
         Ok(drained_ids(&stack).await?.contains(&"201".into()))
     })
@@ -57,8 +74,14 @@ async fn a_partition_that_was_detached_under_a_writer_halts_the_next_relay() -> 
     let stack = partitioned().await?;
     stack.setup().await?;
     detach_under_a_writer(&stack).await?;
-    stack.cli(&["check"]).await?.expect(78, &["detached concurrently"])?;
-    stack.cli(&["run", "--once"]).await?.expect(78, &["detached concurrently", "may be missing"])
+    stack
+        .cli(&["check"])
+        .await?
+        .expect(78, &["detached concurrently"])?;
+    stack
+        .cli(&["run", "--once"])
+        .await?
+        .expect(78, &["detached concurrently", "may be missing"])
 }
 
 #[tokio::test]
@@ -66,20 +89,35 @@ async fn detaching_a_partition_that_nothing_writes_to_raises_no_alarm() -> Resul
     let stack = partitioned().await?;
     stack.configure("[[outbox]]\nafter_publish = 'mark'")?;
     stack.setup().await?;
-    for (while_running, how) in [(false, "CONCURRENTLY"), (true, "CONCURRENTLY"), (false, ""), (true, "")] {
+    for (while_running, how) in [
+        (false, "CONCURRENTLY"),
+        (true, "CONCURRENTLY"),
+        (false, ""),
+        (true, ""),
+    ] {
         stack.insert(20, 3).await?;
         stack.once().await?;
-        let relay = if while_running { Some(stack.relay().await?) } else { None };
+        let relay = if while_running {
+            Some(stack.relay().await?)
+        } else {
+            None
+        };
         stack.insert(20, 3).await?;
         let mut expected = stack.expected("true").await?;
-        stack.sql.run(&format!("ALTER TABLE outbox DETACH PARTITION old {how}")).await?;
+        stack
+            .sql
+            .run(&format!("ALTER TABLE outbox DETACH PARTITION old {how}"))
+            .await?;
         stack.sql.run("INSERT INTO old (id) VALUES (-1)").await?;
         if let Some(relay) = relay {
             relay.publishes(20).await?;
             relay.terminate().await?;
         }
         stack.once().await?;
-        assert_eq!(expected.audit(&stack.amqp.drain(postrider_testkit::QUEUE).await?), CLEAN);
+        assert_eq!(
+            expected.audit(&stack.amqp.drain(postrider_testkit::QUEUE).await?),
+            CLEAN
+        );
         stack
             .sql
             .run("DROP TABLE old; CREATE TABLE old PARTITION OF outbox FOR VALUES IN ('Placed')")
@@ -93,7 +131,11 @@ async fn a_partition_that_was_unlogged_while_no_relay_ran_is_a_hole() -> Result<
     let stack = partitioned().await?;
     stack.once().await?;
     let histories = [
-        ["ALTER TABLE old SET UNLOGGED", "INSERT INTO outbox DEFAULT VALUES", "ALTER TABLE old SET LOGGED"],
+        [
+            "ALTER TABLE old SET UNLOGGED",
+            "INSERT INTO outbox DEFAULT VALUES",
+            "ALTER TABLE old SET LOGGED",
+        ],
         [
             "CREATE UNLOGGED TABLE late PARTITION OF outbox DEFAULT",
             "INSERT INTO outbox (type) VALUES ('Sent')",
@@ -101,10 +143,16 @@ async fn a_partition_that_was_unlogged_while_no_relay_ran_is_a_hole() -> Result<
         ],
     ];
     for history in histories {
-        for statement in history.into_iter().chain(["VACUUM FULL outbox", "GRANT SELECT ON old TO PUBLIC"]) {
+        for statement in history
+            .into_iter()
+            .chain(["VACUUM FULL outbox", "GRANT SELECT ON old TO PUBLIC"])
+        {
             stack.sql.run(statement).await?;
         }
-        stack.cli(&["run", "--once"]).await?.expect(78, &["unlogged", "may be missing"])?;
+        stack
+            .cli(&["run", "--once"])
+            .await?
+            .expect(78, &["unlogged", "may be missing"])?;
         stack.cli(&["reset", "--accept-gap"]).await?.ok()?;
         stack.once().await?;
     }
@@ -112,11 +160,16 @@ async fn a_partition_that_was_unlogged_while_no_relay_ran_is_a_hole() -> Result<
 }
 
 #[tokio::test]
-async fn a_table_of_short_rows_that_was_unlogged_under_a_publication_of_all_tables_is_a_hole() -> Result<()> {
+async fn a_table_of_short_rows_that_was_unlogged_under_a_publication_of_all_tables_is_a_hole()
+-> Result<()> {
     let stack = stack().await?;
     stack.sql.run("DROP TABLE outbox; CREATE TABLE outbox (payload varchar(20)); CREATE PUBLICATION postrider FOR ALL TABLES").await?;
     stack.setup().await?;
-    for routine in ["INSERT INTO outbox VALUES ('a')", "VACUUM FULL outbox", "TRUNCATE outbox"] {
+    for routine in [
+        "INSERT INTO outbox VALUES ('a')",
+        "VACUUM FULL outbox",
+        "TRUNCATE outbox",
+    ] {
         stack.sql.run(routine).await?;
         stack.once().await?;
     }
@@ -127,7 +180,10 @@ async fn a_table_of_short_rows_that_was_unlogged_under_a_publication_of_all_tabl
     ] {
         stack.sql.run(statement).await?;
     }
-    stack.cli(&["run", "--once"]).await?.expect(78, &["unlogged", "may be missing"])
+    stack
+        .cli(&["run", "--once"])
+        .await?
+        .expect(78, &["unlogged", "may be missing"])
 }
 
 #[tokio::test]
@@ -158,29 +214,45 @@ async fn routine_rewrites_of_partitions_raise_no_alarm() -> Result<()> {
         for statement in routine {
             stack.sql.run(statement).await?;
         }
-        stack.once().await.map_err(|error| error.context(routine[0]))?;
+        stack
+            .once()
+            .await
+            .map_err(|error| error.context(routine[0]))?;
     }
     assert_eq!(stack.audit().await?, CLEAN);
     Ok(())
 }
 
 #[tokio::test]
-async fn a_table_that_is_rewritten_while_anothers_existing_rows_are_copied_loses_none() -> Result<()> {
+async fn a_table_that_is_rewritten_while_anothers_existing_rows_are_copied_loses_none() -> Result<()>
+{
     let stack = stack().await?;
     stack.sql.run("CREATE TABLE second (LIKE outbox INCLUDING ALL); INSERT INTO outbox DEFAULT VALUES; INSERT INTO second DEFAULT VALUES").await?;
     stack.configure("outbox = [{}, { table = 'second' }]")?;
     // An open transaction holds the slot's creation up, until a lock is in place that stops the first copy.
-    let (delayer, blocker) = (stack.postgres.connect().await?, stack.postgres.connect().await?);
+    let (delayer, blocker) = (
+        stack.postgres.connect().await?,
+        stack.postgres.connect().await?,
+    );
     delayer.run("BEGIN; SELECT txid_current()").await?;
     let rewrite = async {
-        stack.sql.until("SELECT count(*) = 1 FROM pg_replication_slots").await?;
-        blocker.run("BEGIN; LOCK postrider.existing_rows IN EXCLUSIVE MODE").await?;
+        stack
+            .sql
+            .until("SELECT count(*) = 1 FROM pg_replication_slots")
+            .await?;
+        blocker
+            .run("BEGIN; LOCK postrider.existing_rows IN EXCLUSIVE MODE")
+            .await?;
         delayer.run("COMMIT").await?;
         stack.sql.until("SELECT count(*) = 1 FROM pg_locks WHERE NOT granted AND relation = 'postrider.existing_rows'::regclass").await?;
-        stack.sql.run("ALTER TABLE second ALTER id TYPE integer").await?;
+        stack
+            .sql
+            .run("ALTER TABLE second ALTER id TYPE integer")
+            .await?;
         blocker.run("COMMIT").await
     };
-    let (setup, ()) = tokio::try_join!(stack.cli(&["setup", "--existing-rows", "publish"]), rewrite)?;
+    let (setup, ()) =
+        tokio::try_join!(stack.cli(&["setup", "--existing-rows", "publish"]), rewrite)?;
     setup.ok()?;
     stack.once().await?;
     assert_eq!(drained_ids(&stack).await?, ["1", "2"]);

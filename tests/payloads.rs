@@ -14,15 +14,28 @@ async fn routed(config: &str, schema: &Value, payload: &str) -> Result<Value> {
     let scratch = Scratch::new()?;
     scratch.write("schema.json", &schema.to_string())?;
     let mut command = Command::new("/bin/sh");
-    command.env_clear().args(["-c", r#"ulimit -v 1000000; ulimit -t 60; exec "$@""#, "sh"]);
-    command.args([BINARY, "route", "--json", "--config"]).arg(scratch.write("config.toml", config)?);
-    let finished = Finished::run(command, &format!(r#"{{"type": "Placed", "payload": {payload}}}"#)).await?;
+    command
+        .env_clear()
+        .args(["-c", r#"ulimit -v 1000000; ulimit -t 60; exec "$@""#, "sh"]);
+    command
+        .args([BINARY, "route", "--json", "--config"])
+        .arg(scratch.write("config.toml", config)?);
+    let finished = Finished::run(
+        command,
+        &format!(r#"{{"type": "Placed", "payload": {payload}}}"#),
+    )
+    .await?;
     anyhow::ensure!(!finished.stdout.is_empty(), "{finished:#?}");
     Ok(serde_json::from_str::<Value>(&finished.stdout)?[0].take())
 }
 
 async fn rendered(template: &str, payload: &str) -> Result<Value> {
-    routed(&format!("[[route]]\nbody = '''{template}'''"), &Value::Null, payload).await
+    routed(
+        &format!("[[route]]\nbody = '''{template}'''"),
+        &Value::Null,
+        payload,
+    )
+    .await
 }
 
 fn nested(opening: &str, leaf: &str, closing: &str, depth: usize) -> String {
@@ -31,7 +44,8 @@ fn nested(opening: &str, leaf: &str, closing: &str, depth: usize) -> String {
 
 #[tokio::test]
 async fn a_bad_leaf_under_a_recursive_contract_is_a_dead_letter() -> Result<()> {
-    let level = |name| json!({"type": "object", "properties": {"a": {"$ref": "#"}}, "required": [name]});
+    let level =
+        |name| json!({"type": "object", "properties": {"a": {"$ref": "#"}}, "required": [name]});
     let schema = json!({"oneOf": [{"type": "integer"}, level("a"), level("b"), level("c")]});
     let outcome = routed(CONTRACT, &schema, &nested(r#"{"a":"#, "null", "}", 14)).await?;
     assert_eq!(outcome["reason"], "contract");
@@ -42,31 +56,52 @@ async fn a_bad_leaf_under_a_recursive_contract_is_a_dead_letter() -> Result<()> 
 async fn a_huge_size_in_a_template_is_a_dead_letter_that_names_the_limit() -> Result<()> {
     let outcome = rendered("{{ type | indent(payload.n) }}", r#"{"n": 100000000000}"#).await?;
     assert_eq!(outcome["reason"], "template");
-    assert!(outcome.to_string().contains("the limit of 64 MiB"), "{outcome}");
+    assert!(
+        outcome.to_string().contains("the limit of 64 MiB"),
+        "{outcome}"
+    );
     Ok(())
 }
 
 #[tokio::test]
 async fn comparing_deep_payloads_is_a_dead_letter() -> Result<()> {
     let payload = format!("[{0},{0}]", nested("[", "1", "]", 20_000));
-    assert_eq!(rendered("{{ payload[0] == payload[1] }}", &payload).await?["reason"], "template");
+    assert_eq!(
+        rendered("{{ payload[0] == payload[1] }}", &payload).await?["reason"],
+        "template"
+    );
     Ok(())
 }
 
 #[tokio::test]
 async fn sorting_by_a_path_that_some_items_lack_is_a_dead_letter() -> Result<()> {
-    let item = |n: u32| if n.is_multiple_of(5) { json!({}) } else { json!({"a": {"b": n * 7919 % 101}}) };
+    let item = |n: u32| {
+        if n.is_multiple_of(5) {
+            json!({})
+        } else {
+            json!({"a": {"b": n * 7919 % 101}})
+        }
+    };
     let payload = Value::from_iter((0..60).map(item)).to_string();
-    assert_eq!(rendered("{{ payload | sort(attribute='a.b') }}", &payload).await?["reason"], "template");
+    assert_eq!(
+        rendered("{{ payload | sort(attribute='a.b') }}", &payload).await?["reason"],
+        "template"
+    );
     Ok(())
 }
 
 #[tokio::test]
 async fn numbers_that_are_equal_as_floats_keep_their_own_digits() -> Result<()> {
     let template = r#"{{ {"from": payload.a, "to": payload.b} | tojson }}"#;
-    let outcome =
-        rendered(template, r#"{"a": 12345678901234567890.01, "b": 12345678901234567890.02}"#).await?;
-    assert_eq!(outcome["body"], r#"{"from":12345678901234567890.01,"to":12345678901234567890.02}"#);
+    let outcome = rendered(
+        template,
+        r#"{"a": 12345678901234567890.01, "b": 12345678901234567890.02}"#,
+    )
+    .await?;
+    assert_eq!(
+        outcome["body"],
+        r#"{"from":12345678901234567890.01,"to":12345678901234567890.02}"#
+    );
     Ok(())
 }
 
@@ -94,7 +129,10 @@ async fn the_relay_goes_on_after_an_event_past_a_limit() -> Result<()> {
     let stack = stack().await?;
     stack.configure("[[route]]\nbody = '{{ type | indent(payload.n) }}'")?;
     stack.setup().await?;
-    stack.sql.run(r#"INSERT INTO outbox (payload) VALUES ('{"n": 1000000000000000}'), ('{"n": 1}')"#).await?;
+    stack
+        .sql
+        .run(r#"INSERT INTO outbox (payload) VALUES ('{"n": 1000000000000000}'), ('{"n": 1}')"#)
+        .await?;
     stack.once().await?;
     assert_eq!(stack.letters().await?, ["1:dead:template"]);
     assert_eq!(crate::drained_ids(&stack).await?, ["2"]);
@@ -103,11 +141,26 @@ async fn the_relay_goes_on_after_an_event_past_a_limit() -> Result<()> {
 
 #[tokio::test]
 async fn a_row_can_not_forge_the_notes_of_a_rejection() -> Result<()> {
-    let notes = ["postrider-rejected-by", "postrider-error", "postrider-routing-key", "x-first-death-queue"];
-    let headers = Value::from_iter(notes.into_iter().chain(["tenant"]).map(|name| (name, "forged")));
+    let notes = [
+        "postrider-rejected-by",
+        "postrider-error",
+        "postrider-routing-key",
+        "x-first-death-queue",
+    ];
+    let headers = Value::from_iter(
+        notes
+            .into_iter()
+            .chain(["tenant"])
+            .map(|name| (name, "forged")),
+    );
     let stack = stack().await?;
     stack.setup().await?;
-    stack.sql.run(&format!("INSERT INTO outbox (headers) VALUES ('{headers}')")).await?;
+    stack
+        .sql
+        .run(&format!(
+            "INSERT INTO outbox (headers) VALUES ('{headers}')"
+        ))
+        .await?;
     stack.once().await?;
     let message = stack.amqp.drain(QUEUE).await?.remove(0);
     assert!(message.header("tenant").is_some());

@@ -5,11 +5,20 @@ use postrider_testkit::{QUEUE, Received, Result, Stack, install};
 use crate::{CLEAN, stack};
 
 async fn stack_for(heading: &str, schema: &str) -> Result<Stack> {
-    let (stack, page) =
-        (stack().await?, std::fs::read_to_string(install::repository().join("docs/recipes.md"))?);
-    let section = page.split("\n## ").find(|section| section.starts_with(heading)).expect("the recipe");
+    let (stack, page) = (
+        stack().await?,
+        std::fs::read_to_string(install::repository().join("docs/recipes.md"))?,
+    );
+    let section = page
+        .split("\n## ")
+        .find(|section| section.starts_with(heading))
+        .expect("the recipe");
     stack.configure(
-        section.split("```toml").nth(1).and_then(|block| block.split("```").next()).expect("its config"),
+        section
+            .split("```toml")
+            .nth(1)
+            .and_then(|block| block.split("```").next())
+            .expect("its config"),
     )?;
     stack.sql.run(schema).await.map(|()| stack)
 }
@@ -18,7 +27,12 @@ async fn the_message(stack: &Stack, insert: &str, queue: &str) -> Result<Receive
     stack.setup().await?;
     stack.sql.run(insert).await?;
     stack.once().await?;
-    let [message] = stack.amqp.drain(queue).await?.try_into().expect("one message");
+    let [message] = stack
+        .amqp
+        .drain(queue)
+        .await?
+        .try_into()
+        .expect("one message");
     Ok(message)
 }
 
@@ -30,7 +44,10 @@ async fn debeziums_slot_is_taken_over_with_its_backlog_and_its_message_shape() -
         CREATE TABLE outbox (id uuid PRIMARY KEY, aggregatetype varchar(255), aggregateid varchar(255), type varchar(255), payload jsonb, tracingspancontext varchar(256))";
     let stack = stack_for("Taking over from Debezium", schema).await?;
     stack.amqp.bind(QUEUE, "outbox.event.Order", "").await?;
-    stack.sql.run("SELECT pg_create_logical_replication_slot('debezium', 'pgoutput')").await?;
+    stack
+        .sql
+        .run("SELECT pg_create_logical_replication_slot('debezium', 'pgoutput')")
+        .await?;
     let write = |n: u8| {
         format!(
             r#"INSERT INTO customers VALUES ({n}, 'private'); UPDATE customers SET payload = 'changed';
@@ -44,13 +61,32 @@ async fn debeziums_slot_is_taken_over_with_its_backlog_and_its_message_shape() -
     relay.publishes(2).await?;
     relay.terminate().await?;
     stack.once().await?;
-    let [first, second] = &stack.amqp.drain(QUEUE).await?[..] else { panic!("not two messages") };
+    let [first, second] = &stack.amqp.drain(QUEUE).await?[..] else {
+        panic!("not two messages")
+    };
     assert_eq!(
-        (&*first.exchange, &*first.routing_key, first.text(), second.text()),
-        ("outbox.event.Order", "", r#""{\"n\": 1}""#, r#""{\"n\": 2}""#)
+        (
+            &*first.exchange,
+            &*first.routing_key,
+            first.text(),
+            second.text()
+        ),
+        (
+            "outbox.event.Order",
+            "",
+            r#""{\"n\": 1}""#,
+            r#""{\"n\": 2}""#
+        )
     );
     let headers = ["id", "traceparent", "tracestate"].map(|name| first.header(name).unwrap());
-    assert_eq!(headers, [r#""00000000-0000-0000-0000-000000000001""#, "00-ab-cd-01", "a=1"]);
+    assert_eq!(
+        headers,
+        [
+            r#""00000000-0000-0000-0000-000000000001""#,
+            "00-ab-cd-01",
+            "a=1"
+        ]
+    );
     assert!(stack.letters().await?.is_empty());
     Ok(())
 }
@@ -60,12 +96,21 @@ async fn a_pollers_unpublished_rows_are_sent_and_marked() -> Result<()> {
     let stack = stack_for("Leaving a polling relay", "").await?;
     stack.insert(10, 2).await?;
     stack.sql.run("UPDATE outbox SET published_at = now() WHERE id IN (1, 2, 5); UPDATE outbox SET type = type WHERE id = 3").await?;
-    stack.cli(&["run", "--once"]).await?.expect(78, &["already has rows", "--existing-rows"])?;
-    stack.cli(&["run", "--once", "--existing-rows", "unpublished"]).await?.ok()?;
+    stack
+        .cli(&["run", "--once"])
+        .await?
+        .expect(78, &["already has rows", "--existing-rows"])?;
+    stack
+        .cli(&["run", "--once", "--existing-rows", "unpublished"])
+        .await?
+        .ok()?;
     assert_eq!(
         (
             stack.audit_where("id NOT IN (1, 2, 5)").await?,
-            stack.sql.number("SELECT count(published_at) FROM outbox").await?
+            stack
+                .sql
+                .number("SELECT count(published_at) FROM outbox")
+                .await?
         ),
         (CLEAN, 10)
     );
@@ -80,7 +125,12 @@ async fn eventuates_table_is_relayed() -> Result<()> {
     let insert = r#"INSERT INTO eventuate.message VALUES ('0001-ab', 'com.shop.Order', '{"PARTITION_ID": "7", "event-type": "Placed"}', '{"a":1}', 0, 1)"#;
     let message = the_message(&stack, insert, QUEUE).await?;
     assert_eq!(
-        (message.id(), &*message.routing_key, message.text(), &*message.header("event-type").unwrap()),
+        (
+            message.id(),
+            &*message.routing_key,
+            message.text(),
+            &*message.header("event-type").unwrap()
+        ),
         ("0001-ab", "7", r#"{"a":1}"#, "Placed")
     );
     Ok(())
@@ -97,8 +147,17 @@ async fn pg_transactional_outboxs_table_is_relayed_and_marked() -> Result<()> {
         QUEUE,
     )
     .await?;
-    assert_eq!((&*message.routing_key, &*message.header("tenant").unwrap()), ("order.created", "t"));
-    assert_eq!(stack.sql.text("SELECT id FROM outbox WHERE processed_at IS NOT NULL").await?, message.id());
+    assert_eq!(
+        (&*message.routing_key, &*message.header("tenant").unwrap()),
+        ("order.created", "t")
+    );
+    assert_eq!(
+        stack
+            .sql
+            .text("SELECT id FROM outbox WHERE processed_at IS NOT NULL")
+            .await?,
+        message.id()
+    );
     Ok(())
 }
 
@@ -137,8 +196,14 @@ async fn nestjs_gets_its_pattern_and_data() -> Result<()> {
 #[tokio::test]
 async fn spring_gets_its_content_type_and_class() -> Result<()> {
     let message = the_message(&stack_for("Spring AMQP", "").await?, ORDER, QUEUE).await?;
-    assert_eq!(message.header("__TypeId__").unwrap(), "com.example.events.Placed");
-    assert_eq!(message.properties.content_type().as_ref().unwrap().as_str(), "application/json");
+    assert_eq!(
+        message.header("__TypeId__").unwrap(),
+        "com.example.events.Placed"
+    );
+    assert_eq!(
+        message.properties.content_type().as_ref().unwrap().as_str(),
+        "application/json"
+    );
     Ok(())
 }
 
@@ -148,11 +213,22 @@ async fn celery_gets_its_task_and_arguments() -> Result<()> {
     stack.amqp.declare_queue("celery", &[]).await?;
     let message = the_message(&stack, ORDER, "celery").await?;
     assert_eq!(
-        (message.text(), &*message.header("task").unwrap(), &*message.header("id").unwrap()),
-        (r#"[[{"total": 10.50, "note": "<é>"}], {}, {}]"#, "tasks.Placed", "1")
+        (
+            message.text(),
+            &*message.header("task").unwrap(),
+            &*message.header("id").unwrap()
+        ),
+        (
+            r#"[[{"total": 10.50, "note": "<é>"}], {}, {}]"#,
+            "tasks.Placed",
+            "1"
+        )
     );
-    let types = [message.properties.content_type(), message.properties.content_encoding()]
-        .map(|text| text.as_ref().unwrap().as_str());
+    let types = [
+        message.properties.content_type(),
+        message.properties.content_encoding(),
+    ]
+    .map(|text| text.as_ref().unwrap().as_str());
     assert_eq!(types, ["application/json", "utf-8"]);
     Ok(())
 }

@@ -26,8 +26,10 @@ async fn sigterm_at_random_moments_loses_and_repeats_nothing() -> Result<()> {
         }
         tokio::time::sleep(Duration::from_millis(random.u64(..30))).await;
         relay.terminate().await?;
-        stops_inside_a_transaction +=
-            stack.sql.number("SELECT (ordinal > 0)::int FROM postrider.checkpoints").await?;
+        stops_inside_a_transaction += stack
+            .sql
+            .number("SELECT (ordinal > 0)::int FROM postrider.checkpoints")
+            .await?;
     }
     stack.once().await?;
     assert_eq!(stack.audit().await?, CLEAN);
@@ -46,19 +48,31 @@ async fn sigkill_loses_nothing_keeps_order_and_repeats_at_most_6000() -> Result<
         drop(relay);
         // The auditor knows an event by its message id, so a repeat under another id is unexpected.
         let audit = expected.audit(&stack.amqp.drain(QUEUE).await?);
-        assert!(audit.repeated - std::mem::replace(&mut repeated, audit.repeated) <= 6000, "{audit:?}");
+        assert!(
+            audit.repeated - std::mem::replace(&mut repeated, audit.repeated) <= 6000,
+            "{audit:?}"
+        );
     }
     stack.once().await?;
     let audit = expected.audit(&stack.amqp.drain(QUEUE).await?);
     assert_eq!(audit.but_for_repeats(), CLEAN);
-    assert!(audit.repeated > 0 && audit.repeated - repeated <= 6000, "{audit:?}");
+    assert!(
+        audit.repeated > 0 && audit.repeated - repeated <= 6000,
+        "{audit:?}"
+    );
     Ok(())
 }
 
 #[tokio::test]
 async fn a_stop_between_one_events_two_routes_repeats_neither() -> Result<()> {
     let stack = stack().await?;
-    stack.amqp.declare_queue("full", &[("x-max-length", "1"), ("x-overflow", "reject-publish")]).await?;
+    stack
+        .amqp
+        .declare_queue(
+            "full",
+            &[("x-max-length", "1"), ("x-overflow", "reject-publish")],
+        )
+        .await?;
     stack.amqp.bind("full", "second", "#").await?;
     stack.configure("[[route]]\ncontinue = true\n[[route]]\nexchange = 'second'")?;
     let relay = stack.relay().await?;
@@ -69,7 +83,13 @@ async fn a_stop_between_one_events_two_routes_repeats_neither() -> Result<()> {
     let mut second = stack.amqp.drain("full").await?;
     stack.once().await?;
     second.extend(stack.amqp.drain("full").await?);
-    assert_eq!((stack.audit().await?, stack.expected("true").await?.audit(&second)), (CLEAN, CLEAN));
+    assert_eq!(
+        (
+            stack.audit().await?,
+            stack.expected("true").await?.audit(&second)
+        ),
+        (CLEAN, CLEAN)
+    );
     Ok(())
 }
 
@@ -77,9 +97,15 @@ async fn a_stop_between_one_events_two_routes_repeats_neither() -> Result<()> {
 async fn a_standby_takes_over_within_3_s_of_a_kill() -> Result<()> {
     let stack = stack().await?;
     let (one, other) = (stack.spawn()?, stack.spawn()?);
-    postrider_testkit::eventually("a leader", async || Ok(one.is("streaming")? || other.is("streaming")?))
-        .await?;
-    let (leader, standby) = if one.is("streaming")? { (one, other) } else { (other, one) };
+    postrider_testkit::eventually("a leader", async || {
+        Ok(one.is("streaming")? || other.is("streaming")?)
+    })
+    .await?;
+    let (leader, standby) = if one.is("streaming")? {
+        (one, other)
+    } else {
+        (other, one)
+    };
     standby.reaches("standby").await?;
     assert_eq!(http_get(standby.port, "/readyz")?.0, 200);
     let writers = Writers::start(&stack.postgres_url, 2, Duration::from_millis(5));
@@ -96,7 +122,8 @@ async fn a_standby_takes_over_within_3_s_of_a_kill() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_standby_takes_over_within_15_s_of_a_freeze_and_the_woken_leader_saves_nothing() -> Result<()> {
+async fn a_standby_takes_over_within_15_s_of_a_freeze_and_the_woken_leader_saves_nothing()
+-> Result<()> {
     let stack = stack().await?;
     let (leader, standby) = (stack.relay().await?, stack.spawn()?);
     standby.reaches("standby").await?;
@@ -116,7 +143,9 @@ async fn a_standby_takes_over_within_15_s_of_a_freeze_and_the_woken_leader_saves
     assert_eq!(
         stack
             .sql
-            .number("SELECT count(DISTINCT pid) FROM saves WHERE epoch = (SELECT max(epoch) FROM saves)")
+            .number(
+                "SELECT count(DISTINCT pid) FROM saves WHERE epoch = (SELECT max(epoch) FROM saves)"
+            )
             .await?,
         1
     );
@@ -130,7 +159,11 @@ async fn a_leader_whose_epoch_has_passed_saves_neither_progress_nor_dead_letters
     let relay = stack.relay().await?;
     stack.sql.run("UPDATE postrider.checkpoints SET epoch = epoch + 1; INSERT INTO outbox (aggregate_type) VALUES ('nowhere')").await?;
     stack.caught_up().await?;
-    assert!(relay.log().contains("another relay has taken over"), "{}", relay.log());
+    assert!(
+        relay.log().contains("another relay has taken over"),
+        "{}",
+        relay.log()
+    );
     assert_eq!(stack.letters().await?, ["1:dead:unroutable"]);
     Ok(())
 }

@@ -8,11 +8,18 @@ const TO_SECOND: &str = "[[route]]\nexchange = 'second'\ncontinue = true\n";
 const TO_ORDERS: &str = "[[route]]\ncontinue = true\n";
 
 async fn ids_in(stack: &Stack, queue: &str) -> Result<Vec<String>> {
-    Ok(stack.amqp.drain(queue).await?.iter().map(|message| message.id().to_owned()).collect())
+    Ok(stack
+        .amqp
+        .drain(queue)
+        .await?
+        .iter()
+        .map(|message| message.id().to_owned())
+        .collect())
 }
 
 #[tokio::test]
-async fn a_replay_reaches_its_own_queue_and_no_other_after_routes_are_added_swapped_or_named() -> Result<()> {
+async fn a_replay_reaches_its_own_queue_and_no_other_after_routes_are_added_swapped_or_named()
+-> Result<()> {
     let never = "[[route]]\nwhen = 'false'\nrouting_key = 'other'\n";
     let configs = [
         [never, TO_SECOND, TO_ORDERS].concat(),
@@ -35,16 +42,28 @@ async fn a_replay_reaches_its_own_queue_and_no_other_after_routes_are_added_swap
         stack.once().await?;
         assert_eq!(ids_in(&stack, "late").await?, [id.to_string()], "{config}");
         assert_eq!(drained_ids(&stack).await?, [""; 0], "{config}");
-        stack.amqp.channel().await?.queue_delete("late".into(), Default::default()).await?;
+        stack
+            .amqp
+            .channel()
+            .await?
+            .queue_delete("late".into(), Default::default())
+            .await?;
     }
     Ok(())
 }
 
 #[tokio::test]
-async fn deleting_a_route_while_another_is_blocked_settles_none_of_the_others_events() -> Result<()> {
+async fn deleting_a_route_while_another_is_blocked_settles_none_of_the_others_events() -> Result<()>
+{
     for (first, second) in [("", ""), ("name = 'a'\n", "name = 'b'\n")] {
         let stack = stack().await?;
-        stack.amqp.declare_queue("full", &[("x-max-length", "0"), ("x-overflow", "reject-publish")]).await?;
+        stack
+            .amqp
+            .declare_queue(
+                "full",
+                &[("x-max-length", "0"), ("x-overflow", "reject-publish")],
+            )
+            .await?;
         stack.amqp.bind("full", "second", "#").await?;
         stack.configure(&[TO_ORDERS, first, TO_SECOND, second].concat())?;
         let relay = stack.relay().await?;
@@ -52,13 +71,24 @@ async fn deleting_a_route_while_another_is_blocked_settles_none_of_the_others_ev
         relay.publishes(20).await?;
         relay.terminate().await?;
 
-        stack.amqp.channel().await?.queue_delete("full".into(), Default::default()).await?;
+        stack
+            .amqp
+            .channel()
+            .await?
+            .queue_delete("full".into(), Default::default())
+            .await?;
         stack.amqp.declare_queue("roomy", &[]).await?;
         stack.amqp.bind("roomy", "second", "#").await?;
         // The route that is left takes the deleted one's name.
         stack.configure(&[TO_SECOND, first].concat())?;
         stack.once().await?;
-        assert_eq!(stack.expected("true").await?.audit(&stack.amqp.drain("roomy").await?), CLEAN);
+        assert_eq!(
+            stack
+                .expected("true")
+                .await?
+                .audit(&stack.amqp.drain("roomy").await?),
+            CLEAN
+        );
     }
     Ok(())
 }

@@ -21,8 +21,16 @@ async fn add_trigger(stack: &Stack, when: &str, body: &str) -> Result<()> {
 async fn a_full_disk_under_the_dead_letters_blocks_and_repeats_nothing() -> Result<()> {
     let stack = stack().await?;
     stack.setup().await?;
-    add_trigger(&stack, "INSERT ON postrider.dead_letters", "RAISE disk_full").await?;
-    stack.sql.run("INSERT INTO outbox (aggregate_type) VALUES ('stray')").await?;
+    add_trigger(
+        &stack,
+        "INSERT ON postrider.dead_letters",
+        "RAISE disk_full",
+    )
+    .await?;
+    stack
+        .sql
+        .run("INSERT INTO outbox (aggregate_type) VALUES ('stray')")
+        .await?;
     stack.insert(3000, 300).await?;
     let relay = stack.spawn()?;
     stack.sql.until("SELECT last_value > 5 FROM tries").await?;
@@ -37,7 +45,8 @@ async fn a_full_disk_under_the_dead_letters_blocks_and_repeats_nothing() -> Resu
 }
 
 #[tokio::test]
-async fn a_trigger_that_refuses_a_cleanup_causes_no_repeat_and_its_words_stay_out_of_sight() -> Result<()> {
+async fn a_trigger_that_refuses_a_cleanup_causes_no_repeat_and_its_words_stay_out_of_sight()
+-> Result<()> {
     // Whatever code it raises, also one that stands for a lock or a lost connection.
     for code in ["0A000", "55P03", "57P01"] {
         let stack = stack().await?;
@@ -45,7 +54,10 @@ async fn a_trigger_that_refuses_a_cleanup_causes_no_repeat_and_its_words_stay_ou
         let relay = stack.relay().await?;
         let refuse = format!("RAISE EXCEPTION 'append-only: %', OLD USING ERRCODE = '{code}'");
         add_trigger(&stack, "DELETE ON outbox", &refuse).await?;
-        stack.sql.run("INSERT INTO outbox (payload) VALUES ('s3cret')").await?;
+        stack
+            .sql
+            .run("INSERT INTO outbox (payload) VALUES ('s3cret')")
+            .await?;
         stack.sql.until("SELECT last_value > 3 FROM tries").await?;
         assert_eq!(drained_ids(&stack).await?, ["1"]);
         assert!(relay.reaches("blocked").await?.contains(code));
@@ -64,9 +76,20 @@ async fn a_trigger_that_refuses_retention_keeps_its_words_out_of_the_log() -> Re
     let stack = stack().await?;
     stack.configure("[[outbox]]\nafter_publish = 'mark'\nretention = '1s'")?;
     let relay = stack.relay().await?;
-    add_trigger(&stack, "DELETE ON outbox", "RAISE EXCEPTION 'append-only: %', OLD").await?;
-    stack.sql.run("INSERT INTO outbox (payload) VALUES ('s3cret')").await?;
-    eventually("the warning", async || Ok(relay.log().contains("retention"))).await?;
+    add_trigger(
+        &stack,
+        "DELETE ON outbox",
+        "RAISE EXCEPTION 'append-only: %', OLD",
+    )
+    .await?;
+    stack
+        .sql
+        .run("INSERT INTO outbox (payload) VALUES ('s3cret')")
+        .await?;
+    eventually("the warning", async || {
+        Ok(relay.log().contains("retention"))
+    })
+    .await?;
     assert!(!relay.log().contains("s3cret"), "{}", relay.log());
     Ok(())
 }
@@ -99,14 +122,31 @@ async fn a_cleanup_that_takes_longer_than_any_deadline_is_waited_for() -> Result
 #[tokio::test]
 async fn cleanup_follows_a_table_through_renames_a_wider_id_and_a_returned_grant() -> Result<()> {
     let mut stack = stack().await?;
-    let role = format!("CREATE ROLE relay LOGIN REPLICATION PASSWORD '{}'", Postgres::PASSWORD);
-    stack.sql.run(&format!("{role}; ALTER TABLE outbox ALTER id TYPE integer")).await?;
+    let role = format!(
+        "CREATE ROLE relay LOGIN REPLICATION PASSWORD '{}'",
+        Postgres::PASSWORD
+    );
+    stack
+        .sql
+        .run(&format!("{role}; ALTER TABLE outbox ALTER id TYPE integer"))
+        .await?;
     stack.configure("[[outbox]]\nafter_publish = 'mark'")?;
-    let script =
-        stack.cli(&["setup", "--print-sql", "--role", "relay", "--existing-rows", "skip"]).await?.ok()?;
+    let script = stack
+        .cli(&[
+            "setup",
+            "--print-sql",
+            "--role",
+            "relay",
+            "--existing-rows",
+            "skip",
+        ])
+        .await?
+        .ok()?;
     let mut psql = stack.postgres.command("psql");
     psql.args(["-v", "ON_ERROR_STOP=1", &stack.postgres.url()]);
-    postrider_testkit::Finished::run(psql, &script).await?.ok()?;
+    postrider_testkit::Finished::run(psql, &script)
+        .await?
+        .ok()?;
     stack.postgres_url = stack.postgres_url.replace("//postgres", "//relay");
     let relay = stack.relay().await?;
 
@@ -117,10 +157,22 @@ async fn cleanup_follows_a_table_through_renames_a_wider_id_and_a_returned_grant
         "ALTER TABLE renamed RENAME id TO event_id; INSERT INTO renamed VALUES (3)",
     ] {
         stack.sql.run(change).await?;
-        stack.sql.until(all_marked).await.map_err(|error| error.context(relay.log()))?;
+        stack
+            .sql
+            .until(all_marked)
+            .await
+            .map_err(|error| error.context(relay.log()))?;
     }
-    stack.sql.run("REVOKE UPDATE ON renamed FROM relay; INSERT INTO renamed VALUES (4)").await?;
-    assert!(relay.reaches("blocked").await?.contains("lacks a privilege"));
+    stack
+        .sql
+        .run("REVOKE UPDATE ON renamed FROM relay; INSERT INTO renamed VALUES (4)")
+        .await?;
+    assert!(
+        relay
+            .reaches("blocked")
+            .await?
+            .contains("lacks a privilege")
+    );
     stack.sql.run("GRANT UPDATE ON renamed TO relay").await?;
     stack.sql.until(all_marked).await?;
     assert_eq!(drained_ids(&stack).await?, ["1", "5000000000", "3", "4"]);
@@ -156,14 +208,22 @@ async fn marking_rows_never_makes_an_application_the_victim_of_a_deadlock() -> R
     stack.insert(2, 2).await?;
     let application = stack.postgres.connect().await?;
     // Whoever looks for the deadlock first is its victim.
-    stack.sql.run("ALTER ROLE postgres SET deadlock_timeout = '1min'").await?;
+    stack
+        .sql
+        .run("ALTER ROLE postgres SET deadlock_timeout = '1min'")
+        .await?;
     application
         .run("SET deadlock_timeout = '500ms'; BEGIN; UPDATE outbox SET type = 'B' WHERE id = 2")
         .await?;
     let relay = stack.spawn()?;
     relay.reaches("blocked").await?;
-    application.run("UPDATE outbox SET type = 'B' WHERE id = 1; COMMIT").await?;
-    stack.sql.until("SELECT count(published_at) = 2 FROM outbox").await
+    application
+        .run("UPDATE outbox SET type = 'B' WHERE id = 1; COMMIT")
+        .await?;
+    stack
+        .sql
+        .until("SELECT count(published_at) = 2 FROM outbox")
+        .await
 }
 
 #[tokio::test]
@@ -173,17 +233,32 @@ async fn a_backfill_that_waits_for_the_broker_holds_up_no_migration() -> Result<
     stack.amqp_url = RabbitMq::url_at(broker.port, &stack.vhost);
     stack.configure("[[outbox]]\nafter_publish = 'mark'")?;
     stack.sql.run("INSERT INTO outbox (aggregate_id, payload) SELECT n % 500, repeat('x', 1000) FROM generate_series(1, 30000) n").await?;
-    stack.cli(&["setup", "--existing-rows", "skip"]).await?.ok()?;
+    stack
+        .cli(&["setup", "--existing-rows", "skip"])
+        .await?
+        .ok()?;
     let migrate = async {
-        stack.sql.until("SELECT count(published_at) > 0 FROM outbox").await?;
+        stack
+            .sql
+            .until("SELECT count(published_at) > 0 FROM outbox")
+            .await?;
         broker.set_down(true);
-        let altered = stack.sql.run("SET lock_timeout = '20s'; ALTER TABLE outbox ADD note text").await;
+        let altered = stack
+            .sql
+            .run("SET lock_timeout = '20s'; ALTER TABLE outbox ADD note text")
+            .await;
         broker.set_down(false);
         altered
     };
     let (backfill, ()) = tokio::try_join!(stack.cli(&["backfill"]), migrate)?;
     backfill.ok()?;
     assert_eq!(stack.audit().await?.but_for_repeats(), CLEAN);
-    assert_eq!(stack.sql.number("SELECT count(published_at) FROM outbox").await?, 30_000);
+    assert_eq!(
+        stack
+            .sql
+            .number("SELECT count(published_at) FROM outbox")
+            .await?,
+        30_000
+    );
     Ok(())
 }

@@ -12,8 +12,13 @@ const OBJECTS: &str =
 async fn each_mistake_gives_one_message_with_its_fix_and_leaves_nothing_behind() -> Result<()> {
     let stack = stack().await?;
     let (database, broker) = (&stack.postgres_url, &stack.amqp_url);
-    stack.files.write("typo.toml", "[postgres]\nslot = 'a'\n\nurll = 'postgres://u:pg-s3cret@h/d'\n")?;
-    stack.files.write("unset.toml", "[postgres]\nslot = '${NOT_SET}'")?;
+    stack.files.write(
+        "typo.toml",
+        "[postgres]\nslot = 'a'\n\nurll = 'postgres://u:pg-s3cret@h/d'\n",
+    )?;
+    stack
+        .files
+        .write("unset.toml", "[postgres]\nslot = '${NOT_SET}'")?;
     stack.sql.run("CREATE TABLE bare (id int); CREATE TABLE torn (id int, event_id int, payload text); CREATE UNLOGGED TABLE fast (payload text);
         CREATE TABLE derived (payload text, aggregate_id text GENERATED ALWAYS AS (payload) STORED); CREATE ROLE plain LOGIN PASSWORD 'pg-s3cret'").await?;
     let mistakes: [(&str, String, i32, &[&str]); 17] = [
@@ -27,40 +32,112 @@ async fn each_mistake_gives_one_message_with_its_fix_and_leaves_nothing_behind()
             "--postgres",
             database.replace(Postgres::PASSWORD, "pg-s3cret-no"),
             78,
-            &["password authentication failed", "Correct the user or password"],
+            &[
+                "password authentication failed",
+                "Correct the user or password",
+            ],
         ),
         (
             "--postgres",
             format!("{database}_no"),
             78,
-            &["\"postgres_no\" does not exist", "Correct the database name"],
+            &[
+                "\"postgres_no\" does not exist",
+                "Correct the database name",
+            ],
         ),
-        ("--postgres", Postgres::url_at(free_port()), 1, &["Connection refused", "host and port"]),
-        ("--postgres", database.replace("//postgres", "//plain"), 78, &["ALTER ROLE \"plain\" REPLICATION"]),
-        ("--amqp", "amqp:/u:mq-s3cret@h".into(), 78, &["RabbitMQ URL is not valid", "amqp://user"]),
+        (
+            "--postgres",
+            Postgres::url_at(free_port()),
+            1,
+            &["Connection refused", "host and port"],
+        ),
+        (
+            "--postgres",
+            database.replace("//postgres", "//plain"),
+            78,
+            &["ALTER ROLE \"plain\" REPLICATION"],
+        ),
+        (
+            "--amqp",
+            "amqp:/u:mq-s3cret@h".into(),
+            78,
+            &["RabbitMQ URL is not valid", "amqp://user"],
+        ),
         (
             "--amqp",
             broker.replace(RabbitMq::PASSWORD, "mq-s3cret-no"),
             78,
             &["refused the login", "Correct the user or password"],
         ),
-        ("--amqp", format!("{broker}_no"), 78, &["not found", "Correct the virtual host"]),
-        ("--amqp", RabbitMq::url_at(free_port(), "x"), 1, &["Connection refused", "host and port"]),
-        ("--table", "missing".into(), 78, &["table missing does not exist", "postrider setup"]),
-        ("--table", "bare".into(), 78, &["no payload column", "columns = { payload"]),
-        ("--table", "torn".into(), 78, &["\"id\" and \"event_id\"", "columns = { id"]),
+        (
+            "--amqp",
+            format!("{broker}_no"),
+            78,
+            &["not found", "Correct the virtual host"],
+        ),
+        (
+            "--amqp",
+            RabbitMq::url_at(free_port(), "x"),
+            1,
+            &["Connection refused", "host and port"],
+        ),
+        (
+            "--table",
+            "missing".into(),
+            78,
+            &["table missing does not exist", "postrider setup"],
+        ),
+        (
+            "--table",
+            "bare".into(),
+            78,
+            &["no payload column", "columns = { payload"],
+        ),
+        (
+            "--table",
+            "torn".into(),
+            78,
+            &["\"id\" and \"event_id\"", "columns = { id"],
+        ),
         ("--table", "fast".into(), 78, &["unlogged", "SET LOGGED"]),
-        ("--table", "derived".into(), 78, &["generated column", "key = \"\""]),
-        ("--slot", "My Slot".into(), 78, &["slot's name", "lower-case"]),
-        ("--config", "typo.toml".into(), 78, &["typo.toml:4: unknown field `urll`, expected one of `url`"]),
-        ("--config", "unset.toml".into(), 78, &["unset.toml:2", "NOT_SET is not set"]),
+        (
+            "--table",
+            "derived".into(),
+            78,
+            &["generated column", "key = \"\""],
+        ),
+        (
+            "--slot",
+            "My Slot".into(),
+            78,
+            &["slot's name", "lower-case"],
+        ),
+        (
+            "--config",
+            "typo.toml".into(),
+            78,
+            &["typo.toml:4: unknown field `urll`, expected one of `url`"],
+        ),
+        (
+            "--config",
+            "unset.toml".into(),
+            78,
+            &["unset.toml:2", "NOT_SET is not set"],
+        ),
     ];
     for (flag, value, code, phrases) in mistakes {
         let finished = stack.cli(&["run", "--once", flag, &value]).await?;
         finished.expect(code, phrases)?;
-        assert!(finished.stderr.lines().count() == 2 && !finished.stderr.contains("s3cret"), "{finished:#?}");
+        assert!(
+            finished.stderr.lines().count() == 2 && !finished.stderr.contains("s3cret"),
+            "{finished:#?}"
+        );
     }
-    stack.cli(&["run", "--nonsense"]).await?.expect(2, &["unexpected argument"])?;
+    stack
+        .cli(&["run", "--nonsense"])
+        .await?
+        .expect(2, &["unexpected argument"])?;
     assert_eq!(stack.sql.number(OBJECTS).await?, 0);
     Ok(())
 }
@@ -69,86 +146,150 @@ async fn each_mistake_gives_one_message_with_its_fix_and_leaves_nothing_behind()
 async fn a_server_without_logical_wal_is_named_with_its_fix() -> Result<()> {
     let stack = stack_with("wal_level = replica").await?;
     for command in ["run", "setup", "check"] {
-        stack
-            .cli(&[command])
-            .await?
-            .expect(78, &["wal_level is replica", "ALTER SYSTEM SET wal_level = logical"])?;
+        stack.cli(&[command]).await?.expect(
+            78,
+            &[
+                "wal_level is replica",
+                "ALTER SYSTEM SET wal_level = logical",
+            ],
+        )?;
     }
     assert_eq!(stack.sql.number(OBJECTS).await?, 0);
     Ok(())
 }
 
 #[tokio::test]
-async fn teardown_refuses_while_anything_is_undelivered_and_then_removes_all_but_the_table() -> Result<()> {
+async fn teardown_refuses_while_anything_is_undelivered_and_then_removes_all_but_the_table()
+-> Result<()> {
     let stack = stack().await?;
     stack.sql.run("DROP TABLE outbox").await?;
-    stack.cli(&["setup"]).await?.expect(0, &["Created table public.outbox"])?;
-    stack.sql.run("INSERT INTO outbox (aggregate_type, payload) VALUES ('nowhere', '{}')").await?;
-    stack.cli(&["teardown"]).await?.expect(1, &["undelivered events", "--force"])?;
+    stack
+        .cli(&["setup"])
+        .await?
+        .expect(0, &["Created table public.outbox"])?;
+    stack
+        .sql
+        .run("INSERT INTO outbox (aggregate_type, payload) VALUES ('nowhere', '{}')")
+        .await?;
+    stack
+        .cli(&["teardown"])
+        .await?
+        .expect(1, &["undelivered events", "--force"])?;
     let relay = stack.relay().await?;
-    stack.sql.until("SELECT count(*) = 1 FROM postrider.dead_letters").await?;
-    stack.cli(&["teardown", "--force"]).await?.expect(78, &["Stop the relay"])?;
+    stack
+        .sql
+        .until("SELECT count(*) = 1 FROM postrider.dead_letters")
+        .await?;
+    stack
+        .cli(&["teardown", "--force"])
+        .await?
+        .expect(78, &["Stop the relay"])?;
     relay.terminate().await?;
-    stack.cli(&["teardown"]).await?.expect(1, &["1 dead letters"])?;
+    stack
+        .cli(&["teardown"])
+        .await?
+        .expect(1, &["1 dead letters"])?;
     stack.cli(&["dlq", "discard", "1"]).await?.ok()?;
     stack.once().await?;
     stack.cli(&["teardown"]).await?.ok()?;
     assert_eq!(
-        (stack.sql.number(OBJECTS).await?, stack.sql.number("SELECT count(*) FROM outbox").await?),
+        (
+            stack.sql.number(OBJECTS).await?,
+            stack.sql.number("SELECT count(*) FROM outbox").await?
+        ),
         (0, 1)
     );
     Ok(())
 }
 
 #[tokio::test]
-async fn an_existing_slot_and_publication_are_used_where_they_stand_and_never_dropped() -> Result<()> {
+async fn an_existing_slot_and_publication_are_used_where_they_stand_and_never_dropped() -> Result<()>
+{
     let stack = stack().await?;
     stack
         .sql
         .run(r#"CREATE TABLE other (payload text); CREATE PUBLICATION "It's mine" FOR TABLE outbox, other; CREATE PUBLICATION theirs"#)
         .await?;
     stack.insert(3, 1).await?;
-    stack.sql.run("SELECT pg_create_logical_replication_slot('mine', 'pgoutput')").await?;
     stack
         .sql
-        .run("INSERT INTO other VALUES ('private'); INSERT INTO outbox (payload) VALUES ('backlog')")
+        .run("SELECT pg_create_logical_replication_slot('mine', 'pgoutput')")
         .await?;
-    stack.cli(&["run", "--once", "--slot", "mine"]).await?.expect(78, &["--publication"])?;
+    stack
+        .sql
+        .run(
+            "INSERT INTO other VALUES ('private'); INSERT INTO outbox (payload) VALUES ('backlog')",
+        )
+        .await?;
+    stack
+        .cli(&["run", "--once", "--slot", "mine"])
+        .await?
+        .expect(78, &["--publication"])?;
     stack.configure("[postgres]\nslot = 'mine'\npublication = \"It's mine\"")?;
 
     let mut reader = stack.postgres.command("pg_recvlogical");
-    let options =
-        ["-S", "mine", "--start", "-f", "-", "-o", "proto_version=1", "-o", "publication_names=theirs"];
-    reader.args(options).args(["-F", "0", "-s", "0", "-d", &stack.postgres_url]);
+    let options = [
+        "-S",
+        "mine",
+        "--start",
+        "-f",
+        "-",
+        "-o",
+        "proto_version=1",
+        "-o",
+        "publication_names=theirs",
+    ];
+    reader
+        .args(options)
+        .args(["-F", "0", "-s", "0", "-d", &stack.postgres_url]);
     let reader = postrider_testkit::Daemon::start(
         &mut reader,
         stack.files.path().join("reader"),
         postrider_testkit::Signal::SIGKILL,
     )?;
-    stack.sql.until("SELECT active FROM pg_replication_slots").await?;
-    stack.cli(&["run"]).await?.expect(78, &["being read by another program"])?;
+    stack
+        .sql
+        .until("SELECT active FROM pg_replication_slots")
+        .await?;
+    stack
+        .cli(&["run"])
+        .await?
+        .expect(78, &["being read by another program"])?;
     drop(reader);
-    stack.sql.until("SELECT NOT active FROM pg_replication_slots").await?;
+    stack
+        .sql
+        .until("SELECT NOT active FROM pg_replication_slots")
+        .await?;
 
     stack.once().await?;
     assert_eq!(drained_ids(&stack).await?, ["4"]);
-    stack.cli(&["teardown"]).await?.expect(0, &["Kept slot", "Kept publication"])?;
+    stack
+        .cli(&["teardown"])
+        .await?
+        .expect(0, &["Kept slot", "Kept publication"])?;
     assert_eq!(stack.sql.number(OBJECTS).await?, 3);
     Ok(())
 }
 
 #[tokio::test]
-async fn a_role_that_may_create_nothing_works_after_an_administrator_runs_the_printed_sql() -> Result<()> {
+async fn a_role_that_may_create_nothing_works_after_an_administrator_runs_the_printed_sql()
+-> Result<()> {
     let mut stack = stack().await?;
     stack
         .sql
         .run(r#"CREATE ROLE "Relay" LOGIN PASSWORD 'pg-s3cret'; REVOKE CREATE ON SCHEMA public FROM PUBLIC"#)
         .await?;
     stack.configure("[[outbox]]\nafter_publish = 'mark'")?;
-    let script = stack.cli(&["setup", "--print-sql", "--role", "Relay"]).await?.ok()?;
+    let script = stack
+        .cli(&["setup", "--print-sql", "--role", "Relay"])
+        .await?
+        .ok()?;
     assert_eq!(stack.sql.number(OBJECTS).await?, 0);
     stack.postgres_url = stack.postgres_url.replace("//postgres", "//Relay");
-    stack.cli(&["check"]).await?.expect(78, &["REPLICATION", "GRANT SELECT, UPDATE"])?;
+    stack
+        .cli(&["check"])
+        .await?
+        .expect(78, &["REPLICATION", "GRANT SELECT, UPDATE"])?;
 
     let mut psql = stack.postgres.command("psql");
     psql.args(["-v", "ON_ERROR_STOP=1", &stack.postgres.url()]);
@@ -157,10 +298,22 @@ async fn a_role_that_may_create_nothing_works_after_an_administrator_runs_the_pr
     stack.cli(&["check"]).await?.ok()?;
     stack.once().await?;
     assert_eq!(
-        (stack.audit().await?, stack.sql.number("SELECT count(published_at) FROM outbox").await?),
+        (
+            stack.audit().await?,
+            stack
+                .sql
+                .number("SELECT count(published_at) FROM outbox")
+                .await?
+        ),
         (CLEAN, 10)
     );
-    assert!(Sql::connect(&stack.postgres_url).await?.run("CREATE TABLE postrider.mine ()").await.is_err());
+    assert!(
+        Sql::connect(&stack.postgres_url)
+            .await?
+            .run("CREATE TABLE postrider.mine ()")
+            .await
+            .is_err()
+    );
     Ok(())
 }
 
@@ -168,25 +321,46 @@ async fn a_role_that_may_create_nothing_works_after_an_administrator_runs_the_pr
 async fn a_schema_from_a_newer_version_is_refused() -> Result<()> {
     let stack = stack().await?;
     stack.setup().await?;
-    stack.sql.run("INSERT INTO postrider.migrations (version) VALUES (999)").await?;
-    stack.cli(&["run"]).await?.expect(78, &["version 999", "Upgrade Postrider"])
+    stack
+        .sql
+        .run("INSERT INTO postrider.migrations (version) VALUES (999)")
+        .await?;
+    stack
+        .cli(&["run"])
+        .await?
+        .expect(78, &["version 999", "Upgrade Postrider"])
 }
 
 #[tokio::test]
 async fn a_first_run_does_not_stop_a_subscriber_to_all_tables() -> Result<()> {
-    let (stack, subscriber) = (stack().await?, postrider_testkit::Postgres::start("").await?);
+    let (stack, subscriber) = (
+        stack().await?,
+        postrider_testkit::Postgres::start("").await?,
+    );
     let copy = subscriber.connect().await?;
-    stack.sql.run("CREATE PUBLICATION everything FOR ALL TABLES").await?;
+    stack
+        .sql
+        .run("CREATE PUBLICATION everything FOR ALL TABLES")
+        .await?;
     copy.run(postrider_testkit::OUTBOX).await?;
     let source = &stack.postgres_url;
     copy.run(&format!(
         "CREATE SUBSCRIPTION copy CONNECTION '{source}' PUBLICATION everything WITH (copy_data = false)"
     ))
     .await?;
-    stack.sql.until("SELECT count(*) = 1 FROM pg_stat_replication WHERE state = 'streaming'").await?;
-    stack.cli(&["run", "--once"]).await?.expect(78, &["subscription \"copy\"", "setup --inbox"])?;
+    stack
+        .sql
+        .until("SELECT count(*) = 1 FROM pg_stat_replication WHERE state = 'streaming'")
+        .await?;
+    stack
+        .cli(&["run", "--once"])
+        .await?
+        .expect(78, &["subscription \"copy\"", "setup --inbox"])?;
 
-    stack.cli(&["setup", "--inbox", "--postgres", &subscriber.url()]).await?.ok()?;
+    stack
+        .cli(&["setup", "--inbox", "--postgres", &subscriber.url()])
+        .await?
+        .ok()?;
     stack.sql.run("CREATE SCHEMA postrider").await?;
     stack.once().await?;
     stack.insert(1, 1).await?;

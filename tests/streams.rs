@@ -13,26 +13,42 @@ const URL: &str = "[rabbitmq]\nstream_url = '${STREAM_URL}'\n";
 
 fn has_super_streams(broker: &RabbitMq) -> Result<bool> {
     let overview: Value = serde_json::from_str(&broker.manage("GET", "overview", &Value::Null)?)?;
-    let numbers = overview["rabbitmq_version"].as_str().unwrap().split('.').take(2).map(str::parse);
+    let numbers = overview["rabbitmq_version"]
+        .as_str()
+        .unwrap()
+        .split('.')
+        .take(2)
+        .map(str::parse);
     Ok(numbers.collect::<Result<Vec<u32>, _>>()? >= vec![3, 13])
 }
 
 fn in_commit_order(messages: &[Received]) -> bool {
-    messages.iter().map(|message| message.header("event-position")).is_sorted()
+    messages
+        .iter()
+        .map(|message| message.header("event-position"))
+        .is_sorted()
 }
 
 #[tokio::test]
-async fn fifty_kills_with_takeovers_and_broker_restarts_store_each_event_once_in_order() -> Result<()> {
+async fn fifty_kills_with_takeovers_and_broker_restarts_store_each_event_once_in_order()
+-> Result<()> {
     let (mut broker, mut random) = (RabbitMq::start("").await?, fastrand::Rng::with_seed(5));
     let mut stack = Stack::start(BINARY, &broker, "", &[]).await?;
-    let (second, partitions) =
-        if has_super_streams(&broker)? { ("super_stream = 'parts'", 3) } else { ("stream = 'parts-0'", 1) };
-    stack.configure(&format!("{URL}[[route]]\nstream = 'all'\ncontinue = true\n[[route]]\n{second}"))?;
+    let (second, partitions) = if has_super_streams(&broker)? {
+        ("super_stream = 'parts'", 3)
+    } else {
+        ("stream = 'parts-0'", 1)
+    };
+    stack.configure(&format!(
+        "{URL}[[route]]\nstream = 'all'\ncontinue = true\n[[route]]\n{second}"
+    ))?;
     stack.setup().await?;
     let writers = Writers::start(&stack.postgres_url, 1, Duration::from_millis(10));
     let mut standby = None;
     for round in 0..50 {
-        stack.insert(if round % 10 == 0 { 10_000 } else { 300 }, 500).await?;
+        stack
+            .insert(if round % 10 == 0 { 10_000 } else { 300 }, 500)
+            .await?;
         let relay = standby.take().map_or_else(|| stack.spawn(), Ok)?;
         relay.publishes(random.u64(1..600)).await?;
         standby = (round % 5 == 0).then(|| stack.spawn()).transpose()?;
@@ -52,7 +68,10 @@ async fn fifty_kills_with_takeovers_and_broker_restarts_store_each_event_once_in
     assert_eq!(stack.expected("true").await?.audit(&all), CLEAN);
     let mut expected = stack.expected("true").await?;
     for partition in 0..partitions {
-        let stored = stack.amqp.read_stream(&format!("parts-{partition}")).await?;
+        let stored = stack
+            .amqp
+            .read_stream(&format!("parts-{partition}"))
+            .await?;
         assert!(in_commit_order(&stored) && !stored.is_empty());
         expected.audit(&stored);
     }
@@ -63,14 +82,19 @@ async fn fifty_kills_with_takeovers_and_broker_restarts_store_each_event_once_in
 #[tokio::test]
 async fn super_streams_partition_as_rabbitmqs_own_clients_do() -> Result<()> {
     let stack = stack().await?;
-    stack.configure(&format!("{URL}[[route]]\nsuper_stream = 'invoices'\npartitions = 7"))?;
+    stack.configure(&format!(
+        "{URL}[[route]]\nsuper_stream = 'invoices'\npartitions = 7"
+    ))?;
     stack.setup().await?;
     stack
         .sql
         .run("INSERT INTO outbox (aggregate_id) SELECT unnest('{hello,brave,new,world}'::text[])")
         .await?;
     if !has_super_streams(RabbitMq::shared().await?)? {
-        return stack.cli(&["run", "--once"]).await?.expect(78, &["3.13 or later"]);
+        return stack
+            .cli(&["run", "--once"])
+            .await?
+            .expect(78, &["3.13 or later"]);
     }
     stack.once().await?;
     let mut placed = Vec::new();
@@ -96,11 +120,20 @@ async fn super_streams_partition_as_rabbitmqs_own_clients_do() -> Result<()> {
 
 /// Sends a backlog, and then takes the checkpoint and the slot back to before it, as a crash can leave them.
 pub(crate) async fn send_and_forget(stack: &Stack) -> Result<()> {
-    stack.sql.run("DROP TABLE IF EXISTS before; CREATE TABLE before AS TABLE postrider.checkpoints").await?;
-    stack.sql.run("SELECT pg_copy_logical_replication_slot('postrider', 'before')").await?;
+    stack
+        .sql
+        .run("DROP TABLE IF EXISTS before; CREATE TABLE before AS TABLE postrider.checkpoints")
+        .await?;
+    stack
+        .sql
+        .run("SELECT pg_copy_logical_replication_slot('postrider', 'before')")
+        .await?;
     stack.once().await?;
     stack.sql.run("SELECT pg_drop_replication_slot('postrider'); SELECT pg_copy_logical_replication_slot('before', 'postrider'); SELECT pg_drop_replication_slot('before')").await?;
-    stack.sql.run("DELETE FROM postrider.checkpoints; INSERT INTO postrider.checkpoints TABLE before").await
+    stack
+        .sql
+        .run("DELETE FROM postrider.checkpoints; INSERT INTO postrider.checkpoints TABLE before")
+        .await
 }
 
 #[tokio::test]
@@ -108,7 +141,10 @@ async fn nothing_is_deduplicated_away_after_any_change() -> Result<()> {
     let (stack, broker) = (stack().await?, RabbitMq::shared().await?);
     let route = |rest: &str| stack.configure(&format!("{URL}[[route]]\nstream = 'all'\n{rest}"));
     let stored = async |after: &str| {
-        let audit = stack.expected("true").await?.audit(&stack.amqp.read_stream("all").await?);
+        let audit = stack
+            .expected("true")
+            .await?
+            .audit(&stack.amqp.read_stream("all").await?);
         assert_eq!((audit.lost, audit.unexpected), (0, 0), "after {after}");
         Result::<_>::Ok(audit.repeated)
     };
@@ -132,28 +168,47 @@ async fn nothing_is_deduplicated_away_after_any_change() -> Result<()> {
         .run("INSERT INTO outbox (aggregate_id, headers) VALUES ('1', '[]'), ('1', NULL), ('2', NULL)")
         .await?;
     stack.once().await?;
-    let dead = stack.sql.text("SELECT min(id) FROM postrider.dead_letters").await?;
-    stack.cli(&["dlq", "edit", &dead, "--null", "headers"]).await?.ok()?;
+    let dead = stack
+        .sql
+        .text("SELECT min(id) FROM postrider.dead_letters")
+        .await?;
+    stack
+        .cli(&["dlq", "edit", &dead, "--null", "headers"])
+        .await?
+        .ok()?;
     stack.cli(&["dlq", "replay", &dead]).await?.ok()?;
     stack.once().await?;
     stored("a replay and a release").await?;
 
-    stack.sql.run("SELECT pg_drop_replication_slot('postrider')").await?;
+    stack
+        .sql
+        .run("SELECT pg_drop_replication_slot('postrider')")
+        .await?;
     stack.insert(10, 5).await?;
     stack.cli(&["reset", "--accept-gap"]).await?.ok()?;
     stack.insert(10, 5).await?;
     stack.once().await?;
-    stack.cli(&["backfill", "--where", "id BETWEEN 104 AND 113"]).await?.ok()?;
+    stack
+        .cli(&["backfill", "--where", "id BETWEEN 104 AND 113"])
+        .await?
+        .ok()?;
     stored("a reset and a backfill").await?;
 
     stack.cli(&["teardown"]).await?.ok()?;
     stack.sql.run("UPDATE outbox SET headers = NULL").await?;
     stack.insert(10, 5).await?;
-    stack.cli(&["run", "--once", "--existing-rows", "publish"]).await?.ok()?;
+    stack
+        .cli(&["run", "--once", "--existing-rows", "publish"])
+        .await?
+        .ok()?;
     stored("a new set-up").await?;
 
     let relay = stack.relay().await?;
-    broker.manage("DELETE", &format!("queues/{}/all", stack.vhost), &Value::Null)?;
+    broker.manage(
+        "DELETE",
+        &format!("queues/{}/all", stack.vhost),
+        &Value::Null,
+    )?;
     stack.sql.run("TRUNCATE outbox").await?;
     stack.insert(10, 5).await?;
     relay.publishes(10).await?;
@@ -167,14 +222,24 @@ async fn nothing_is_deduplicated_away_after_a_change_of_partitions() -> Result<(
     stack.configure(&format!("{URL}[[route]]\nsuper_stream = 'parts'"))?;
     stack.setup().await?;
     if !has_super_streams(broker)? {
-        return stack.cli(&["run", "--once"]).await?.expect(78, &["3.13 or later"]);
+        return stack
+            .cli(&["run", "--once"])
+            .await?
+            .expect(78, &["3.13 or later"]);
     }
     stack.insert(300, 100).await?;
     send_and_forget(&stack).await?;
-    broker.manage("DELETE", &format!("queues/{}/parts-2", stack.vhost), &Value::Null)?;
+    broker.manage(
+        "DELETE",
+        &format!("queues/{}/parts-2", stack.vhost),
+        &Value::Null,
+    )?;
     stack.once().await?;
-    let stored =
-        [stack.amqp.read_stream("parts-0").await?, stack.amqp.read_stream("parts-1").await?].concat();
+    let stored = [
+        stack.amqp.read_stream("parts-0").await?,
+        stack.amqp.read_stream("parts-1").await?,
+    ]
+    .concat();
     assert_eq!(stack.expected("true").await?.audit(&stored).lost, 0);
     Ok(())
 }
@@ -187,7 +252,8 @@ async fn shell(stack: &Stack, script: &str) -> Result<String> {
 }
 
 #[tokio::test]
-async fn a_restored_disk_whose_clock_is_behind_loses_no_event_however_often_it_is_started() -> Result<()> {
+async fn a_restored_disk_whose_clock_is_behind_loses_no_event_however_often_it_is_started()
+-> Result<()> {
     let broker = RabbitMq::shared().await?;
     for may_read in [".*", "^$"] {
         let mut stack = stack().await?;
@@ -198,20 +264,31 @@ async fn a_restored_disk_whose_clock_is_behind_loses_no_event_however_often_it_i
             &json!({ "password": RabbitMq::PASSWORD, "tags": "" }),
         )?;
         let permissions = json!({ "configure": ".*", "write": ".*", "read": may_read });
-        broker.manage("PUT", &format!("permissions/{}/{user}", stack.vhost), &permissions)?;
-        let url = broker.stream_url(&stack.vhost).replace("//app:", &format!("//{user}:"));
-        stack.configure(&format!("[rabbitmq]\nstream_url = '{url}'\n[[route]]\nstream = 'all'"))?;
+        broker.manage(
+            "PUT",
+            &format!("permissions/{}/{user}", stack.vhost),
+            &permissions,
+        )?;
+        let url = broker
+            .stream_url(&stack.vhost)
+            .replace("//app:", &format!("//{user}:"));
+        stack.configure(&format!(
+            "[rabbitmq]\nstream_url = '{url}'\n[[route]]\nstream = 'all'"
+        ))?;
         stack.setup().await?;
-        for (age, change, clock) in
-            [("erased", "cp -a data copy", "+0"), ("new", "rm -r data; mv copy data", "-10m")]
-        {
+        for (age, change, clock) in [
+            ("erased", "cp -a data copy", "+0"),
+            ("new", "rm -r data; mv copy data", "-10m"),
+        ] {
             stack.postgres.stop(Signal::SIGINT, 30).await?;
             shell(&stack, change).await?;
             stack.postgres.resume().await?;
             stack.restart_postgres_with_clock(clock).await?;
             stack
                 .sql
-                .run(&format!("INSERT INTO outbox (payload) SELECT '{age}' FROM generate_series(1, 100)"))
+                .run(&format!(
+                    "INSERT INTO outbox (payload) SELECT '{age}' FROM generate_series(1, 100)"
+                ))
                 .await?;
             stack.restart_postgres_with_clock(clock).await?;
             stack.once().await?;
@@ -235,7 +312,13 @@ async fn a_restart_of_postgres_with_its_clock_set_back_repeats_nothing() -> Resu
     stack.restart_postgres_with_clock("-10m").await?;
     stack.insert(10, 5).await?;
     stack.once().await?;
-    assert_eq!(stack.expected("true").await?.audit(&stack.amqp.read_stream("all").await?), CLEAN);
+    assert_eq!(
+        stack
+            .expected("true")
+            .await?
+            .audit(&stack.amqp.read_stream("all").await?),
+        CLEAN
+    );
     Ok(())
 }
 
@@ -249,26 +332,42 @@ async fn nothing_is_deduplicated_away_after_a_restore_or_a_failover() -> Result<
     for (age, change) in [
         ("first", "cp -a data copy"),
         ("restored", "rm -r data; cp -a copy data"),
-        ("promoted", "rm -r data; mv copy data; touch data/recovery.signal"),
+        (
+            "promoted",
+            "rm -r data; mv copy data; touch data/recovery.signal",
+        ),
     ] {
         stack.postgres.stop(Signal::SIGINT, 30).await?;
         shell(&stack, change).await?;
-        stack.postgres.configure("restore_command = 'false'\nhot_standby = off")?;
+        stack
+            .postgres
+            .configure("restore_command = 'false'\nhot_standby = off")?;
         stack.postgres.resume().await?;
         stack.sql = stack.postgres.connect().await?;
         stack
             .sql
-            .run(&format!("INSERT INTO outbox (payload) SELECT '{age}' FROM generate_series(1, 20)"))
+            .run(&format!(
+                "INSERT INTO outbox (payload) SELECT '{age}' FROM generate_series(1, 20)"
+            ))
             .await?;
         stack.once().await?;
         wanted.extend([age; 20]);
         assert_eq!(
-            stack.amqp.read_stream("all").await?.iter().map(Received::text).collect::<Vec<_>>(),
+            stack
+                .amqp
+                .read_stream("all")
+                .await?
+                .iter()
+                .map(Received::text)
+                .collect::<Vec<_>>(),
             wanted
         );
     }
     assert_eq!(
-        stack.sql.text("SELECT substr(pg_walfile_name(pg_current_wal_lsn()), 1, 8)").await?,
+        stack
+            .sql
+            .text("SELECT substr(pg_walfile_name(pg_current_wal_lsn()), 1, 8)")
+            .await?,
         "00000002"
     );
     Ok(())
@@ -288,14 +387,22 @@ async fn crashes_of_postgres_under_load_repeat_nothing() -> Result<()> {
     writers.stop().await?;
     stack.sql = stack.postgres.connect().await?;
     stack.caught_up().await?;
-    assert_eq!(stack.expected("true").await?.audit(&stack.amqp.read_stream("all").await?), CLEAN);
+    assert_eq!(
+        stack
+            .expected("true")
+            .await?
+            .audit(&stack.amqp.read_stream("all").await?),
+        CLEAN
+    );
     Ok(())
 }
 
 #[tokio::test]
 async fn a_message_too_large_for_a_frame_is_a_dead_letter_only_for_the_stream() -> Result<()> {
     let stack = stack().await?;
-    stack.configure(&format!("{URL}[[route]]\nstream = 'all'\ncontinue = true\n[[route]]"))?;
+    stack.configure(&format!(
+        "{URL}[[route]]\nstream = 'all'\ncontinue = true\n[[route]]"
+    ))?;
     stack.setup().await?;
     let sizes = "(1, 1047000), (2, 1 << 20), (2, 1), (3, 600000), (3, 600000)";
     stack.sql.run(&format!("INSERT INTO outbox (aggregate_id, payload) SELECT key, repeat('x', size) FROM (VALUES {sizes}) v(key, size)")).await?;
@@ -305,7 +412,10 @@ async fn a_message_too_large_for_a_frame_is_a_dead_letter_only_for_the_stream() 
         (CLEAN, vec!["2:dead:too_large".into(), "3:held:held".into()])
     );
     assert_eq!(
-        stack.expected("aggregate_id <> '2'").await?.audit(&stack.amqp.read_stream("all").await?),
+        stack
+            .expected("aggregate_id <> '2'")
+            .await?
+            .audit(&stack.amqp.read_stream("all").await?),
         CLEAN
     );
     Ok(())
@@ -316,7 +426,10 @@ async fn a_stream_outlasts_the_loss_of_its_leaders_node() -> Result<()> {
     let mut nodes = RabbitMq::cluster(3, "").await?;
     let mut stack = Stack::start(BINARY, &nodes[0], "", &[]).await?;
     // The stream's leader is where it is declared, and the relay is told only of the other two nodes.
-    stack.amqp.declare_queue("all", &[("x-queue-type", "stream")]).await?;
+    stack
+        .amqp
+        .declare_queue("all", &[("x-queue-type", "stream")])
+        .await?;
     stack.configure(&format!(
         "[rabbitmq]\nstream_url = {:?}\n[[route]]\nstream = 'all'",
         [1, 2].map(|n| nodes[n].stream_url(&stack.vhost))
@@ -324,15 +437,22 @@ async fn a_stream_outlasts_the_loss_of_its_leaders_node() -> Result<()> {
     let relay = stack.relay().await?;
     crate::outages::lose_first_node_under_load(&mut stack, &mut nodes, &relay).await?;
     eventually("the stream", async || {
-        Ok(stack.expected("true").await?.audit(&stack.amqp.read_stream("all").await?) == CLEAN)
+        Ok(stack
+            .expected("true")
+            .await?
+            .audit(&stack.amqp.read_stream("all").await?)
+            == CLEAN)
     })
     .await
 }
 
 #[tokio::test]
 async fn consumers_of_either_protocol_read_what_the_exchange_route_delivers() -> Result<()> {
-    let (stack, broker, mut random) =
-        (stack().await?, RabbitMq::shared().await?, fastrand::Rng::with_seed(7));
+    let (stack, broker, mut random) = (
+        stack().await?,
+        RabbitMq::shared().await?,
+        fastrand::Rng::with_seed(7),
+    );
     stack.amqp.bind(QUEUE, "outbox", "#").await?;
     stack.sql.run("DROP TABLE outbox; CREATE TABLE outbox (id text, aggregate_id text, type text, correlation_id text, headers json, payload bytea)").await?;
     let properties = "properties = { content_encoding = 'identity', priority = 4, reply_to = 'replies', expiration = 600000 }";
@@ -340,7 +460,10 @@ async fn consumers_of_either_protocol_read_what_the_exchange_route_delivers() ->
         "{URL}[[route]]\nstream = 'all'\ncontinue = true\n{properties}\n[[route]]\n{properties}"
     ))?;
     stack.setup().await?;
-    let insert = stack.sql.prepare("INSERT INTO outbox VALUES ($1, $2, $3, $4, $5, $6)").await?;
+    let insert = stack
+        .sql
+        .prepare("INSERT INTO outbox VALUES ($1, $2, $3, $4, $5, $6)")
+        .await?;
     // Every length around the encoders' one-byte limits comes up, alone and in sums.
     for n in 0..1500_usize {
         let mut text = |bytes: usize| {
@@ -348,8 +471,12 @@ async fn consumers_of_either_protocol_read_what_the_exchange_route_delivers() ->
             let start: String = letters.take(bytes / 8).collect();
             format!("{start}{}", "x".repeat(bytes - start.len()))
         };
-        let (id, kind, correlation, key) =
-            (text(1 + n % 255), text(n * 7 % 256), text(n * 3 % 256), text(n % 300));
+        let (id, kind, correlation, key) = (
+            text(1 + n % 255),
+            text(n * 7 % 256),
+            text(n * 3 % 256),
+            text(n % 300),
+        );
         let integers = [n as i64 % 300 - 150, i64::MIN, i64::MAX, 1 << (n % 63)];
         let mut headers = json!({ "integer": integers[n % 4], "small": integers[0], "flag": n % 2 == 0, "text": text(n % 280) });
         headers[text(1 + n % 255)] = json!([1.5]);
@@ -362,16 +489,28 @@ async fn consumers_of_either_protocol_read_what_the_exchange_route_delivers() ->
             .sql
             .execute(
                 &insert,
-                &[&id, &optional(key, 11), &optional(kind, 5), &optional(correlation, 2), &headers, &body],
+                &[
+                    &id,
+                    &optional(key, 11),
+                    &optional(kind, 5),
+                    &optional(correlation, 2),
+                    &headers,
+                    &body,
+                ],
             )
             .await?;
     }
     stack.once().await?;
 
-    let (queued, streamed) = (stack.amqp.drain(QUEUE).await?, stack.amqp.read_stream("all").await?);
+    let (queued, streamed) = (
+        stack.amqp.drain(QUEUE).await?,
+        stack.amqp.read_stream("all").await?,
+    );
     let native = broker.read_stream(&stack.vhost, "all", 1500)?;
-    let mut queued: Vec<_> =
-        queued.into_iter().map(|message| (message.header("event-position"), message)).collect();
+    let mut queued: Vec<_> = queued
+        .into_iter()
+        .map(|message| (message.header("event-position"), message))
+        .collect();
     queued.sort_by(|one, other| one.0.cmp(&other.0));
     assert_eq!((queued.len(), streamed.len()), (1500, 1500));
     for (((_, queued), streamed), native) in queued.iter().zip(&streamed).zip(&native) {
@@ -381,13 +520,19 @@ async fn consumers_of_either_protocol_read_what_the_exchange_route_delivers() ->
             .iter()
             .flat_map(|headers| headers.inner())
             .filter(|(name, _)| !name.as_str().starts_with("x-"));
-        let own_headers: std::collections::BTreeMap<_, _> =
-            own_headers.map(|(name, value)| (name.clone(), value.clone())).collect();
+        let own_headers: std::collections::BTreeMap<_, _> = own_headers
+            .map(|(name, value)| (name.clone(), value.clone()))
+            .collect();
         assert_eq!(
-            (&streamed.properties.clone().with_headers(own_headers.into()), &streamed.body),
+            (
+                &streamed.properties.clone().with_headers(own_headers.into()),
+                &streamed.body
+            ),
             (&queued.properties, &queued.body)
         );
-        let routing_key = streamed.header("x-routing-key").unwrap_or(streamed.routing_key.clone());
+        let routing_key = streamed
+            .header("x-routing-key")
+            .unwrap_or(streamed.routing_key.clone());
         assert_eq!(
             (&*routing_key, &*native.id, &native.body),
             (&*queued.routing_key, queued.id(), &queued.body)
@@ -396,7 +541,8 @@ async fn consumers_of_either_protocol_read_what_the_exchange_route_delivers() ->
             native
                 .headers
                 .iter()
-                .all(|(name, value)| name.starts_with("x-") || queued.header(name).as_ref() == Some(value))
+                .all(|(name, value)| name.starts_with("x-")
+                    || queued.header(name).as_ref() == Some(value))
                 && native.headers.len() >= 2
         );
     }

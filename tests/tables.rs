@@ -8,7 +8,9 @@ use crate::{CLEAN, drained_ids, stack, stack_with};
 
 #[tokio::test]
 async fn odd_tables_give_the_same_messages_from_the_wal_and_from_a_backfill() -> Result<()> {
-    let stack = stack_with("bytea_output = escape\ndatestyle = 'SQL, DMY'\ntimezone = 'Asia/Tokyo'").await?;
+    let stack =
+        stack_with("bytea_output = escape\ndatestyle = 'SQL, DMY'\ntimezone = 'Asia/Tokyo'")
+            .await?;
     stack.amqp.bind(QUEUE, "outbox", "#").await?;
     stack.sql.run(r#"CREATE SCHEMA "My App"; CREATE DOMAIN blob AS bytea;
         CREATE TABLE "My App"."Outbox""Events" ("EventId" text, "AggregateId" int, "EventType" char(3), "Payload" blob, "CreatedAt" timestamp, "Flag" bool);
@@ -26,7 +28,10 @@ async fn odd_tables_give_the_same_messages_from_the_wal_and_from_a_backfill() ->
         INSERT INTO parted VALUES (1, 1, '{"m":1}'), (2, 2, '{"m":2}')"#).await?;
     stack.once().await?;
     let describe = |message: &Received| {
-        let (table, flag) = (message.header("table").unwrap(), message.header("flag").unwrap());
+        let (table, flag) = (
+            message.header("table").unwrap(),
+            message.header("flag").unwrap(),
+        );
         format!(
             "{table}|{flag}|{}|{}|{}",
             message.routing_key,
@@ -43,8 +48,14 @@ async fn odd_tables_give_the_same_messages_from_the_wal_and_from_a_backfill() ->
     for _ in ["the WAL", "a backfill"] {
         let messages = stack.amqp.drain(QUEUE).await?;
         assert_eq!(messages.iter().map(describe).collect::<Vec<_>>(), wanted);
-        assert_eq!((messages[0].id(), *messages[0].properties.timestamp()), ("e1", Some(1_577_923_200)));
-        assert_eq!(Some(messages[1].id().into()), messages[1].header("event-position"));
+        assert_eq!(
+            (messages[0].id(), *messages[0].properties.timestamp()),
+            ("e1", Some(1_577_923_200))
+        );
+        assert_eq!(
+            Some(messages[1].id().into()),
+            messages[1].header("event-position")
+        );
         stack.cli(&["backfill"]).await?.ok()?;
     }
     Ok(())
@@ -62,17 +73,26 @@ async fn partitions_count_under_a_publication_that_sends_them_by_their_own_names
     stack.sql.run("DROP TABLE low").await?;
     stack.once().await?;
     assert_eq!(
-        (drained_ids(&stack).await?, stack.sql.number("SELECT count(*) FROM outbox").await?),
+        (
+            drained_ids(&stack).await?,
+            stack.sql.number("SELECT count(*) FROM outbox").await?
+        ),
         (vec!["11".into()], 0)
     );
     // Nothing is left to show that the dropped table was a partition, so an operator decides.
     assert_eq!(stack.letters().await?, ["1:dead:invalid"]);
 
     stack.sql.run("INSERT INTO outbox (id) VALUES (12)").await?;
-    stack.sql.run("ALTER TABLE outbox DETACH PARTITION high").await?;
+    stack
+        .sql
+        .run("ALTER TABLE outbox DETACH PARTITION high")
+        .await?;
     stack.sql.run("INSERT INTO high (id) VALUES (13)").await?;
     stack.once().await?;
-    assert_eq!(stack.letters().await?, ["1:dead:invalid", "12:dead:invalid"]);
+    assert_eq!(
+        stack.letters().await?,
+        ["1:dead:invalid", "12:dead:invalid"]
+    );
     Ok(())
 }
 
@@ -102,7 +122,9 @@ async fn databases_that_are_not_utf8_give_utf8_and_never_wedge() -> Result<()> {
     ] {
         stack
             .sql
-            .run(&format!("CREATE DATABASE \"{encoding}\" ENCODING '{encoding}' TEMPLATE template0"))
+            .run(&format!(
+                "CREATE DATABASE \"{encoding}\" ENCODING '{encoding}' TEMPLATE template0"
+            ))
             .await?;
         stack.postgres_url = format!("{}?dbname={encoding}", stack.postgres.url());
         stack.configure(&format!("[postgres]\nslot = '{}'", encoding.to_lowercase()))?;
@@ -124,10 +146,16 @@ async fn databases_that_are_not_utf8_give_utf8_and_never_wedge() -> Result<()> {
 async fn a_table_that_is_added_to_the_config_is_no_hole() -> Result<()> {
     let stack = stack().await?;
     stack.once().await?;
-    stack.sql.run("CREATE TABLE second (LIKE outbox INCLUDING ALL)").await?;
+    stack
+        .sql
+        .run("CREATE TABLE second (LIKE outbox INCLUDING ALL)")
+        .await?;
     stack.configure("outbox = [{}, { table = 'second' }]")?;
     stack.once().await?;
-    stack.sql.run("INSERT INTO second DEFAULT VALUES; INSERT INTO outbox DEFAULT VALUES").await?;
+    stack
+        .sql
+        .run("INSERT INTO second DEFAULT VALUES; INSERT INTO outbox DEFAULT VALUES")
+        .await?;
     stack.once().await?;
     assert_eq!(drained_ids(&stack).await?, ["1", "2"]);
     Ok(())
@@ -138,17 +166,33 @@ async fn existing_rows_meet_live_ones_without_gap_or_overlap_through_stops() -> 
     let stack = stack().await?;
     stack.insert(30_000, 3000).await?;
     let writers = Writers::start(&stack.postgres_url, 2, Duration::from_millis(2));
-    stack.sql.until("SELECT count(*) > 30500 FROM outbox").await?;
+    stack
+        .sql
+        .until("SELECT count(*) > 30500 FROM outbox")
+        .await?;
     for _ in 0..3 {
-        let relay = postrider_testkit::Relay::spawn(stack.command(&["run", "--existing-rows", "publish"]))?;
+        let relay =
+            postrider_testkit::Relay::spawn(stack.command(&["run", "--existing-rows", "publish"]))?;
         relay.publishes(1000).await?;
         relay.terminate().await?;
-        assert_eq!(stack.sql.text("SELECT phase FROM postrider.checkpoints").await?, "backfilling");
+        assert_eq!(
+            stack
+                .sql
+                .text("SELECT phase FROM postrider.checkpoints")
+                .await?,
+            "backfilling"
+        );
     }
     writers.stop().await?;
     stack.once().await?;
     assert_eq!(
-        (stack.audit().await?, stack.sql.number("SELECT count(*) FROM postrider.existing_rows").await?),
+        (
+            stack.audit().await?,
+            stack
+                .sql
+                .number("SELECT count(*) FROM postrider.existing_rows")
+                .await?
+        ),
         (CLEAN, 0)
     );
     Ok(())
@@ -161,10 +205,16 @@ async fn a_crash_while_existing_rows_are_copied_or_sent_loses_none() -> Result<(
     // An open transaction holds the slot's creation up, until a lock is in place that stops the copy.
     let locker = stack.postgres.connect().await?;
     locker.run("BEGIN; SELECT txid_current()").await?;
-    let relay = postrider_testkit::Relay::spawn(stack.command(&["run", "--existing-rows", "publish"]))?;
-    stack.sql.until("SELECT count(*) = 1 FROM pg_replication_slots").await?;
+    let relay =
+        postrider_testkit::Relay::spawn(stack.command(&["run", "--existing-rows", "publish"]))?;
+    stack
+        .sql
+        .until("SELECT count(*) = 1 FROM pg_replication_slots")
+        .await?;
     let blocker = stack.postgres.connect().await?;
-    blocker.run("BEGIN; LOCK postrider.existing_rows IN EXCLUSIVE MODE").await?;
+    blocker
+        .run("BEGIN; LOCK postrider.existing_rows IN EXCLUSIVE MODE")
+        .await?;
     locker.run("COMMIT").await?;
     stack.sql.until("SELECT count(*) = 1 FROM pg_locks WHERE NOT granted AND relation = 'postrider.existing_rows'::regclass").await?;
     drop(relay);
@@ -173,13 +223,23 @@ async fn a_crash_while_existing_rows_are_copied_or_sent_loses_none() -> Result<(
 
     let relay = stack.spawn()?;
     relay.publishes(5000).await?;
-    stack.sql.run("CREATE TABLE kept AS TABLE outbox; TRUNCATE outbox").await?;
+    stack
+        .sql
+        .run("CREATE TABLE kept AS TABLE outbox; TRUNCATE outbox")
+        .await?;
     drop(relay);
     stack.once().await?;
-    let mut expected =
-        Expected::from_query(&stack.sql, "SELECT id::text, aggregate_id, payload FROM kept ORDER BY kept.id")
-            .await?;
-    assert_eq!(expected.audit(&stack.amqp.drain(QUEUE).await?).but_for_repeats(), CLEAN);
+    let mut expected = Expected::from_query(
+        &stack.sql,
+        "SELECT id::text, aggregate_id, payload FROM kept ORDER BY kept.id",
+    )
+    .await?;
+    assert_eq!(
+        expected
+            .audit(&stack.amqp.drain(QUEUE).await?)
+            .but_for_repeats(),
+        CLEAN
+    );
     Ok(())
 }
 
@@ -187,20 +247,39 @@ async fn a_crash_while_existing_rows_are_copied_or_sent_loses_none() -> Result<(
 async fn skipped_rows_can_be_backfilled_by_a_condition() -> Result<()> {
     let stack = stack().await?;
     stack.insert(9000, 30).await?;
-    stack.sql.run("UPDATE outbox SET aggregate_type = 'stray' WHERE id = 5000").await?;
-    stack.cli(&["run", "--once", "--existing-rows", "skip"]).await?.expect(0, &["Published 0"])?;
+    stack
+        .sql
+        .run("UPDATE outbox SET aggregate_type = 'stray' WHERE id = 5000")
+        .await?;
+    stack
+        .cli(&["run", "--once", "--existing-rows", "skip"])
+        .await?
+        .expect(0, &["Published 0"])?;
     stack
         .cli(&["backfill", "--where", "nope > 1"])
         .await?
         .expect(1, &["\"nope\" does not exist", "--where"])?;
     stack
-        .cli(&["backfill", "--where", "true); DELETE FROM outbox WHERE (true"])
+        .cli(&[
+            "backfill",
+            "--where",
+            "true); DELETE FROM outbox WHERE (true",
+        ])
         .await?
         .expect(1, &["--where"])?;
-    let report = stack.cli(&["backfill", "--json", "--where", "id > 1000 -- the gap"]).await?.json()?;
-    assert_eq!(report, serde_json::json!({ "rows": 8000, "published": 7999, "dead_letters": 1 }));
+    let report = stack
+        .cli(&["backfill", "--json", "--where", "id > 1000 -- the gap"])
+        .await?
+        .json()?;
     assert_eq!(
-        (stack.audit_where("id > 1000 AND id <> 5000").await?, stack.letters().await?),
+        report,
+        serde_json::json!({ "rows": 8000, "published": 7999, "dead_letters": 1 })
+    );
+    assert_eq!(
+        (
+            stack.audit_where("id > 1000 AND id <> 5000").await?,
+            stack.letters().await?
+        ),
         (CLEAN, vec!["5000:dead:unroutable".into()])
     );
     Ok(())
@@ -219,7 +298,12 @@ async fn delivered_rows_and_no_others_are_marked_or_deleted_through_kills() -> R
             stack.spawn()?.publishes(3000).await?;
             let lost = expected.audit(&stack.amqp.drain(QUEUE).await?).lost;
             assert!(
-                stack.sql.number(&format!("SELECT count(*) FROM outbox WHERE id > 3 AND {left}")).await?
+                stack
+                    .sql
+                    .number(&format!(
+                        "SELECT count(*) FROM outbox WHERE id > 3 AND {left}"
+                    ))
+                    .await?
                     >= lost as i64
             );
         }
@@ -227,8 +311,14 @@ async fn delivered_rows_and_no_others_are_marked_or_deleted_through_kills() -> R
         let remaining = format!("SELECT id FROM outbox WHERE {left} ORDER BY id");
         assert_eq!(stack.sql.column(&remaining).await?, ["1", "2", "3"]);
         stack.amqp.bind(QUEUE, "outbox", "stray.*").await?;
-        stack.cli(&["dlq", "replay", "--reason", "unroutable"]).await?.ok()?;
-        stack.cli(&["dlq", "discard", "--reason", "invalid", "--yes"]).await?.ok()?;
+        stack
+            .cli(&["dlq", "replay", "--reason", "unroutable"])
+            .await?
+            .ok()?;
+        stack
+            .cli(&["dlq", "discard", "--reason", "invalid", "--yes"])
+            .await?
+            .ok()?;
         stack.once().await?;
         assert_eq!(stack.sql.column(&remaining).await?, ["2"]);
     }
@@ -242,9 +332,19 @@ async fn a_row_that_is_delivered_before_it_is_visible_is_still_deleted() -> Resu
     stack.configure("[[outbox]]\nafter_publish = 'delete'")?;
     let relay = stack.relay().await?;
     let set_standby = async |names: &str| {
-        stack.sql.run(&format!("ALTER SYSTEM SET synchronous_standby_names = '{names}'")).await?;
+        stack
+            .sql
+            .run(&format!(
+                "ALTER SYSTEM SET synchronous_standby_names = '{names}'"
+            ))
+            .await?;
         stack.sql.run("SELECT pg_reload_conf()").await?;
-        stack.sql.until(&format!("SELECT current_setting('synchronous_standby_names') = '{names}'")).await
+        stack
+            .sql
+            .until(&format!(
+                "SELECT current_setting('synchronous_standby_names') = '{names}'"
+            ))
+            .await
     };
     set_standby("absent").await?;
     let writer = stack.postgres.connect().await?;
@@ -265,10 +365,17 @@ async fn retention_deletes_only_rows_published_long_enough_ago() -> Result<()> {
     stack.insert(12_000, 1).await?;
     stack.sql.run("UPDATE outbox SET published_at = now() - CASE WHEN id = 2 THEN interval '1h' ELSE interval '8d' END WHERE id > 1").await?;
     stack.configure("[[outbox]]\nafter_publish = 'mark'\nretention = '7d'")?;
-    stack.cli(&["setup", "--existing-rows", "skip"]).await?.ok()?;
+    stack
+        .cli(&["setup", "--existing-rows", "skip"])
+        .await?
+        .ok()?;
     let _relay = stack.relay().await?;
     eventually("old rows to go", async || {
-        Ok(stack.sql.column("SELECT id FROM outbox ORDER BY id LIMIT 3").await? == ["1", "2"])
+        Ok(stack
+            .sql
+            .column("SELECT id FROM outbox ORDER BY id LIMIT 3")
+            .await?
+            == ["1", "2"])
     })
     .await
 }

@@ -4,7 +4,8 @@ use std::{path::Path, process::Command};
 
 use futures_util::StreamExt;
 use postrider_testkit::{
-    Amqp, Expected, Finished, FirstRelease, QUEUE, Received, Relay, Result, Scratch, Stack, eventually,
+    Amqp, Expected, Finished, FirstRelease, QUEUE, Received, Relay, Result, Scratch, Stack,
+    eventually,
 };
 
 use crate::{BINARY, CLEAN, stack, streams::send_and_forget};
@@ -19,7 +20,10 @@ async fn stack_of_first_release(config: &str) -> Result<Stack> {
 }
 
 fn app_ids(messages: &[Received]) -> Vec<String> {
-    let mut all: Vec<_> = messages.iter().filter_map(|message| message.properties.app_id().clone()).collect();
+    let mut all: Vec<_> = messages
+        .iter()
+        .filter_map(|message| message.properties.app_id().clone())
+        .collect();
     all.sort();
     all.dedup();
     all.iter().map(ToString::to_string).collect()
@@ -40,13 +44,18 @@ async fn all_events(stack: &Stack) -> Result<Expected> {
 }
 
 #[tokio::test]
-async fn a_stop_inside_a_transaction_with_letters_of_every_kind_goes_on_with_no_loss_or_repeat() -> Result<()>
-{
+async fn a_stop_inside_a_transaction_with_letters_of_every_kind_goes_on_with_no_loss_or_repeat()
+-> Result<()> {
     let routes = "continue = true\n[[route]]\ncontinue = true\n[[route]]\nexchange = 'second'\n";
-    let billing =
-        "[[queue]]\nname = 'billing'\nbindings = [{ exchange = 'outbox', routing_key = 'order.Billed' }]";
+    let billing = "[[queue]]\nname = 'billing'\nbindings = [{ exchange = 'outbox', routing_key = 'order.Billed' }]";
     let mut stack = stack_of_first_release(&[STREAM, routes, billing].concat()).await?;
-    stack.amqp.declare_queue("short", &[("x-max-length", "100"), ("x-overflow", "reject-publish")]).await?;
+    stack
+        .amqp
+        .declare_queue(
+            "short",
+            &[("x-max-length", "100"), ("x-overflow", "reject-publish")],
+        )
+        .await?;
     stack.amqp.bind("short", "second", "order.Placed").await?;
     stack.setup().await?;
 
@@ -54,14 +63,34 @@ async fn a_stop_inside_a_transaction_with_letters_of_every_kind_goes_on_with_no_
     stack.sql.run("INSERT INTO outbox (aggregate_id, type, headers) VALUES ('h', 'Placed', '5'), ('h', 'Placed', NULL), ('b', 'Billed', NULL)").await?;
     emit(&stack, "emitted early").await?;
     stack.once().await?;
-    for id in stack.sql.column("SELECT id FROM postrider.dead_letters WHERE reason = 'invalid'").await? {
-        stack.cli(&["dlq", "edit", &id, "--null", "headers"]).await?.ok()?;
+    for id in stack
+        .sql
+        .column("SELECT id FROM postrider.dead_letters WHERE reason = 'invalid'")
+        .await?
+    {
+        stack
+            .cli(&["dlq", "edit", &id, "--null", "headers"])
+            .await?
+            .ok()?;
     }
     let rejecter = Amqp::connect(&stack.amqp_url).await?;
-    rejecter.subscribe("billing", 1, false).await?.next().await.unwrap()?.reject(Default::default()).await?;
-    eventually("the rejection", async || Ok(stack.amqp.depth("billing.dlq").await? == 1)).await?;
+    rejecter
+        .subscribe("billing", 1, false)
+        .await?
+        .next()
+        .await
+        .unwrap()?
+        .reject(Default::default())
+        .await?;
+    eventually("the rejection", async || {
+        Ok(stack.amqp.depth("billing.dlq").await? == 1)
+    })
+    .await?;
     drop(rejecter);
-    stack.cli(&["dlq", "import", "--queue", "billing.dlq"]).await?.ok()?;
+    stack
+        .cli(&["dlq", "import", "--queue", "billing.dlq"])
+        .await?
+        .ok()?;
 
     let relay = stack.relay().await?;
     stack.insert(300, 300).await?;
@@ -72,19 +101,36 @@ async fn a_stop_inside_a_transaction_with_letters_of_every_kind_goes_on_with_no_
     emit(&stack, "emitted late").await?;
     let mut orders = stack.amqp.drain(QUEUE).await?;
     let first_app_ids = app_ids(&orders);
-    let claim = format!("SELECT postrider.inbox_claim('billing', '{}', '3')", first_app_ids[0]);
+    let claim = format!(
+        "SELECT postrider.inbox_claim('billing', '{}', '3')",
+        first_app_ids[0]
+    );
     assert_eq!(stack.sql.text(&claim).await?, "t");
 
     stack.binary = BINARY.into();
     let mut second = stack.amqp.drain("short").await?;
-    stack.amqp.channel().await?.queue_delete("short".into(), Default::default()).await?;
+    stack
+        .amqp
+        .channel()
+        .await?
+        .queue_delete("short".into(), Default::default())
+        .await?;
     stack.amqp.declare_queue("roomy", &[]).await?;
     stack.amqp.bind("roomy", "second", "#").await?;
-    assert_eq!(stack.cli(&["status", "--json"]).await?.json()?["dead_letters"]["dead"], 4);
+    assert_eq!(
+        stack.cli(&["status", "--json"]).await?.json()?["dead_letters"]["dead"],
+        4
+    );
     stack.once().await?;
     // The letters now know their routes, though each gets another number.
     stack.configure(
-        &[STREAM, "continue = true\n[[route]]\nwhen = 'false'\nexchange = 'new'\n", routes, billing].concat(),
+        &[
+            STREAM,
+            "continue = true\n[[route]]\nwhen = 'false'\nexchange = 'new'\n",
+            routes,
+            billing,
+        ]
+        .concat(),
     )?;
     stack.cli(&["dlq", "replay", "--all"]).await?.ok()?;
     stack.once().await?;
@@ -95,8 +141,17 @@ async fn a_stop_inside_a_transaction_with_letters_of_every_kind_goes_on_with_no_
         assert_eq!(all_events(&stack).await?.audit(&messages), CLEAN);
         assert_eq!(app_ids(&messages), first_app_ids);
     }
-    assert_eq!(stack.expected("id = 3").await?.audit(&stack.amqp.drain("billing").await?), CLEAN);
-    assert_eq!((stack.letters().await?.len(), stack.sql.text(&claim).await?), (0, "f".into()));
+    assert_eq!(
+        stack
+            .expected("id = 3")
+            .await?
+            .audit(&stack.amqp.drain("billing").await?),
+        CLEAN
+    );
+    assert_eq!(
+        (stack.letters().await?.len(), stack.sql.text(&claim).await?),
+        (0, "f".into())
+    );
     Ok(())
 }
 
@@ -107,13 +162,25 @@ async fn existing_rows_that_were_being_sent_at_a_crash_are_stored_once() -> Resu
     let relay = Relay::spawn(stack.command(&["run", "--existing-rows", "publish"]))?;
     relay.publishes(1).await?;
     drop(relay);
-    assert_eq!(stack.sql.text("SELECT phase FROM postrider.checkpoints").await?, "backfilling");
+    assert_eq!(
+        stack
+            .sql
+            .text("SELECT phase FROM postrider.checkpoints")
+            .await?,
+        "backfilling"
+    );
     stack.insert(10, 5).await?;
 
     stack.binary = BINARY.into();
     stack.once().await?;
     let stored = stack.amqp.read_stream("all").await?;
-    assert_eq!((stack.expected("true").await?.audit(&stored), app_ids(&stored).len()), (CLEAN, 1));
+    assert_eq!(
+        (
+            stack.expected("true").await?.audit(&stored),
+            app_ids(&stored).len()
+        ),
+        (CLEAN, 1)
+    );
     Ok(())
 }
 
@@ -132,7 +199,12 @@ async fn a_stream_drops_what_the_first_release_sent_and_did_not_save() -> Result
         stack.insert(50, 5).await?;
         stack.once().await?;
     }
-    assert_eq!(all_events(&stack).await?.audit(&stack.amqp.read_stream("all").await?), CLEAN);
+    assert_eq!(
+        all_events(&stack)
+            .await?
+            .audit(&stack.amqp.read_stream("all").await?),
+        CLEAN
+    );
     Ok(())
 }
 
@@ -145,14 +217,20 @@ const ROWS: [&str; 2] = [
 async fn route(binary: &Path, config: &str) -> Result<Finished> {
     let scratch = Scratch::new()?;
     std::fs::create_dir(scratch.path().join("contracts"))?;
-    for schema in config.split('"').filter(|text| text.starts_with("contracts/")) {
+    for schema in config
+        .split('"')
+        .filter(|text| text.starts_with("contracts/"))
+    {
         scratch.write(schema, r#"{"type": "object", "required": ["total"]}"#)?;
     }
     let mut command = Command::new(binary);
+    command.env_clear().envs([
+        ("DATABASE_URL", "postgres://app@localhost/shop"),
+        ("AMQP_URL", "amqp://localhost"),
+    ]);
     command
-        .env_clear()
-        .envs([("DATABASE_URL", "postgres://app@localhost/shop"), ("AMQP_URL", "amqp://localhost")]);
-    command.args(["route", "--json", "--config"]).arg(scratch.write("config.toml", config)?);
+        .args(["route", "--json", "--config"])
+        .arg(scratch.write("config.toml", config)?);
     Finished::run(command, &ROWS.join("\n")).await
 }
 
@@ -169,19 +247,28 @@ fn outcomes(finished: &Finished) -> Result<Vec<serde_json::Value>> {
 #[tokio::test]
 async fn every_config_in_the_first_releases_manual_gives_the_same_messages() -> Result<()> {
     let release = tokio::task::spawn_blocking(FirstRelease::build).await??;
-    let pages = std::fs::read_dir(release.source.join("docs"))?.flatten().map(|entry| entry.path());
+    let pages = std::fs::read_dir(release.source.join("docs"))?
+        .flatten()
+        .map(|entry| entry.path());
     let mut configs = Vec::new();
     for page in pages.filter(|path| path.extension().is_some_and(|end| end == "md")) {
         let text = std::fs::read_to_string(page)?;
         configs.extend(
-            text.split("```toml\n").skip(1).filter_map(|block| block.split("```").next()).map(String::from),
+            text.split("```toml\n")
+                .skip(1)
+                .filter_map(|block| block.split("```").next())
+                .map(String::from),
         );
     }
     assert!(configs.len() > 10);
     for config in configs {
         let then = outcomes(&route(&release.binary, &config).await?)?;
         assert!(then[0]["body"].is_string(), "{config}");
-        assert_eq!(outcomes(&route(Path::new(BINARY), &config).await?)?, then, "{config}");
+        assert_eq!(
+            outcomes(&route(Path::new(BINARY), &config).await?)?,
+            then,
+            "{config}"
+        );
     }
     Ok(())
 }

@@ -7,12 +7,14 @@ use std::{
 
 use anyhow::ensure;
 use postrider_testkit::{
-    Audit, Daemon, Expected, OUTBOX, Postgres, Proxy, QUEUE, RabbitMq, Result, Signal, Stack, free_port,
+    Audit, Daemon, Expected, OUTBOX, Postgres, Proxy, QUEUE, RabbitMq, Result, Signal, Stack,
+    free_port,
 };
 
 use crate::{ceilings, debezium, usage};
 
-pub(crate) const STREAM: &str = "[rabbitmq]\nstream_url = '${STREAM_URL}'\n[[route]]\nstream = 'orders'";
+pub(crate) const STREAM: &str =
+    "[rabbitmq]\nstream_url = '${STREAM_URL}'\n[[route]]\nstream = 'orders'";
 
 /// Who moves the events.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -112,9 +114,15 @@ pub(crate) struct Meter {
 
 impl Meter {
     pub(crate) fn read(&self, events: usize) -> Sample {
-        let cpu_seconds = std::array::from_fn(|n| usage::cpu_seconds(self.pids[n]) - self.cpu_seconds[n]);
+        let cpu_seconds =
+            std::array::from_fn(|n| usage::cpu_seconds(self.pids[n]) - self.cpu_seconds[n]);
         let peak_mebibytes = usage::peak_mebibytes(self.pids[0]).unwrap_or_default();
-        Sample { events, seconds: self.started.elapsed().as_secs_f64(), cpu_seconds, peak_mebibytes }
+        Sample {
+            events,
+            seconds: self.started.elapsed().as_secs_f64(),
+            cpu_seconds,
+            peak_mebibytes,
+        }
     }
 }
 
@@ -134,49 +142,96 @@ impl Arena {
         );
         let broker = RabbitMq::start(&tls).await?;
         let settings = "fsync = on\nshared_buffers = 512MB\nmax_wal_size = 16GB\ncheckpoint_timeout = 1h\nautovacuum = off";
-        let stack =
-            Stack::start(std::env::current_exe()?.with_file_name("postrider"), &broker, settings, &[])
-                .await?;
+        let stack = Stack::start(
+            std::env::current_exe()?.with_file_name("postrider"),
+            &broker,
+            settings,
+            &[],
+        )
+        .await?;
         for name in ["server.crt", "server.key"] {
-            stack.postgres.write_private(&format!("data/{name}"), std::fs::read(folder.join(name))?)?;
+            stack
+                .postgres
+                .write_private(&format!("data/{name}"), std::fs::read(folder.join(name))?)?;
         }
         stack.postgres.configure("ssl = on")?;
-        stack.sql.run("SELECT pg_reload_conf(); CREATE TABLE noise (filler text)").await?;
-        Ok(Self { stack, broker, tls_port, collector: postrider_testkit::collector()?.0 })
+        stack
+            .sql
+            .run("SELECT pg_reload_conf(); CREATE TABLE noise (filler text)")
+            .await?;
+        Ok(Self {
+            stack,
+            broker,
+            tls_port,
+            collector: postrider_testkit::collector()?.0,
+        })
     }
 
     pub(crate) fn meter(&self, pid: i32) -> Meter {
         let pids = [pid, self.stack.postgres.pid(), self.broker.pid()];
-        Meter { pids, cpu_seconds: pids.map(usage::cpu_seconds), started: Instant::now() }
+        Meter {
+            pids,
+            cpu_seconds: pids.map(usage::cpu_seconds),
+            started: Instant::now(),
+        }
     }
 
     /// An empty table, slot and queue.
     pub(crate) async fn prepare(&mut self, run: &Run) -> Result<()> {
         let stack = &mut self.stack;
-        (stack.postgres_url, stack.amqp_url) =
-            (stack.postgres.url() + "?sslmode=disable", RabbitMq::url_at(self.broker.port, &stack.vhost));
-        stack.sql.until("SELECT count(*) = 0 FROM pg_replication_slots WHERE active").await?;
+        (stack.postgres_url, stack.amqp_url) = (
+            stack.postgres.url() + "?sslmode=disable",
+            RabbitMq::url_at(self.broker.port, &stack.vhost),
+        );
+        stack
+            .sql
+            .until("SELECT count(*) = 0 FROM pg_replication_slots WHERE active")
+            .await?;
         stack.configure(&run.config)?;
         stack.cli(&["teardown", "--force"]).await?.ok()?;
         stack.sql.run(&format!("DROP TABLE outbox; TRUNCATE noise; {OUTBOX}; ALTER TABLE outbox ALTER payload TYPE json USING NULL")).await?;
-        stack.amqp.channel().await?.queue_delete(QUEUE.into(), Default::default()).await?;
-        stack.amqp.declare_queue(QUEUE, &[("x-queue-type", run.queue_type)]).await?;
-        stack.amqp.bind(QUEUE, "outbox", if run.routable { "order.*" } else { "other" }).await?;
+        stack
+            .amqp
+            .channel()
+            .await?
+            .queue_delete(QUEUE.into(), Default::default())
+            .await?;
+        stack
+            .amqp
+            .declare_queue(QUEUE, &[("x-queue-type", run.queue_type)])
+            .await?;
+        stack
+            .amqp
+            .bind(
+                QUEUE,
+                "outbox",
+                if run.routable { "order.*" } else { "other" },
+            )
+            .await?;
         stack.setup().await
     }
 
     /// Commits the backlog, and returns what must arrive.
     pub(crate) async fn load(&self, run: &Run) -> Result<Expected> {
-        let Run { events, per_transaction, key, noise, .. } = run;
+        let Run {
+            events,
+            per_transaction,
+            key,
+            noise,
+            ..
+        } = run;
         let filler = format!("repeat(md5(n::text), {})", run.payload_bytes / 32 + 1);
         let payload = format!(
             r#"rpad(format('{{"n":%s,"total":%s,"note":"', n, n % 100) || {filler}, {}) || '"}}'"#,
             run.payload_bytes - 2
         );
-        let rows = format!("FROM generate_series(head, least(head + {per_transaction} - 1, {events})) n");
+        let rows =
+            format!("FROM generate_series(head, least(head + {per_transaction} - 1, {events})) n");
         let write = match run.emitted {
             true => {
-                format!("PERFORM postrider.emit('order', ({key})::text, 'Placed', {payload}, n::text) {rows}")
+                format!(
+                    "PERFORM postrider.emit('order', ({key})::text, 'Placed', {payload}, n::text) {rows}"
+                )
             }
             false => format!(
                 "INSERT INTO outbox (id, aggregate_id, payload) SELECT n, {key}, ({payload})::json {rows}"
@@ -185,46 +240,68 @@ impl Arena {
         let sql = &self.stack.sql;
         sql.run("SET synchronous_commit = off").await?;
         sql.run(&format!("DO $$ BEGIN FOR head IN 1..{events} BY {per_transaction} LOOP {write}; {noise} COMMIT; END LOOP; END $$")).await?;
-        sql.run("RESET synchronous_commit; SELECT txid_current()").await?;
+        sql.run("RESET synchronous_commit; SELECT txid_current()")
+            .await?;
         // Or the disk would be busy with the backlog's pages during the run.
         sql.run("CHECKPOINT").await?;
         Expected::from_query(
             sql,
-            &format!("SELECT n::text, ({key})::text, {payload} FROM generate_series(1, {events}) n"),
+            &format!(
+                "SELECT n::text, ({key})::text, {payload} FROM generate_series(1, {events}) n"
+            ),
         )
         .await
     }
 
     pub(crate) async fn measure(&mut self, run: &Run) -> Result<Sample> {
         self.prepare(run).await?;
-        if let Mover::BarePublisher { connections, bodies_only } = run.mover {
+        if let Mover::BarePublisher {
+            connections,
+            bodies_only,
+        } = run.mover
+        {
             return ceilings::publish(self, run, connections, bodies_only).await;
         }
         let expected = self.load(run).await?;
         let stack = &mut self.stack;
-        let proxies =
-            [stack.postgres.port, self.broker.port].map(|port| Proxy::with_delay(port, run.delay / 2));
+        let proxies = [stack.postgres.port, self.broker.port]
+            .map(|port| Proxy::with_delay(port, run.delay / 2));
         if let (false, [Ok(database), Ok(broker)]) = (run.delay.is_zero(), &proxies) {
             (stack.postgres_url, stack.amqp_url) = (
                 Postgres::url_at(database.port) + "?sslmode=disable",
                 RabbitMq::url_at(broker.port, &stack.vhost),
             );
         } else if run.unix_socket {
-            stack.postgres_url =
-                format!("{}?host={}", stack.postgres.url(), stack.postgres.folder().display());
+            stack.postgres_url = format!(
+                "{}?host={}",
+                stack.postgres.url(),
+                stack.postgres.folder().display()
+            );
         } else if run.tls {
             stack.postgres_url = stack.postgres.url() + "?sslmode=require";
-            stack.amqp_url = RabbitMq::url_at(self.tls_port, &stack.vhost).replace("amqp:", "amqps:")
+            stack.amqp_url = RabbitMq::url_at(self.tls_port, &stack.vhost)
+                .replace("amqp:", "amqps:")
                 + "?verify=verify_none";
         }
         let sample = match run.mover {
             Mover::Postrider => {
-                self.time(run, &["run", "--once", "--listen", &format!("127.0.0.1:{}", free_port())]).await?
+                self.time(
+                    run,
+                    &[
+                        "run",
+                        "--once",
+                        "--listen",
+                        &format!("127.0.0.1:{}", free_port()),
+                    ],
+                )
+                .await?
             }
             Mover::Command(arguments) => self.time(run, arguments).await?,
             Mover::Debezium => debezium::drain(self, run, true).await?,
             Mover::DebeziumToNowhere => return debezium::drain(self, run, false).await,
-            Mover::BareReader | Mover::BarePublisher { .. } => return ceilings::read(self, run).await,
+            Mover::BareReader | Mover::BarePublisher { .. } => {
+                return ceilings::read(self, run).await;
+            }
         };
         self.audit(run, expected).await.map(|()| sample)
     }
@@ -233,9 +310,11 @@ impl Arena {
     pub(crate) async fn time(&self, run: &Run, arguments: &[&str]) -> Result<Sample> {
         let mut command = self.stack.command(arguments);
         let mut process = Daemon::start(
-            command
-                .envs(run.environment.iter().copied())
-                .envs(run.environment.first().map(|_| ("OTEL_EXPORTER_OTLP_ENDPOINT", &self.collector))),
+            command.envs(run.environment.iter().copied()).envs(
+                run.environment
+                    .first()
+                    .map(|_| ("OTEL_EXPORTER_OTLP_ENDPOINT", &self.collector)),
+            ),
             self.stack.files.write("log", "")?,
             Signal::SIGKILL,
         )?;
@@ -245,7 +324,10 @@ impl Arena {
             peak_mebibytes = peak;
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
-        let sample = Sample { peak_mebibytes, ..meter.read(run.events) };
+        let sample = Sample {
+            peak_mebibytes,
+            ..meter.read(run.events)
+        };
         ensure!(process.wait(10).await?.success(), "{}", process.log());
         Ok(sample)
     }
@@ -253,13 +335,21 @@ impl Arena {
     pub(crate) async fn audit(&self, run: &Run, mut expected: Expected) -> Result<()> {
         let Stack { amqp, sql, .. } = &self.stack;
         if !run.routable {
-            let letters = sql.number("SELECT count(*) FROM postrider.dead_letters").await?;
-            ensure!(letters == run.events as i64, "{}: {letters} dead letters", run.name);
+            let letters = sql
+                .number("SELECT count(*) FROM postrider.dead_letters")
+                .await?;
+            ensure!(
+                letters == run.events as i64,
+                "{}: {letters} dead letters",
+                run.name
+            );
             return Ok(());
         }
         let see = |message: postrider_testkit::Received| match run.mover {
-            Mover::Debezium => expected
-                .see(&message.header("id").unwrap_or_default(), debezium::payload(&message.body).as_bytes()),
+            Mover::Debezium => expected.see(
+                &message.header("id").unwrap_or_default(),
+                debezium::payload(&message.body).as_bytes(),
+            ),
             _ => expected.see(message.id(), &message.body),
         };
         if run.queue_type == "stream" {

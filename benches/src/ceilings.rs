@@ -21,13 +21,19 @@ const UNCONFIRMED: usize = 4000;
 fn with_relays_properties(bare: BasicProperties) -> BasicProperties {
     let mut headers = FieldTable::default();
     headers.insert("event-key".into(), AMQPValue::LongString("1234".into()));
-    headers.insert("event-position".into(), AMQPValue::LongString("0".repeat(29).into()));
+    headers.insert(
+        "event-position".into(),
+        AMQPValue::LongString("0".repeat(29).into()),
+    );
     headers.insert("event-version".into(), AMQPValue::LongLongInt(1));
     let named = bare
         .with_message_id("123456".into())
         .with_type("Placed".into())
         .with_app_id("postgres/public.outbox@01234567".into());
-    named.with_content_type("application/json".into()).with_timestamp(1).with_headers(headers)
+    named
+        .with_content_type("application/json".into())
+        .with_timestamp(1)
+        .with_headers(headers)
 }
 
 /// Persistent, mandatory and confirmed messages, pipelined.
@@ -38,14 +44,26 @@ pub(crate) async fn publish(
     bodies_only: bool,
 ) -> Result<Sample> {
     let bare = BasicProperties::default().with_delivery_mode(2);
-    let (properties, body) =
-        (if bodies_only { bare } else { with_relays_properties(bare) }, vec![b'x'; run.payload_bytes]);
+    let (properties, body) = (
+        if bodies_only {
+            bare
+        } else {
+            with_relays_properties(bare)
+        },
+        vec![b'x'; run.payload_bytes],
+    );
     let open = try_join_all((0..connections).map(|_| Amqp::connect(&arena.stack.amqp_url))).await?;
     let (meter, each) = (arena.meter(0), run.events / connections / BATCH * BATCH);
-    try_join_all(open.iter().map(|amqp| feed(amqp, &properties, &body, each, UNCONFIRMED / connections)))
-        .await?;
+    try_join_all(
+        open.iter()
+            .map(|amqp| feed(amqp, &properties, &body, each, UNCONFIRMED / connections)),
+    )
+    .await?;
     let sample = meter.read(each * connections);
-    ensure!(arena.stack.amqp.depth(QUEUE).await? == sample.events, "messages are missing");
+    ensure!(
+        arena.stack.amqp.depth(QUEUE).await? == sample.events,
+        "messages are missing"
+    );
     Ok(sample)
 }
 
@@ -58,11 +76,22 @@ async fn feed(
 ) -> Result<()> {
     let channel = amqp.channel().await?;
     channel.confirm_select(Default::default()).await?;
-    let (options, mut unconfirmed) =
-        (BasicPublishOptions { mandatory: true, immediate: false }, VecDeque::new());
+    let (options, mut unconfirmed) = (
+        BasicPublishOptions {
+            mandatory: true,
+            immediate: false,
+        },
+        VecDeque::new(),
+    );
     for sent in (BATCH..=events).step_by(BATCH) {
         let batch = (0..BATCH).map(|_| {
-            channel.basic_publish("outbox".into(), "order.Placed".into(), options, body, properties.clone())
+            channel.basic_publish(
+                "outbox".into(),
+                "order.Placed".into(),
+                options,
+                body,
+                properties.clone(),
+            )
         });
         unconfirmed.extend(try_join_all(batch).await?);
         let allowed = if sent == events { 0 } else { window - BATCH };
@@ -83,7 +112,11 @@ pub(crate) async fn read(arena: &Arena, run: &Run) -> Result<Sample> {
         "postrider",
         "postrider",
     );
-    let (config, meter, events) = (config.with_port(arena.stack.postgres.port), arena.meter(0), run.events);
+    let (config, meter, events) = (
+        config.with_port(arena.stack.postgres.port),
+        arena.meter(0),
+        run.events,
+    );
     let count = async move {
         let (mut client, mut seen) = (ReplicationClient::connect(config).await?, 0);
         while seen < events {
@@ -92,14 +125,18 @@ pub(crate) async fn read(arena: &Arena, run: &Run) -> Result<Sample> {
                 seen += usize::from(
                     matches!(event, Some(ReplicationEvent::XLogData { data, .. }) if data.first() == Some(&b'I')),
                 );
-                next = futures_util::FutureExt::now_or_never(tokio::task::unconstrained(client.recv()))
-                    .transpose()?;
+                next = futures_util::FutureExt::now_or_never(tokio::task::unconstrained(
+                    client.recv(),
+                ))
+                .transpose()?;
             }
             std::thread::sleep(Duration::from_micros(500));
         }
         Result::<()>::Ok(())
     };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     tokio::task::spawn_blocking(move || runtime.block_on(count)).await??;
     Ok(meter.read(events))
 }

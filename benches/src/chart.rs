@@ -23,20 +23,39 @@ fn colour(name: &str) -> &'static str {
 
 pub(crate) fn draw(panels: &[Panel]) -> Result<String, std::fmt::Error> {
     let (mut shapes, mut y) = (String::new(), 0);
-    for Panel { title, decimals, bars } in panels {
+    for Panel {
+        title,
+        decimals,
+        bars,
+    } in panels
+    {
         y += ROW * 3 / 2;
-        writeln!(shapes, r#"<text x="16" y="{y}" font-weight="bold">{title}</text>"#)?;
+        writeln!(
+            shapes,
+            r#"<text x="16" y="{y}" font-weight="bold">{title}</text>"#
+        )?;
         let largest = bars.iter().map(|(_, value)| *value).fold(0.0, f64::max);
         for (name, value) in bars {
             y += ROW;
-            let (length, fill) = ((value / largest * LONGEST_BAR).ceil() as usize, colour(name));
-            writeln!(shapes, r#"<text x="{}" y="{y}" text-anchor="end">{name}</text>"#, BARS_START - 8)?;
+            let (length, fill) = (
+                (value / largest * LONGEST_BAR).ceil() as usize,
+                colour(name),
+            );
+            writeln!(
+                shapes,
+                r#"<text x="{}" y="{y}" text-anchor="end">{name}</text>"#,
+                BARS_START - 8
+            )?;
             writeln!(
                 shapes,
                 r#"<rect x="{BARS_START}" y="{}" width="{length}" height="15" fill="{fill}"/>"#,
                 y - 12
             )?;
-            writeln!(shapes, r#"<text x="{}" y="{y}">{value:.decimals$}</text>"#, BARS_START + length + 6)?;
+            writeln!(
+                shapes,
+                r#"<text x="{}" y="{y}">{value:.decimals$}</text>"#,
+                BARS_START + length + 6
+            )?;
         }
     }
     let style = r##"font-family="sans-serif" font-size="13" fill="#1c2430""##;

@@ -8,23 +8,44 @@ use postrider_testkit::{Daemon, Postgres, Result, Signal, install};
 use crate::arena::{Arena, Run, Sample};
 
 pub(crate) fn start(arena: &Arena, publishes: bool) -> Result<Daemon> {
-    let (sources, folder) =
-        (install::repository().join("benches/debezium"), install::repository().join("target/debezium"));
+    let (sources, folder) = (
+        install::repository().join("benches/debezium"),
+        install::repository().join("target/debezium"),
+    );
     if !folder.join("Driver.class").exists() {
-        let installed = Command::new("bash").arg(sources.join("install.sh")).arg(&folder).status()?;
-        ensure!(installed.success(), "can't install Debezium; pass --no-debezium to go without it");
+        let installed = Command::new("bash")
+            .arg(sources.join("install.sh"))
+            .arg(&folder)
+            .status()?;
+        ensure!(
+            installed.success(),
+            "can't install Debezium; pass --no-debezium to go without it"
+        );
     }
-    let (stack, tuned) = (&arena.stack, std::fs::read_to_string(sources.join("engine.properties"))?);
+    let (stack, tuned) = (
+        &arena.stack,
+        std::fs::read_to_string(sources.join("engine.properties"))?,
+    );
     let login = format!(
         "database.port={}\ndatabase.password={}\ndatabase.sslmode=disable\n",
         stack.postgres.port,
         Postgres::PASSWORD
     );
     let mut java = Command::new("java");
-    java.current_dir(folder).args(["-XX:+UseParallelGC", "-Xmx512m", "-cp", ".:jars/*", "Driver"]);
+    java.current_dir(folder).args([
+        "-XX:+UseParallelGC",
+        "-Xmx512m",
+        "-cp",
+        ".:jars/*",
+        "Driver",
+    ]);
     java.arg(stack.files.write("engine.properties", tuned + &login)?)
         .args(publishes.then_some(&stack.amqp_url));
-    Daemon::start(&mut java, stack.files.write("debezium.log", "")?, Signal::SIGKILL)
+    Daemon::start(
+        &mut java,
+        stack.files.write("debezium.log", "")?,
+        Signal::SIGKILL,
+    )
 }
 
 /// Debezium encodes the payload as a JSON string.
@@ -38,7 +59,11 @@ pub(crate) async fn drain(arena: &Arena, run: &Run, publishes: bool) -> Result<S
     let pid = engine.pid().as_raw();
     let mut reaches = async |wanted: usize| loop {
         let log = engine.log();
-        match log.lines().rev().find_map(|line| line.strip_prefix("count ")?.parse().ok()) {
+        match log
+            .lines()
+            .rev()
+            .find_map(|line| line.strip_prefix("count ")?.parse().ok())
+        {
             Some(count) if count >= wanted => return Ok::<usize, anyhow::Error>(count),
             _ => ensure!(engine.ended()?.is_none(), "Debezium ended: {log}"),
         }

@@ -74,12 +74,25 @@ async fn emit(arena: &mut Arena, way: Way, config: &str, events: usize) -> Resul
     };
     let milliseconds = try_join_all((0..SESSIONS).map(session)).await?.concat();
     let rate = events as f64 / started.elapsed().as_secs_f64();
-    eventually("delivery", async || Ok(stack.amqp.depth(QUEUE).await? == events)).await?;
-    stack.sql.until("SELECT NOT EXISTS (SELECT FROM outbox)").await?;
+    eventually("delivery", async || {
+        Ok(stack.amqp.depth(QUEUE).await? == events)
+    })
+    .await?;
+    stack
+        .sql
+        .until("SELECT NOT EXISTS (SELECT FROM outbox)")
+        .await?;
     relay.terminate().await?;
-    let growth = stack.sql.number("SELECT pg_total_relation_size('outbox') - 24576").await?.max(0);
+    let growth = stack
+        .sql
+        .number("SELECT pg_total_relation_size('outbox') - 24576")
+        .await?
+        .max(0);
     stack.sql.run("VACUUM outbox").await?;
-    let wal = stack.sql.number(&format!("SELECT pg_current_wal_insert_lsn() - '{start}'")).await?;
+    let wal = stack
+        .sql
+        .number(&format!("SELECT pg_current_wal_insert_lsn() - '{start}'"))
+        .await?;
     Ok([
         rate,
         crate::report::median(milliseconds.into_iter()),
@@ -90,7 +103,10 @@ async fn emit(arena: &mut Arena, way: Way, config: &str, events: usize) -> Resul
 
 /// Messages per second, each handled by one insert in a transaction, eight at a time.
 async fn consume(arena: &mut Arena, with_inbox: bool, events: usize) -> Result<f64> {
-    let run = Run { events, ..Run::default() };
+    let run = Run {
+        events,
+        ..Run::default()
+    };
     arena.prepare(&run).await?;
     arena.load(&run).await?;
     let (stack, insert) = (&arena.stack, "INSERT INTO noise VALUES ('invoice')");
@@ -100,9 +116,14 @@ async fn consume(arena: &mut Arena, with_inbox: bool, events: usize) -> Result<f
     let work = async {
         if with_inbox {
             let handler = async |transaction: &tokio_postgres::Transaction<'_>, _: &_| {
-                Ok(transaction.batch_execute(insert).await.map(|()| handled.send_modify(|n| *n += 1))?)
+                Ok(transaction
+                    .batch_execute(insert)
+                    .await
+                    .map(|()| handled.send_modify(|n| *n += 1))?)
             };
-            Consumer::new(&stack.amqp_url, QUEUE)?.run(connect, handler).await?;
+            Consumer::new(&stack.amqp_url, QUEUE)?
+                .run(connect, handler)
+                .await?;
         }
         let deliveries = stack.amqp.subscribe(QUEUE, 256, false).await?;
         let idle = std::cell::RefCell::new(try_join_all((0..SESSIONS).map(|_| connect())).await?);
@@ -115,7 +136,11 @@ async fn consume(arena: &mut Arena, with_inbox: bool, events: usize) -> Result<f
             handled.send_modify(|n| *n += 1);
             Result::<_>::Ok(delivery?.ack(Default::default()).await.map(drop)?)
         };
-        deliveries.map(handle).buffer_unordered(SESSIONS).try_collect::<()>().await
+        deliveries
+            .map(handle)
+            .buffer_unordered(SESSIONS)
+            .try_collect::<()>()
+            .await
     };
     let mut count = handled.subscribe();
     tokio::select! {
@@ -123,12 +148,19 @@ async fn consume(arena: &mut Arena, with_inbox: bool, events: usize) -> Result<f
         _ = count.wait_for(|&n| n >= events) => {}
     }
     let rate = events as f64 / started.elapsed().as_secs_f64();
-    stack.sql.run("TRUNCATE postrider.inbox").await.map(|()| rate)
+    stack
+        .sql
+        .run("TRUNCATE postrider.inbox")
+        .await
+        .map(|()| rate)
 }
 
 pub(crate) async fn compare(arena: &mut Arena, options: &Options) -> Result<()> {
-    let (events, mut ways, mut consumers) =
-        ((16_000.0 * options.scale) as usize, [const { Vec::new() }; WAYS.len()], [const { Vec::new() }; 2]);
+    let (events, mut ways, mut consumers) = (
+        (16_000.0 * options.scale) as usize,
+        [const { Vec::new() }; WAYS.len()],
+        [const { Vec::new() }; 2],
+    );
     for _ in 0..options.rounds {
         for ((way, _, config), samples) in WAYS.into_iter().zip(&mut ways) {
             samples.push(emit(arena, way, config, events).await?);
@@ -141,8 +173,9 @@ pub(crate) async fn compare(arena: &mut Arena, options: &Options) -> Result<()> 
         "\n| Way | Transactions/s | Median ms | WAL bytes per event | Table growth, bytes per event |\n|---|---|---|---|---|"
     );
     for ((_, name, _), samples) in WAYS.iter().zip(ways) {
-        let columns = [(0, 0), (1, 2), (2, 0), (3, 0)]
-            .map(|(column, decimals)| spread(samples.iter().map(|sample| sample[column]), decimals));
+        let columns = [(0, 0), (1, 2), (2, 0), (3, 0)].map(|(column, decimals)| {
+            spread(samples.iter().map(|sample| sample[column]), decimals)
+        });
         println!("| {name} | {} |", columns.join(" | "));
     }
     let [without, with] = consumers.map(|rates| spread(rates.iter().copied(), 0));

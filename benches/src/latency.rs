@@ -24,15 +24,22 @@ async fn percentiles(
     events: usize,
 ) -> Result<[f64; 2]> {
     // Several sessions, so that one commit's flush does not delay the next insert.
-    let sessions = futures_util::future::try_join_all((0..4).map(|_| arena.stack.postgres.connect())).await?;
+    let sessions =
+        futures_util::future::try_join_all((0..4).map(|_| arena.stack.postgres.connect())).await?;
     let (started, pause) = (Instant::now(), Duration::from_secs(1) / per_second);
     let write = sessions.iter().enumerate().map(async |(first, sql)| {
-        let insert =
-            sql.prepare("INSERT INTO outbox (aggregate_id, payload) VALUES ($1, $2::text::json)").await?;
+        let insert = sql
+            .prepare("INSERT INTO outbox (aggregate_id, payload) VALUES ($1, $2::text::json)")
+            .await?;
         for n in (first..events).step_by(4) {
             tokio::time::sleep_until((started + pause * n as u32).into()).await;
-            let payload = format!(r#"{{"at":{:12},"note":"{:222}"}}"#, started.elapsed().as_micros(), "");
-            sql.execute(&insert, &[&(n % 10_000).to_string(), &payload]).await?;
+            let payload = format!(
+                r#"{{"at":{:12},"note":"{:222}"}}"#,
+                started.elapsed().as_micros(),
+                ""
+            );
+            sql.execute(&insert, &[&(n % 10_000).to_string(), &payload])
+                .await?;
         }
         Result::<()>::Ok(())
     });
@@ -59,7 +66,9 @@ async fn receive(consumer: &mut lapin::Consumer) -> Result<Vec<u8>> {
         .await?
         .context("the consumer was cancelled")??;
     if delivery.delivery_tag % 100 == 0 {
-        delivery.ack(lapin::options::BasicAckOptions { multiple: true }).await?;
+        delivery
+            .ack(lapin::options::BasicAckOptions { multiple: true })
+            .await?;
     }
     Ok(delivery.data)
 }
@@ -67,8 +76,14 @@ async fn receive(consumer: &mut lapin::Consumer) -> Result<Vec<u8>> {
 async fn measure(arena: &mut Arena, is_debezium: bool) -> Result<[f64; 4]> {
     arena.prepare(&Run::default()).await?;
     let (stack, arena) = (&arena.stack, &*arena);
-    stack.sql.run("INSERT INTO outbox (aggregate_id, payload) VALUES ('first', '{}')").await?;
-    let (mut consumer, started) = (stack.amqp.subscribe(QUEUE, 1000, false).await?, Instant::now());
+    stack
+        .sql
+        .run("INSERT INTO outbox (aggregate_id, payload) VALUES ('first', '{}')")
+        .await?;
+    let (mut consumer, started) = (
+        stack.amqp.subscribe(QUEUE, 1000, false).await?,
+        Instant::now(),
+    );
     let listen = format!("127.0.0.1:{}", postrider_testkit::free_port());
     let mut mover = match is_debezium {
         true => debezium::start(arena, true)?,
@@ -96,8 +111,9 @@ async fn measure(arena: &mut Arena, is_debezium: bool) -> Result<[f64; 4]> {
 pub(crate) async fn compare(arena: &mut Arena, options: &Options) -> Result<[Panel; 2]> {
     let mut samples = [Vec::new(), Vec::new()];
     for _ in 0..options.rounds {
-        for is_debezium in
-            [false, true].into_iter().filter(|&is_debezium| !(is_debezium && options.no_debezium))
+        for is_debezium in [false, true]
+            .into_iter()
+            .filter(|&is_debezium| !(is_debezium && options.no_debezium))
         {
             samples[usize::from(is_debezium)].push(measure(arena, is_debezium).await?);
         }
@@ -105,15 +121,22 @@ pub(crate) async fn compare(arena: &mut Arena, options: &Options) -> Result<[Pan
     println!(
         "\n| Milliseconds | p50 at 1,000/s | p99 at 1,000/s | p50 at 10/s | Start to first event |\n|---|---|---|---|---|"
     );
-    let rows =
-        || ["Postrider", "Debezium"].into_iter().zip(&samples).filter(|(_, samples)| !samples.is_empty());
+    let rows = || {
+        ["Postrider", "Debezium"]
+            .into_iter()
+            .zip(&samples)
+            .filter(|(_, samples)| !samples.is_empty())
+    };
     for (name, samples) in rows() {
-        let columns = [(0, 2), (1, 2), (2, 2), (3, 0)]
-            .map(|(column, decimals)| spread(samples.iter().map(|sample| sample[column]), decimals));
+        let columns = [(0, 2), (1, 2), (2, 2), (3, 0)].map(|(column, decimals)| {
+            spread(samples.iter().map(|sample| sample[column]), decimals)
+        });
         println!("| {name} | {} |", columns.join(" | "));
     }
     Ok([("p50", 0), ("p99", 1)].map(|(percentile, column)| Panel {
-        title: format!("Insert to consumer at 1,000 events per second, {percentile}, ms (less is better)"),
+        title: format!(
+            "Insert to consumer at 1,000 events per second, {percentile}, ms (less is better)"
+        ),
         decimals: 1,
         bars: rows()
             .map(|(name, samples)| (name, median(samples.iter().map(|sample| sample[column]))))

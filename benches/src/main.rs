@@ -71,7 +71,9 @@ async fn main() -> Result<()> {
                 "Into a stream",
                 &report::compare(&mut arena, &options, suites::stream()).await?,
             )),
-            Suite::Features => drop(report::compare(&mut arena, &options, suites::features()).await?),
+            Suite::Features => {
+                drop(report::compare(&mut arena, &options, suites::features()).await?)
+            }
             Suite::Wide => drop(report::compare(&mut arena, &options, suites::wide()).await?),
             Suite::Large => suites::large(&mut arena, &options).await?,
             Suite::Latency => panels.extend(latency::compare(&mut arena, &options).await?),

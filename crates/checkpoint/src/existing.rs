@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::StreamExt;
-use postrider_event::{FaultKind, Fault, Position, Record, Result, Tuple};
+use postrider_event::{Fault, FaultKind, Position, Record, Result, Tuple};
 use postrider_postgres::{Connection, quote_literal};
 use postrider_replication::Table;
 use tokio_postgres::types::Type;
@@ -26,7 +26,11 @@ pub(crate) async fn copy(
 ) -> Result<u64> {
     let reader = connection.sibling().await?;
     let import = format!("SET TRANSACTION SNAPSHOT {}", quote_literal(snapshot));
-    reader.run(&format!("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {import}")).await?;
+    reader
+        .run(&format!(
+            "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {import}"
+        ))
+        .await?;
     let mut copied = 0_i64;
     for outbox in &plan.outboxes {
         let condition = match choice {
@@ -37,7 +41,8 @@ pub(crate) async fn copy(
         // Rolling back to here frees this table while the next is copied.
         reader.run("SAVEPOINT unlocked").await?;
         lock_unchanged(&reader, connection, &outbox.table).await?;
-        let relation = serde_json::to_string(&outbox.table.relation).expect("a relation is only strings");
+        let relation =
+            serde_json::to_string(&outbox.table.relation).expect("a relation is only strings");
         let mut rows = std::pin::pin!(outbox.scan(condition).rows(&reader).await?.fuse());
         loop {
             let (mut tuples, mut count) = (Vec::with_capacity(CHUNK_BYTES), 0_i32);
@@ -78,7 +83,9 @@ async fn lock_unchanged(reader: &Connection, present: &Connection, table: &Table
         SELECT ARRAY(SELECT oid || ':' || relfilenode FROM tree JOIN pg_class USING (oid) WHERE oid = ANY (coalesce($2, ARRAY[oid])) ORDER BY oid),
             ARRAY(SELECT oid FROM tree)";
     let files = async |connection: &Connection, among: Option<Vec<u32>>| {
-        let row = connection.row(sql, &[(&table.oid, Type::OID), (&among, Type::OID_ARRAY)]).await?;
+        let row = connection
+            .row(sql, &[(&table.oid, Type::OID), (&among, Type::OID_ARRAY)])
+            .await?;
         Result::<(Vec<String>, Vec<u32>)>::Ok((row.get(0), row.get(1)))
     };
     let is_same_table = async || {
@@ -89,7 +96,9 @@ async fn lock_unchanged(reader: &Connection, present: &Connection, table: &Table
     };
     let (files_then, members) = files(reader, None).await?;
     if is_same_table().await? {
-        reader.run(&format!("LOCK {} IN ACCESS SHARE MODE", table.sql_name)).await?;
+        reader
+            .run(&format!("LOCK {} IN ACCESS SHARE MODE", table.sql_name))
+            .await?;
         if is_same_table().await? && files(present, Some(members)).await?.0 == files_then {
             return Ok(());
         }
@@ -102,11 +111,20 @@ async fn lock_unchanged(reader: &Connection, present: &Connection, table: &Table
 }
 
 /// The next few of the copied rows, starting with the one numbered `from`. Empty at the end.
-pub async fn read(connection: &Connection, checkpoint: &Checkpoint, from: u64) -> Result<Vec<Record>> {
+pub async fn read(
+    connection: &Connection,
+    checkpoint: &Checkpoint,
+    from: u64,
+) -> Result<Vec<Record>> {
     let sql = "SELECT first_ordinal, relation, tuples, (extract(epoch FROM read_at) * 1000000)::bigint
         FROM postrider.existing_rows WHERE slot = $1 AND first_ordinal <= $2 ORDER BY first_ordinal DESC LIMIT 1";
-    let parameters = [(&checkpoint.slot as _, Type::TEXT), (&(from as i64) as _, Type::INT8)];
-    let Some(row) = connection.prepared_rows(sql, &parameters).await?.pop() else { return Ok(Vec::new()) };
+    let parameters = [
+        (&checkpoint.slot as _, Type::TEXT),
+        (&(from as i64) as _, Type::INT8),
+    ];
+    let Some(row) = connection.prepared_rows(sql, &parameters).await?.pop() else {
+        return Ok(Vec::new());
+    };
     let relation: Arc<_> = serde_json::from_str(row.get(1)).map_err(|_| {
         Fault::setup(
             "postrider.existing_rows is damaged",
@@ -115,7 +133,8 @@ pub async fn read(connection: &Connection, checkpoint: &Checkpoint, from: u64) -
     })?;
     let mut tuples = Bytes::copy_from_slice(row.get(2));
     let lsn = Position::before(checkpoint.start_lsn).lsn;
-    let numbered = std::iter::from_fn(|| Tuple::take(&mut tuples)).zip(row.get::<_, i64>(0) as u64..);
+    let numbered =
+        std::iter::from_fn(|| Tuple::take(&mut tuples)).zip(row.get::<_, i64>(0) as u64..);
     let record = |(tuple, ordinal)| Record {
         relation: Arc::clone(&relation),
         position: Position { lsn, ordinal },
@@ -123,14 +142,19 @@ pub async fn read(connection: &Connection, checkpoint: &Checkpoint, from: u64) -
         xid: None,
         tuple,
     };
-    Ok(numbered.filter(|(_, ordinal)| *ordinal >= from).map(record).collect())
+    Ok(numbered
+        .filter(|(_, ordinal)| *ordinal >= from)
+        .map(record)
+        .collect())
 }
 
 /// How many rows were copied, or 0 once all are sent.
 pub async fn total(connection: &Connection, slot: &str) -> Result<u64> {
-    let sql =
-        "SELECT coalesce(max(first_ordinal + row_count), 0) FROM postrider.existing_rows WHERE slot = $1";
-    Ok(connection.row(sql, &[(&slot, Type::TEXT)]).await?.get::<_, i64>(0) as u64)
+    let sql = "SELECT coalesce(max(first_ordinal + row_count), 0) FROM postrider.existing_rows WHERE slot = $1";
+    Ok(connection
+        .row(sql, &[(&slot, Type::TEXT)])
+        .await?
+        .get::<_, i64>(0) as u64)
 }
 
 pub(crate) async fn forget_sent(
@@ -138,7 +162,14 @@ pub(crate) async fn forget_sent(
     checkpoint: &Checkpoint,
     watermark: Position,
 ) -> Result<()> {
-    let sent = if watermark.lsn >= checkpoint.start_lsn { i64::MAX } else { watermark.ordinal as i64 };
+    let sent = if watermark.lsn >= checkpoint.start_lsn {
+        i64::MAX
+    } else {
+        watermark.ordinal as i64
+    };
     let sql = "DELETE FROM postrider.existing_rows WHERE slot = $1 AND first_ordinal < $2 AND first_ordinal + row_count <= $2";
-    connection.rows(sql, &[(&checkpoint.slot, Type::TEXT), (&sent, Type::INT8)]).await.map(drop)
+    connection
+        .rows(sql, &[(&checkpoint.slot, Type::TEXT), (&sent, Type::INT8)])
+        .await
+        .map(drop)
 }

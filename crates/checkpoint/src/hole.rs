@@ -1,6 +1,6 @@
 //! Finds the changes after which the slot may have skipped events.
 
-use postrider_event::{FaultKind, Fault, Result};
+use postrider_event::{Fault, FaultKind, Result};
 use postrider_postgres::Connection;
 use postrider_replication::{publication::Fingerprint, slot::Slot, storage::PendingDetaches};
 
@@ -9,7 +9,12 @@ use crate::{Checkpoint, Plan};
 pub(crate) fn report(checkpoint: &Checkpoint, cause: &str) -> Fault {
     let since = &checkpoint.complete_until;
     let lsn = checkpoint.acknowledgeable();
-    Fault::new(FaultKind::Hole, format!("{cause}. Events committed since {since} (after WAL location {lsn}) may be missing"))
+    Fault::new(
+        FaultKind::Hole,
+        format!(
+            "{cause}. Events committed since {since} (after WAL location {lsn}) may be missing"
+        ),
+    )
 }
 
 /// The slot, if it still holds every event that the checkpoint lacks. It must be read before the
@@ -17,7 +22,9 @@ pub(crate) fn report(checkpoint: &Checkpoint, cause: &str) -> Fault {
 pub(crate) fn check_slot(slot: Option<Slot>, checkpoint: &Checkpoint) -> Result<Slot> {
     let name = &checkpoint.slot;
     let cause = match slot {
-        None => format!("slot {name:?} is gone, as after a drop, a restore or a failover without it"),
+        None => {
+            format!("slot {name:?} is gone, as after a drop, a restore or a failover without it")
+        }
         Some(slot) if !slot.is_usable => {
             format!("slot {name:?} was replaced by one of another kind or database")
         }
@@ -30,14 +37,21 @@ pub(crate) fn check_slot(slot: Option<Slot>, checkpoint: &Checkpoint) -> Result<
             "the checkpoint was restored from another server's database".into()
         }
         Some(slot) if slot.confirmed > checkpoint.acknowledgeable() => {
-            format!("slot {name:?} was advanced or made anew, and stands at {}", slot.confirmed)
+            format!(
+                "slot {name:?} was advanced or made anew, and stands at {}",
+                slot.confirmed
+            )
         }
         Some(slot) => return Ok(slot),
     };
     Err(report(checkpoint, &cause))
 }
 
-pub(crate) fn check_publication(checkpoint: &Checkpoint, now: &Fingerprint, publication: &str) -> Result<()> {
+pub(crate) fn check_publication(
+    checkpoint: &Checkpoint,
+    now: &Fingerprint,
+    publication: &str,
+) -> Result<()> {
     checkpoint
         .fingerprint
         .harmful_change(now, publication)
@@ -52,7 +66,11 @@ pub async fn verify(connection: &Connection, plan: &Plan) -> Result<(Checkpoint,
     if let Some(cause) = &checkpoint.hole {
         return Err(report(&checkpoint, cause));
     }
-    check_publication(&checkpoint, &plan.fingerprint(connection).await?, &plan.publication)?;
+    check_publication(
+        &checkpoint,
+        &plan.fingerprint(connection).await?,
+        &plan.publication,
+    )?;
     Ok((checkpoint, slot))
 }
 
@@ -60,10 +78,15 @@ pub async fn verify(connection: &Connection, plan: &Plan) -> Result<(Checkpoint,
 pub async fn verify_all(connection: &Connection, plan: &Plan) -> Result<(Checkpoint, Slot)> {
     let (checkpoint, slot) = verify(connection, plan).await?;
     // A leader may have moved on since, and would itself have found any hole.
-    if let Some(earlier) = checkpoint.storage.as_ref().filter(|_| slot.active_pid.is_none()) {
+    if let Some(earlier) = checkpoint
+        .storage
+        .as_ref()
+        .filter(|_| slot.active_pid.is_none())
+    {
         let mut now = plan.storage(connection).await?;
-        if let Some(cause) =
-            plan.storage_change(connection, earlier, &mut now, PendingDetaches::Examine).await?
+        if let Some(cause) = plan
+            .storage_change(connection, earlier, &mut now, PendingDetaches::Examine)
+            .await?
         {
             return Err(report(&checkpoint, &cause));
         }
@@ -74,8 +97,16 @@ pub async fn verify_all(connection: &Connection, plan: &Plan) -> Result<(Checkpo
 /// Fails if the config lacks a table whose rows the slot may still carry, since relaying would skip them.
 /// A standby with an older config looks the same as a table that was meant to go.
 pub fn require_known_tables(plan: &Plan, checkpoint: &Checkpoint) -> Result<()> {
-    let is_configured = |oid| plan.tables().any(|table| table.oid == oid || table.former_oids.contains(&oid));
-    match checkpoint.fingerprint.tables.values().find(|mark| !is_configured(mark.oid)) {
+    let is_configured = |oid| {
+        plan.tables()
+            .any(|table| table.oid == oid || table.former_oids.contains(&oid))
+    };
+    match checkpoint
+        .fingerprint
+        .tables
+        .values()
+        .find(|mark| !is_configured(mark.oid))
+    {
         None => Ok(()),
         Some(mark) => Err(Fault::halt(
             format!(

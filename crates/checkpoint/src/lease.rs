@@ -5,8 +5,8 @@ use std::{
     time::{Instant, SystemTime},
 };
 
-use postrider_dead_letter::{ leader};
-use postrider_event::{LetterId, Progress, Save, EventLabels, Fault, Lsn, Result};
+use postrider_dead_letter::leader;
+use postrider_event::{EventLabels, Fault, LetterId, Lsn, Progress, Result, Save};
 use postrider_postgres::{Connection, redact};
 use postrider_replication::{
     publication,
@@ -14,7 +14,7 @@ use postrider_replication::{
 };
 use tokio_postgres::types::{Json, PgLsn, Type};
 
-use crate::{Checkpoint, Phase, Plan,   cleanup, existing, hole};
+use crate::{Checkpoint, Phase, Plan, cleanup, existing, hole};
 
 /// A detach can stay pending for good. Looking at its rows may take one part in this many of the leader's time.
 const DETACH_DUTY_CYCLE: u32 = 20;
@@ -43,8 +43,7 @@ pub struct Annex {
 /// Sets up a session for a leader's work, and returns when its server started.
 async fn prepare(connection: &Connection) -> Result<SystemTime> {
     // A leader that freezes inside a save must lose its row lock no later than its slot.
-    let sql =
-        "SELECT pg_postmaster_start_time(), set_config('idle_in_transaction_session_timeout', '8s', false)";
+    let sql = "SELECT pg_postmaster_start_time(), set_config('idle_in_transaction_session_timeout', '8s', false)";
     connection.prefer_indexes().await?;
     Ok(connection.row(sql, &[]).await?.get(0))
 }
@@ -55,15 +54,26 @@ impl Lease {
         let server_started = prepare(connection).await?;
         let raise = "UPDATE postrider.checkpoints SET epoch = epoch + 1, sending = '{}',
             clock_ids_until = coalesce(clock_ids_until, pg_current_wal_lsn()) WHERE slot = $1 RETURNING epoch";
-        let epoch = connection.row(raise, &[(&plan.slot, Type::TEXT)]).await?.get(0);
+        let epoch = connection
+            .row(raise, &[(&plan.slot, Type::TEXT)])
+            .await?
+            .get(0);
         let (mut checkpoint, _) = hole::verify(connection, plan).await?;
         hole::require_known_tables(plan, &checkpoint)?;
 
         let mut fingerprint = plan.fingerprint(connection).await?;
-        let known = |oid| checkpoint.fingerprint.tables.values().any(|mark| mark.oid == oid);
+        let known = |oid| {
+            checkpoint
+                .fingerprint
+                .tables
+                .values()
+                .any(|mark| mark.oid == oid)
+        };
         for table in plan.tables().filter(|table| !known(table.oid)) {
             if checkpoint.owns_publication && !fingerprint.covers(table) {
-                connection.run(&publication::add_table_sql(&plan.publication, table)).await?;
+                connection
+                    .run(&publication::add_table_sql(&plan.publication, table))
+                    .await?;
                 fingerprint = plan.fingerprint(connection).await?;
             }
             tracing::warn!(
@@ -74,15 +84,29 @@ impl Lease {
         hole::check_publication(&checkpoint, &fingerprint, &plan.publication)?;
         fingerprint.require_coverage(&plan.publication, plan.tables())?;
         if fingerprint != checkpoint.fingerprint {
-            let sql = "UPDATE postrider.checkpoints SET fingerprint = $2 WHERE slot = $1 AND epoch = $3";
+            let sql =
+                "UPDATE postrider.checkpoints SET fingerprint = $2 WHERE slot = $1 AND epoch = $3";
             let marks = Json(&fingerprint);
             connection
-                .rows(sql, &[(&plan.slot, Type::TEXT), (&marks, Type::JSONB), (&epoch, Type::INT8)])
+                .rows(
+                    sql,
+                    &[
+                        (&plan.slot, Type::TEXT),
+                        (&marks, Type::JSONB),
+                        (&epoch, Type::INT8),
+                    ],
+                )
                 .await?;
             checkpoint.fingerprint = fingerprint;
         }
         let storage = RefCell::new(checkpoint.storage.take());
-        Ok(Self { checkpoint, epoch, server_started, storage, next_look_at_detaches: Instant::now().into() })
+        Ok(Self {
+            checkpoint,
+            epoch,
+            server_started,
+            storage,
+            next_look_at_detaches: Instant::now().into(),
+        })
     }
 
     /// Opens a session in place of one that was lost. It fails if the server has been started again since the
@@ -98,9 +122,15 @@ impl Lease {
     /// Fails if the publication or the tables have changed in a way that could skip rows. Returns the
     /// snapshot up to which they have not.
     pub async fn check_for_hole(&self, connection: &Connection, plan: &Plan) -> Result<String> {
-        let Checkpoint { fingerprint, publication, .. } = &self.checkpoint;
-        let (marks, mut storage) =
-            tokio::try_join!(fingerprint.retake(connection, publication), plan.storage(connection))?;
+        let Checkpoint {
+            fingerprint,
+            publication,
+            ..
+        } = &self.checkpoint;
+        let (marks, mut storage) = tokio::try_join!(
+            fingerprint.retake(connection, publication),
+            plan.storage(connection)
+        )?;
         let cause = match fingerprint.harmful_change(&marks, publication) {
             None => self.check_storage(connection, plan, &mut storage).await?,
             cause => cause,
@@ -121,10 +151,17 @@ impl Lease {
         if let Some(earlier) = &earlier {
             let started = Instant::now();
             let is_due = now.has_pending_detach() && started >= self.next_look_at_detaches.get();
-            let pending = if is_due { PendingDetaches::Examine } else { PendingDetaches::Postpone };
-            let cause = plan.storage_change(connection, earlier, now, pending).await?;
+            let pending = if is_due {
+                PendingDetaches::Examine
+            } else {
+                PendingDetaches::Postpone
+            };
+            let cause = plan
+                .storage_change(connection, earlier, now, pending)
+                .await?;
             if is_due {
-                self.next_look_at_detaches.set(started + started.elapsed() * DETACH_DUTY_CYCLE);
+                self.next_look_at_detaches
+                    .set(started + started.elapsed() * DETACH_DUTY_CYCLE);
             }
             if cause.is_some() || earlier.storage == now.storage {
                 return Ok(cause);
@@ -141,7 +178,10 @@ impl Lease {
             (&snapshot as _, Type::TEXT),
         ];
         connection.rows(sql, &parameters).await?;
-        self.storage.replace(Some(Sighting { storage: now.storage.clone(), snapshot }));
+        self.storage.replace(Some(Sighting {
+            storage: now.storage.clone(),
+            snapshot,
+        }));
         Ok(None)
     }
 
@@ -151,8 +191,20 @@ impl Lease {
             "UPDATE postrider.checkpoints SET hole = $3 WHERE slot = $1 AND epoch = $2",
             &self.checkpoint.slot,
         );
-        connection.rows(sql, &[(slot, Type::TEXT), (&self.epoch, Type::INT8), (&cause, Type::TEXT)]).await?;
-        Ok(hole::report(&Checkpoint::require(connection, slot).await?, cause))
+        connection
+            .rows(
+                sql,
+                &[
+                    (slot, Type::TEXT),
+                    (&self.epoch, Type::INT8),
+                    (&cause, Type::TEXT),
+                ],
+            )
+            .await?;
+        Ok(hole::report(
+            &Checkpoint::require(connection, slot).await?,
+            cause,
+        ))
     }
 
     /// Starts a new incarnation, so that streams take every event from the checkpoint on as new.
@@ -160,7 +212,13 @@ impl Lease {
         let sql = "UPDATE postrider.checkpoints SET incarnation = DEFAULT, server_started = DEFAULT, clock_ids_until = DEFAULT
             WHERE slot = $1 AND epoch = $2";
         connection
-            .rows(sql, &[(&self.checkpoint.slot, Type::TEXT), (&self.epoch, Type::INT8)])
+            .rows(
+                sql,
+                &[
+                    (&self.checkpoint.slot, Type::TEXT),
+                    (&self.epoch, Type::INT8),
+                ],
+            )
             .await
             .map(drop)
     }
@@ -171,10 +229,18 @@ impl Lease {
         connection: &Connection,
         history: &serde_json::Value,
     ) -> Result<()> {
-        let sql = "UPDATE postrider.checkpoints SET column_history = $3 WHERE slot = $1 AND epoch = $2";
+        let sql =
+            "UPDATE postrider.checkpoints SET column_history = $3 WHERE slot = $1 AND epoch = $2";
         let slot = &self.checkpoint.slot;
         connection
-            .rows(sql, &[(slot, Type::TEXT), (&self.epoch, Type::INT8), (history, Type::JSONB)])
+            .rows(
+                sql,
+                &[
+                    (slot, Type::TEXT),
+                    (&self.epoch, Type::INT8),
+                    (history, Type::JSONB),
+                ],
+            )
             .await
             .map(drop)
     }
@@ -199,14 +265,16 @@ impl Lease {
         // The progress was made before this check, so it can't reach past a change that it misses.
         let snapshot = self.check_for_hole(connection, plan).await?;
         let backfilling = self.checkpoint.phase == Phase::Backfilling;
-        let has_outcomes = !(save.letters.is_empty() && save.changes.is_empty() && save.finished.is_empty());
+        let has_outcomes =
+            !(save.letters.is_empty() && save.changes.is_empty() && save.finished.is_empty());
         let all = async {
             self.write_progress(connection, save, &snapshot).await?;
             if let Some(history) = &annex.column_history {
                 self.save_column_history(connection, history).await?;
             }
             if backfilling {
-                existing::forget_sent(connection, &self.checkpoint, save.progress.watermark).await?;
+                existing::forget_sent(connection, &self.checkpoint, save.progress.watermark)
+                    .await?;
             }
             let ids = write_outcomes(connection, plan, save, &annex.labels).await?;
             if !ids.is_empty() {
@@ -215,24 +283,41 @@ impl Lease {
             Ok(ids)
         };
         let is_one_statement = !has_outcomes && !backfilling && annex.column_history.is_none();
-        let outcome = if is_one_statement { all.await } else { connection.atomically(all).await };
-        let ids = outcome.map_err(|fault| redact(fault, "save the checkpoint and its dead letters"))?;
+        let outcome = if is_one_statement {
+            all.await
+        } else {
+            connection.atomically(all).await
+        };
+        let ids =
+            outcome.map_err(|fault| redact(fault, "save the checkpoint and its dead letters"))?;
         if let Some(storage) = &mut *self.storage.borrow_mut() {
             storage.snapshot = snapshot;
         }
         Ok(ids)
     }
 
-    async fn write_progress(&self, connection: &Connection, save: &Save, snapshot: &str) -> Result<()> {
+    async fn write_progress(
+        &self,
+        connection: &Connection,
+        save: &Save,
+        snapshot: &str,
+    ) -> Result<()> {
         let sql = "UPDATE postrider.checkpoints SET lsn = $3, ordinal = $4, sequence = $5, settled = $6,
                 partly_settled = $7, saved_at = now(), phase = CASE WHEN $3 >= start_lsn THEN 'streaming' ELSE phase END,
                 complete_until = timestamptz 'epoch' + $8 * interval '1 microsecond', sending = $9, storage_snapshot = $10
             WHERE slot = $1 AND epoch = $2 RETURNING epoch";
         let progress = &save.progress;
-        let ends = progress.settled.iter().flat_map(|range| [range.start, range.end]);
-        let settled: Vec<i64> =
-            ends.flat_map(|position| [position.lsn.0 as i64, position.ordinal as i64]).collect();
-        let (lsn, ordinal) = (PgLsn::from(progress.watermark.lsn.0), progress.watermark.ordinal as i64);
+        let ends = progress
+            .settled
+            .iter()
+            .flat_map(|range| [range.start, range.end]);
+        let settled: Vec<i64> = ends
+            .flat_map(|position| [position.lsn.0 as i64, position.ordinal as i64])
+            .collect();
+        let (lsn, ordinal) = (
+            PgLsn::from(progress.watermark.lsn.0),
+            progress.watermark.ordinal as i64,
+        );
         let (sequence, partly_settled) = (progress.sequence as i64, Json(&progress.partly_settled));
         let parameters = [
             (&self.checkpoint.slot as _, Type::TEXT),
@@ -254,7 +339,12 @@ impl Lease {
 }
 
 /// Writes a save's letters and cleans up its rows, inside the caller's transaction.
-pub async fn write_outcomes(connection: &Connection, plan: &Plan, save: &Save, labels: &[EventLabels]) -> Result<Vec<LetterId>> {
+pub async fn write_outcomes(
+    connection: &Connection,
+    plan: &Plan,
+    save: &Save,
+    labels: &[EventLabels],
+) -> Result<Vec<LetterId>> {
     leader::apply(connection, &save.changes).await?;
     let ids = leader::insert(connection, &plan.slot, &save.letters, labels).await?;
     cleanup::after_publish(connection, plan, &save.finished).await?;

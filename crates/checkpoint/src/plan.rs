@@ -69,7 +69,12 @@ pub struct Outbox {
 impl Outbox {
     /// The rows that meet `condition`, oldest first.
     pub fn scan(&self, condition: Option<String>) -> Scan<'_> {
-        Scan { table: &self.table, condition, order: Some(self.order.clone()), limit: None }
+        Scan {
+            table: &self.table,
+            condition,
+            order: Some(self.order.clone()),
+            limit: None,
+        }
     }
 
     pub(crate) fn published_at_sql(&self) -> Result<String> {
@@ -104,8 +109,13 @@ impl Plan {
 
     /// The publication's fingerprint as it is now.
     pub async fn fingerprint(&self, connection: &Connection) -> Result<Fingerprint> {
-        let tables = self.outboxes.iter().map(|outbox| (&outbox.configured, &outbox.table));
-        Fingerprint::of(tables).retake(connection, &self.publication).await
+        let tables = self
+            .outboxes
+            .iter()
+            .map(|outbox| (&outbox.configured, &outbox.table));
+        Fingerprint::of(tables)
+            .retake(connection, &self.publication)
+            .await
     }
 
     /// The tables' storage as it is now.
@@ -129,8 +139,18 @@ impl Plan {
                 .as_deref()
                 .filter(|_| outbox.after_publish == AfterPublish::Mark),
         });
-        let source = Source { slot: &self.slot, publication: &self.publication };
-        now.harmful_change(connection, earlier, source, &tables.collect::<Vec<_>>(), pending).await
+        let source = Source {
+            slot: &self.slot,
+            publication: &self.publication,
+        };
+        now.harmful_change(
+            connection,
+            earlier,
+            source,
+            &tables.collect::<Vec<_>>(),
+            pending,
+        )
+        .await
     }
 }
 
@@ -142,15 +162,23 @@ pub async fn find_table(
 ) -> Result<Table> {
     let marks = checkpoint.map(|checkpoint| &checkpoint.fingerprint.tables);
     let (found, sought_as) = Table::find(connection, configured).await?;
-    let mark = marks
-        .and_then(|marks| marks.get(configured).or_else(|| marks.values().find(|m| Some(m.oid) == found)));
+    let mark = marks.and_then(|marks| {
+        marks
+            .get(configured)
+            .or_else(|| marks.values().find(|m| Some(m.oid) == found))
+    });
     let mut described = None;
     // A renamed table may have left a view behind under its old name.
     for oid in found.into_iter().chain(mark.map(|mark| mark.oid)) {
         if described.as_ref().is_none_or(|table: &Table| table.is_view) {
-            described = Table::describe(connection, oid, sought_as.clone(), mark.map(|mark| &*mark.name))
-                .await?
-                .or(described);
+            described = Table::describe(
+                connection,
+                oid,
+                sought_as.clone(),
+                mark.map(|mark| &*mark.name),
+            )
+            .await?
+            .or(described);
         }
     }
     match (described, mark.zip(checkpoint)) {
@@ -162,12 +190,20 @@ pub async fn find_table(
             "Use an ordinary table, or run `ALTER TABLE ... SET LOGGED` on it and its partitions.",
         )),
         (Some(table), _) if table.has_heirs => Err(Fault::setup(
-            format!("other tables inherit from {}, and their rows would not be relayed", table.name()),
+            format!(
+                "other tables inherit from {}, and their rows would not be relayed",
+                table.name()
+            ),
             "Make them its partitions, or name each of them as an [[outbox]] instead.",
         )),
         (Some(mut table), known) => {
             if let Some((mark, _)) = known {
-                table.former_oids = mark.former_oids.iter().chain([&mark.oid]).copied().collect();
+                table.former_oids = mark
+                    .former_oids
+                    .iter()
+                    .chain([&mark.oid])
+                    .copied()
+                    .collect();
                 table.former_oids.retain(|&oid| oid != table.oid);
             }
             Ok(table)
@@ -177,7 +213,10 @@ pub async fn find_table(
             &format!("table {} was dropped, and must be created again", mark.name),
         )),
         (None, None) => Err(Fault::setup(
-            format!("table {configured} does not exist in database {}", connection.target().database()),
+            format!(
+                "table {configured} does not exist in database {}",
+                connection.target().database()
+            ),
             "Name your outbox table with --table, create one with `postrider setup`, or pass --no-table to relay only `postrider.emit` events.",
         )),
     }

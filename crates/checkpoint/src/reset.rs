@@ -43,8 +43,14 @@ pub async fn reset(connection: &Connection, plan: &Plan) -> Result<Reset> {
         fingerprint.require_coverage(&plan.publication, plan.tables())?;
         let (kept_slot, confirmed) = match found {
             Some(slot) if !slot.is_usable => {
-                let what = format!("slot {:?} now belongs to another database or program", plan.slot);
-                return Err(Fault::setup(what, "Drop that slot if nothing needs it, and reset again."));
+                let what = format!(
+                    "slot {:?} now belongs to another database or program",
+                    plan.slot
+                );
+                return Err(Fault::setup(
+                    what,
+                    "Drop that slot if nothing needs it, and reset again.",
+                ));
             }
             Some(slot) if !slot.is_lost => (true, slot.confirmed),
             lost => {
@@ -67,7 +73,10 @@ pub async fn reset(connection: &Connection, plan: &Plan) -> Result<Reset> {
                 partly_settled = CASE WHEN $7 IS NULL THEN partly_settled ELSE '[]' END
             WHERE slot = $1";
         let (marks, owns_slot) = (Json(&fingerprint), checkpoint.owns_slot || !kept_slot);
-        let (gap, restart) = (PgLsn::from(gap_until.0), moved.then_some(PgLsn::from(confirmed.0)));
+        let (gap, restart) = (
+            PgLsn::from(gap_until.0),
+            moved.then_some(PgLsn::from(confirmed.0)),
+        );
         let parameters = [
             (&plan.slot as _, Type::TEXT),
             (&plan.publication as _, Type::TEXT),
@@ -86,26 +95,40 @@ pub async fn reset(connection: &Connection, plan: &Plan) -> Result<Reset> {
         } else {
             checkpoint.acknowledgeable()
         };
-        Ok(Reset { kept_slot, resumes_at, gap_until })
+        Ok(Reset {
+            kept_slot,
+            resumes_at,
+            gap_until,
+        })
     };
     setup::exclusively(connection, work).await
 }
 
 /// Mends a publication that is Postrider's own. Returns whether it is.
-async fn repair_publication(connection: &Connection, plan: &Plan, checkpoint: &Checkpoint) -> Result<bool> {
+async fn repair_publication(
+    connection: &Connection,
+    plan: &Plan,
+    checkpoint: &Checkpoint,
+) -> Result<bool> {
     if !publication::exists(connection, &plan.publication).await? {
         let tables: Vec<&str> = plan.tables().map(|table| &*table.sql_name).collect();
-        connection.run(&publication::create_sql(&plan.publication, &tables)).await?;
+        connection
+            .run(&publication::create_sql(&plan.publication, &tables))
+            .await?;
         return Ok(true);
     }
     let owned = checkpoint.owns_publication && checkpoint.publication == plan.publication;
     if owned {
         if plan.fingerprint(connection).await?.publication.is_none() {
-            connection.run(&publication::publish_inserts_sql(&plan.publication)).await?;
+            connection
+                .run(&publication::publish_inserts_sql(&plan.publication))
+                .await?;
         }
         let fingerprint = plan.fingerprint(connection).await?;
         for table in plan.tables().filter(|table| !fingerprint.covers(table)) {
-            connection.run(&publication::add_table_sql(&plan.publication, table)).await?;
+            connection
+                .run(&publication::add_table_sql(&plan.publication, table))
+                .await?;
         }
     }
     Ok(owned)

@@ -44,7 +44,11 @@ pub(crate) async fn exclusively<T>(
     let lock = [(&schema::SETUP_LOCK as _, Type::INT8)];
     // A statement that waited for the lock would hold a snapshot, which slot creation may wait for.
     for tries in 0_u64.. {
-        if connection.row("SELECT pg_try_advisory_lock($1)", &lock).await?.get(0) {
+        if connection
+            .row("SELECT pg_try_advisory_lock($1)", &lock)
+            .await?
+            .get(0)
+        {
             break;
         } else if tries % 300 == 20 {
             tracing::warn!(
@@ -75,22 +79,32 @@ pub async fn bring_up_to_date(connection: &Connection) -> Result<()> {
 /// Whether there is nothing left for [`ensure`] to do.
 pub async fn is_complete(connection: &Connection, slot: &str) -> Result<bool> {
     let checkpoint = Checkpoint::load(connection, slot).await?;
-    Ok(checkpoint.is_some_and(|found| found.phase != Phase::Creating)
-        && schema::require(connection).await.is_ok())
+    Ok(
+        checkpoint.is_some_and(|found| found.phase != Phase::Creating)
+            && schema::require(connection).await.is_ok(),
+    )
 }
 
 /// Creates or adopts whatever is missing.
-pub async fn ensure(connection: &Connection, plan: &Plan, choice: Option<ExistingRows>) -> Result<()> {
+pub async fn ensure(
+    connection: &Connection,
+    plan: &Plan,
+    choice: Option<ExistingRows>,
+) -> Result<()> {
     slot::require_logical_wal(connection).await?;
     // Fail before anything is created if this role can't replicate.
-    Link::new(connection.replication_socket().await?).identify().await?;
+    Link::new(connection.replication_socket().await?)
+        .identify()
+        .await?;
     let work = async {
         if Checkpoint::load(connection, &plan.slot).await?.is_none() {
             let first = first_run(connection, plan, choice).await?;
             let declare = async {
                 schema::migrate(connection).await?;
                 connection.run(&first.sql(plan)).await?;
-                plan.fingerprint(connection).await?.require_coverage(&plan.publication, plan.tables())
+                plan.fingerprint(connection)
+                    .await?
+                    .require_coverage(&plan.publication, plan.tables())
             };
             connection.atomically(declare).await?;
         }
@@ -117,8 +131,15 @@ struct FirstRun {
     existing_rows: ExistingRows,
 }
 
-async fn first_run(connection: &Connection, plan: &Plan, choice: Option<ExistingRows>) -> Result<FirstRun> {
-    let (name, owns_publication) = (&plan.slot, !publication::exists(connection, &plan.publication).await?);
+async fn first_run(
+    connection: &Connection,
+    plan: &Plan,
+    choice: Option<ExistingRows>,
+) -> Result<FirstRun> {
+    let (name, owns_publication) = (
+        &plan.slot,
+        !publication::exists(connection, &plan.publication).await?,
+    );
     let Some(slot) = Slot::find(connection, name).await? else {
         for outbox in &plan.outboxes {
             if choice == Some(ExistingRows::Unpublished) {
@@ -166,7 +187,11 @@ async fn first_run(connection: &Connection, plan: &Plan, choice: Option<Existing
             "Leave out --existing-rows, and use `postrider backfill`.",
         )
     } else {
-        return Ok(FirstRun { owns_slot: false, owns_publication, existing_rows: ExistingRows::Skip });
+        return Ok(FirstRun {
+            owns_slot: false,
+            owns_publication,
+            existing_rows: ExistingRows::Skip,
+        });
     };
     Err(Fault::setup(format!("slot {name:?} {what}"), fix))
 }
@@ -199,8 +224,14 @@ pub(crate) fn emit_key_sql(slot: &str) -> String {
 }
 
 /// Creates a slot, and returns where it starts, its snapshot, and the link that keeps that alive.
-pub(crate) async fn create_slot(connection: &Connection, name: &str) -> Result<(Lsn, String, Link)> {
-    tracing::info!(slot = name, "creating the slot, which waits for open transactions to end");
+pub(crate) async fn create_slot(
+    connection: &Connection,
+    name: &str,
+) -> Result<(Lsn, String, Link)> {
+    tracing::info!(
+        slot = name,
+        "creating the slot, which waits for open transactions to end"
+    );
     let mut link = Link::new(connection.replication_socket().await?);
     let (start, snapshot) = link.create_slot(name, connection.version()).await?;
     Ok((start, snapshot, link))
@@ -210,10 +241,17 @@ pub(crate) async fn create_slot(connection: &Connection, name: &str) -> Result<(
 async fn late_table(connection: &Connection, plan: &Plan) -> Result<Option<String>> {
     let sql = "SELECT (CASE WHEN owns_slot THEN c.xmin ELSE catalog_xmin END)::text::oid
         FROM postrider.checkpoints c JOIN pg_replication_slots ON slot_name = slot WHERE slot = $1";
-    let found = connection.rows(sql, &[(&plan.slot, Type::TEXT)]).await?.pop();
-    let Some(since) = found.and_then(|row| row.get(0)) else { return Ok(None) };
+    let found = connection
+        .rows(sql, &[(&plan.slot, Type::TEXT)])
+        .await?
+        .pop();
+    let Some(since) = found.and_then(|row| row.get(0)) else {
+        return Ok(None);
+    };
     for table in plan.tables() {
-        if publication::has_rows_from_before_joining(connection, &plan.publication, table, since).await? {
+        if publication::has_rows_from_before_joining(connection, &plan.publication, table, since)
+            .await?
+        {
             return Ok(Some(format!(
                 "slot {:?} is older than the place of table {} in publication {:?}",
                 plan.slot,
@@ -250,20 +288,37 @@ async fn complete(
             (start, Some((snapshot, link)))
         }
     };
-    let hole = if snapshot.is_none() { late_table(connection, plan).await? } else { None };
+    let hole = if snapshot.is_none() {
+        late_table(connection, plan).await?
+    } else {
+        None
+    };
     let finish = async {
         let rows = match &snapshot {
             Some((snapshot, _link)) => {
-                existing::copy(connection, plan, choice.unwrap_or(checkpoint.existing_rows), snapshot).await?
+                existing::copy(
+                    connection,
+                    plan,
+                    choice.unwrap_or(checkpoint.existing_rows),
+                    snapshot,
+                )
+                .await?
             }
             None => 0,
         };
-        let (phase, watermark) =
-            if rows > 0 { ("backfilling", Position::before(start).lsn) } else { ("streaming", start) };
+        let (phase, watermark) = if rows > 0 {
+            ("backfilling", Position::before(start).lsn)
+        } else {
+            ("streaming", start)
+        };
         let sql = "UPDATE postrider.checkpoints SET phase = $2, fingerprint = $3, start_lsn = $4, lsn = $5, publication = $6,
             storage = $7, storage_snapshot = $8, hole = $9 WHERE slot = $1";
         let storage = Json(&sighting.storage);
-        let (marks, start, watermark) = (Json(&fingerprint), PgLsn::from(start.0), PgLsn::from(watermark.0));
+        let (marks, start, watermark) = (
+            Json(&fingerprint),
+            PgLsn::from(start.0),
+            PgLsn::from(watermark.0),
+        );
         let parameters = [
             (&plan.slot as _, Type::TEXT),
             (&phase as _, Type::TEXT),

@@ -2,15 +2,17 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use postrider_event::{Progress, Fault, Lsn, Position, Result};
+use postrider_event::{Fault, Lsn, Position, Progress, Result};
 use postrider_postgres::{Connection, schema};
-use postrider_replication::{emitted::EmitKey, publication::Fingerprint, slot::lsn, storage::Sighting};
+use postrider_replication::{
+    emitted::EmitKey, publication::Fingerprint, slot::lsn, storage::Sighting,
+};
 use tokio_postgres::{
     Row,
     types::{FromSql, Json, Type},
 };
 
-use crate::{ExistingRows, };
+use crate::ExistingRows;
 
 /// How far a slot's set-up has got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,7 +76,9 @@ fn added_later<'a, T: FromSql<'a>>(row: &'a Row, column: &str) -> Option<T> {
 fn in_words(complete_until: Option<SystemTime>, latest_possible: SystemTime) -> String {
     match complete_until {
         None => "the relay was set up".into(),
-        Some(time) if time > latest_possible => "the database's clock was set back, or earlier,".into(),
+        Some(time) if time > latest_possible => {
+            "the database's clock was set back, or earlier,".into()
+        }
         Some(time) => {
             let time = jiff::Timestamp::try_from(time).unwrap_or_default();
             time.strftime("%F %T+00").to_string()
@@ -94,17 +98,23 @@ impl Checkpoint {
                 server_started <> pg_postmaster_start_time() AS was_restarted,
                 least(saved_at, now()) AS latest_possible
             FROM postrider.checkpoints WHERE slot = $1";
-        let Some(row) = connection.rows(sql, &[(&slot, Type::TEXT)]).await?.pop() else { return Ok(None) };
+        let Some(row) = connection.rows(sql, &[(&slot, Type::TEXT)]).await?.pop() else {
+            return Ok(None);
+        };
         let damaged = |_| {
             Fault::setup(
                 format!("the checkpoint of slot {slot:?} is damaged"),
                 "Restore its row from a backup.",
             )
         };
-        let position = |pair: &[i64]| Position { lsn: Lsn(pair[0] as u64), ordinal: pair[1] as u64 };
+        let position = |pair: &[i64]| Position {
+            lsn: Lsn(pair[0] as u64),
+            ordinal: pair[1] as u64,
+        };
         let settled: Vec<i64> = row.get("settled");
-        let existing_rows =
-            ExistingRows::ALL.into_iter().find(|choice| choice.name() == row.get::<_, &str>("existing_rows"));
+        let existing_rows = ExistingRows::ALL
+            .into_iter()
+            .find(|choice| choice.name() == row.get::<_, &str>("existing_rows"));
         let complete_until: Option<SystemTime> = added_later(&row, "complete_until");
         Ok(Some(Self {
             slot: slot.into(),
@@ -140,7 +150,10 @@ impl Checkpoint {
                     .chunks_exact(4)
                     .map(|range| position(range)..position(&range[2..]))
                     .collect(),
-                partly_settled: row.try_get::<_, Json<_>>("partly_settled").map_err(damaged)?.0,
+                partly_settled: row
+                    .try_get::<_, Json<_>>("partly_settled")
+                    .map_err(damaged)?
+                    .0,
             },
             age_seconds: row.get("age"),
             hole: row.get("hole"),
@@ -156,7 +169,9 @@ impl Checkpoint {
 
     /// The checkpoint of a slot whose set-up is complete.
     pub async fn require(connection: &Connection, slot: &str) -> Result<Self> {
-        let checkpoint = Self::load(connection, slot).await?.filter(|found| found.phase != Phase::Creating);
+        let checkpoint = Self::load(connection, slot)
+            .await?
+            .filter(|found| found.phase != Phase::Creating);
         checkpoint.ok_or_else(|| {
             let what = format!(
                 "no relay with slot {slot:?} is set up in database {}",
@@ -175,7 +190,10 @@ impl Checkpoint {
 /// The key that `postrider.emit` signs this slot's messages with.
 pub async fn emit_key(connection: &Connection, slot: &str) -> Result<EmitKey> {
     let rows = connection
-        .rows("SELECT secret FROM postrider.emit_keys WHERE slot = $1", &[(&slot, Type::TEXT)])
+        .rows(
+            "SELECT secret FROM postrider.emit_keys WHERE slot = $1",
+            &[(&slot, Type::TEXT)],
+        )
         .await?;
     let secret = rows.first().map(|row| row.get(0)).ok_or_else(|| {
         Fault::halt(

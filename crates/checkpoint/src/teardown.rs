@@ -31,21 +31,39 @@ pub async fn remove(connection: &Connection, checkpoint: &Checkpoint) -> Result<
         }
         let forget = async {
             for table in ["emit_keys", "dead_letters", "existing_rows", "checkpoints"] {
-                connection.rows(&format!("DELETE FROM postrider.{table} WHERE slot = $1"), &this).await?;
+                connection
+                    .rows(
+                        &format!("DELETE FROM postrider.{table} WHERE slot = $1"),
+                        &this,
+                    )
+                    .await?;
             }
             let hand_on = "UPDATE postrider.checkpoints SET owns_publication = owns_publication OR $2 WHERE publication = $1 RETURNING slot";
             let users = connection
-                .rows(hand_on, &[(publication, Type::TEXT), (&checkpoint.owns_publication, Type::BOOL)])
+                .rows(
+                    hand_on,
+                    &[
+                        (publication, Type::TEXT),
+                        (&checkpoint.owns_publication, Type::BOOL),
+                    ],
+                )
                 .await?;
             let drop = checkpoint.owns_publication && users.is_empty();
             if drop {
                 connection
-                    .run(&format!("DROP PUBLICATION IF EXISTS {}", quote_identifier(publication)))
+                    .run(&format!(
+                        "DROP PUBLICATION IF EXISTS {}",
+                        quote_identifier(publication)
+                    ))
                     .await?;
             }
             Ok(drop)
         };
-        let verb = if connection.atomically(forget).await? { "Dropped" } else { "Kept" };
+        let verb = if connection.atomically(forget).await? {
+            "Dropped"
+        } else {
+            "Kept"
+        };
         done.push(format!("{verb} publication {publication}."));
         done.push(remove_schema(connection).await?);
         Ok(())
@@ -65,7 +83,9 @@ async fn remove_schema(connection: &Connection) -> Result<String> {
     // Never CASCADE: whatever users have built on these objects is theirs.
     match connection.run(postrider_postgres::schema::DROP_SQL).await {
         Ok(()) => Ok("Dropped schema postrider.".into()),
-        Err(fault) if fault.sqlstate.is_some() => Ok(format!("Kept schema postrider. {}.", fault.what)),
+        Err(fault) if fault.sqlstate.is_some() => {
+            Ok(format!("Kept schema postrider. {}.", fault.what))
+        }
         Err(fault) => Err(fault),
     }
 }

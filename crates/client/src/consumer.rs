@@ -10,7 +10,7 @@ use std::{
 use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 use lapin::{options::BasicQosOptions, types::FieldTable};
 use postrider_delivery::{Broker, Node, Pauses};
-use postrider_event::{Fault,  Sink};
+use postrider_event::{Fault, Sink};
 use tokio::sync::Semaphore;
 use tokio_postgres::{Client, Statement, Transaction};
 
@@ -23,7 +23,8 @@ use crate::{
 /// Why a handler failed.
 pub type HandlerError = Box<dyn std::error::Error + Send + Sync>;
 
-const TRIAL_CLAIM: &str = "BEGIN; SELECT postrider.inbox_claim('', '', gen_random_uuid()::text); ROLLBACK";
+const TRIAL_CLAIM: &str =
+    "BEGIN; SELECT postrider.inbox_claim('', '', gen_random_uuid()::text); ROLLBACK";
 const COUNT_INTERVAL: Duration = Duration::from_secs(5);
 const LONGEST_RETRY_DELAY: Duration = Duration::from_secs(60);
 /// By then the broker has missed enough heartbeats to close a connection that broke on our side.
@@ -105,7 +106,10 @@ async fn consumers(broker: &Broker, queue: &str) -> Option<u32> {
 async fn outwait_last_connection(broker: &Broker, queue: &str, others: Option<u32>) -> Option<u32> {
     let (started, mut now) = (std::time::Instant::now(), consumers(broker, queue).await);
     while others.is_some() && now > others && started.elapsed() < GHOST_LIMIT {
-        tracing::info!(queue, "waiting for the broker to let go of the lost connection");
+        tracing::info!(
+            queue,
+            "waiting for the broker to let go of the lost connection"
+        );
         tokio::time::sleep(Duration::from_secs(1)).await;
         now = consumers(broker, queue).await;
     }
@@ -135,17 +139,27 @@ impl Consumer {
 
     /// Another name in the inbox.
     pub fn name(self, name: impl Into<String>) -> Self {
-        Self { name: name.into(), ..self }
+        Self {
+            name: name.into(),
+            ..self
+        }
     }
 
     /// How many handlers, and database connections, there are at a time. The default is 8.
     pub fn concurrency(self, handlers: u8) -> Self {
-        Self { concurrency: handlers.max(1).into(), ..self }
+        Self {
+            concurrency: handlers.max(1).into(),
+            ..self
+        }
     }
 
     /// How often a message is tried, and the first pause, which doubles. The defaults are 5 and a second.
     pub fn retries(self, max_attempts: u32, retry_delay: Duration) -> Self {
-        Self { max_attempts, retry_delay, ..self }
+        Self {
+            max_attempts,
+            retry_delay,
+            ..self
+        }
     }
 
     /// Consumes through any outage, and fails only on a fault in the set-up. Dropping it stops it safely.
@@ -186,24 +200,39 @@ where
             Ok(session) => self.put_away(session),
             Err(error) => self.excuse(error).map(drop)?,
         }
-        let Consumer { nodes, queue, concurrency, .. } = self.consumer;
+        let Consumer {
+            nodes,
+            queue,
+            concurrency,
+            ..
+        } = self.consumer;
         let broker = Broker::connect(nodes).await?;
         *other_consumers = outwait_last_connection(&broker, queue, *other_consumers).await;
         let channel = broker.channel().await?;
-        let set_prefetch = || channel.basic_qos(*concurrency as u16 * 32, BasicQosOptions::default());
+        let set_prefetch =
+            || channel.basic_qos(*concurrency as u16 * 32, BasicQosOptions::default());
         set_prefetch().await.map_err(lost)?;
         let mut deliveries = channel
-            .basic_consume(queue.as_str().into(), "".into(), Default::default(), FieldTable::default())
+            .basic_consume(
+                queue.as_str().into(),
+                "".into(),
+                Default::default(),
+                FieldTable::default(),
+            )
             .await
             .map_err(lost)?;
         // A key is present while one of its messages runs, with those that wait for it.
-        let (mut lanes, mut running) =
-            (HashMap::<String, VecDeque<Incoming>>::new(), FuturesUnordered::new());
+        let (mut lanes, mut running) = (
+            HashMap::<String, VecDeque<Incoming>>::new(),
+            FuturesUnordered::new(),
+        );
         let mut count_others = std::pin::pin!(async {
             loop {
                 tokio::time::sleep(COUNT_INTERVAL).await;
-                *other_consumers =
-                    consumers(&broker, queue).await.map(|all| all.saturating_sub(1)).or(*other_consumers);
+                *other_consumers = consumers(&broker, queue)
+                    .await
+                    .map(|all| all.saturating_sub(1))
+                    .or(*other_consumers);
             }
         });
         // A suspect waits here until nothing runs, and no later message is taken until it is settled.
@@ -246,16 +275,26 @@ where
         match self.judge(&suspect).await.unwrap_or(Verdict::MayRun) {
             Verdict::MayRun => self.process(suspect).await.map(drop),
             Verdict::EndsTheProcess => {
-                let error = "the consumer's process ended twice while it handled this message alone";
+                let error =
+                    "the consumer's process ended twice while it handled this message alone";
                 reject(&self.consumer.nodes, &self.consumer.queue, &suspect, error).await;
-                suspect.0.ack(Default::default()).await.map(drop).map_err(lost)
+                suspect
+                    .0
+                    .ack(Default::default())
+                    .await
+                    .map(drop)
+                    .map_err(lost)
             }
         }
     }
 
     async fn judge(&self, suspect: &Incoming) -> Result<Verdict, tokio_postgres::Error> {
         let (mut client, claim) = self.session().await?;
-        let verdict = self.consumer.crash_notes.judge(&mut client, &self.consumer.name, suspect).await?;
+        let verdict = self
+            .consumer
+            .crash_notes
+            .judge(&mut client, &self.consumer.name, suspect)
+            .await?;
         self.put_away((client, claim));
         Ok(verdict)
     }
@@ -290,21 +329,36 @@ where
                 }
             }
         }
-        message.0.ack(Default::default()).await.map(|_| message).map_err(lost)
+        message
+            .0
+            .ack(Default::default())
+            .await
+            .map(|_| message)
+            .map_err(lost)
     }
 
     async fn session(&self) -> Result<(Client, Statement), tokio_postgres::Error> {
-        if let Some(idle) = self.idle.lock().unwrap_or_else(PoisonError::into_inner).pop() {
+        if let Some(idle) = self
+            .idle
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .pop()
+        {
             return Ok(idle);
         }
         let client = (self.connect)().await?;
         client.batch_execute(TRIAL_CLAIM).await?;
-        let claim = client.prepare("SELECT postrider.inbox_claim($1, $2, $3)").await?;
+        let claim = client
+            .prepare("SELECT postrider.inbox_claim($1, $2, $3)")
+            .await?;
         Ok((client, claim))
     }
 
     fn put_away(&self, session: (Client, Statement)) {
-        self.idle.lock().unwrap_or_else(PoisonError::into_inner).push(session);
+        self.idle
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .push(session);
     }
 
     async fn attempt(&self, message: &Incoming) -> Result<Attempt, Fault> {
@@ -316,12 +370,19 @@ where
         let work = async {
             let transaction = client.transaction().await?;
             if transaction
-                .query_one(&claim, &[&self.consumer.name, &message.source(), &message.id()])
+                .query_one(
+                    &claim,
+                    &[&self.consumer.name, &message.source(), &message.id()],
+                )
                 .await?
                 .get(0)
             {
-                let handling = AssertUnwindSafe(async { (self.handler)(&transaction, message).await });
-                handling.catch_unwind().await.map_err(|panic| describe_panic(&*panic))??;
+                let handling =
+                    AssertUnwindSafe(async { (self.handler)(&transaction, message).await });
+                handling
+                    .catch_unwind()
+                    .await
+                    .map_err(|panic| describe_panic(&*panic))??;
                 // After an error that the handler ignored, COMMIT would roll back without a word.
                 transaction.batch_execute("SELECT").await?;
             }

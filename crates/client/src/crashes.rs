@@ -72,7 +72,9 @@ impl CrashNotes {
 
         *self.outlived.lock().unwrap_or_else(PoisonError::into_inner) = Some(identity(suspect));
         let sql = "SELECT postrider.inbox_claim($1, $2, $3, keep => '1 day')";
-        client.execute(sql, &[&noter, &suspect.source(), &note(returns)]).await?;
+        client
+            .execute(sql, &[&noter, &suspect.source(), &note(returns)])
+            .await?;
         Ok(Verdict::MayRun)
     }
 

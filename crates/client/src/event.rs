@@ -31,7 +31,11 @@ pub(crate) const ARGUMENTS: &str =
 impl Event {
     /// Version 1, with a time-ordered id that also starts a new correlation. The payload is a
     /// `serde_json::Value`, or anything else that prints as JSON.
-    pub fn new(aggregate: impl Into<String>, kind: impl Into<String>, payload: impl ToString) -> Self {
+    pub fn new(
+        aggregate: impl Into<String>,
+        kind: impl Into<String>,
+        payload: impl ToString,
+    ) -> Self {
         let id = Uuid::now_v7().to_string();
         Self {
             correlation_id: id.clone(),
@@ -54,27 +58,42 @@ impl Event {
 
     /// Events with the same aggregate and key are delivered in commit order.
     pub fn key(self, key: impl ToString) -> Self {
-        Self { key: Some(key.to_string()), ..self }
+        Self {
+            key: Some(key.to_string()),
+            ..self
+        }
     }
 
     /// The version of the payload's schema.
     pub fn version(self, version: u16) -> Self {
-        Self { version: version.into(), ..self }
+        Self {
+            version: version.into(),
+            ..self
+        }
     }
 
     /// Joins a conversation that began elsewhere, such as in an HTTP request.
     pub fn correlation_id(self, id: impl Into<String>) -> Self {
-        Self { correlation_id: id.into(), ..self }
+        Self {
+            correlation_id: id.into(),
+            ..self
+        }
     }
 
     /// The W3C trace context of the current span.
     pub fn traceparent(self, traceparent: impl Into<String>) -> Self {
-        Self { traceparent: Some(traceparent.into()), ..self }
+        Self {
+            traceparent: Some(traceparent.into()),
+            ..self
+        }
     }
 
     /// Adds a header.
     pub fn header(mut self, name: impl Into<String>, value: impl Into<Value>) -> Self {
-        self.headers.get_or_insert(Json(Map::new())).0.insert(name.into(), value.into());
+        self.headers
+            .get_or_insert(Json(Map::new()))
+            .0
+            .insert(name.into(), value.into());
         self
     }
 
@@ -86,7 +105,10 @@ impl Event {
             traceparent: self.traceparent.or(cause.traceparent().map(Into::into)),
             ..self
         };
-        cause.header("tracestate").into_iter().fold(event, |event, state| event.header("tracestate", state))
+        cause
+            .header("tracestate")
+            .into_iter()
+            .fold(event, |event, state| event.header("tracestate", state))
     }
 
     pub(crate) fn parameters(&self) -> Vec<(&(dyn ToSql + Sync), Type)> {
@@ -108,9 +130,21 @@ impl Event {
     pub(crate) fn tuple(&self) -> Tuple {
         let (version, headers) = (
             self.version.to_string(),
-            self.headers.as_ref().map(|headers| Value::Object(headers.0.clone()).to_string()),
+            self.headers
+                .as_ref()
+                .map(|headers| Value::Object(headers.0.clone()).to_string()),
         );
-        let Self { id, aggregate, key, kind, payload, correlation_id, causation_id, traceparent, .. } = self;
+        let Self {
+            id,
+            aggregate,
+            key,
+            kind,
+            payload,
+            correlation_id,
+            causation_id,
+            traceparent,
+            ..
+        } = self;
         let (key, cause, trace) = (key.as_ref(), causation_id.as_ref(), traceparent.as_ref());
         Tuple::from_values(&[
             Some(id),
@@ -132,11 +166,18 @@ impl Event {
     }
 
     /// As [`Self::emit`], naming the relay's slot in a database that has several.
-    pub async fn emit_to(&self, transaction: &impl GenericClient, slot: Option<&str>) -> Result<(), Error> {
+    pub async fn emit_to(
+        &self,
+        transaction: &impl GenericClient,
+        slot: Option<&str>,
+    ) -> Result<(), Error> {
         let mut parameters = self.parameters();
         parameters.push((&slot, Type::TEXT));
         transaction
-            .query_typed(&format!("SELECT postrider.emit({ARGUMENTS}, slot => $11)"), &parameters)
+            .query_typed(
+                &format!("SELECT postrider.emit({ARGUMENTS}, slot => $11)"),
+                &parameters,
+            )
             .await
             .map(drop)
     }
@@ -153,6 +194,9 @@ impl Event {
             "INSERT INTO {table} (id, aggregate_type, aggregate_id, type, payload, version, correlation_id, causation_id, traceparent, headers)
             VALUES ($1::uuid, $2, $3, $4, $5::jsonb, $6, $7, $8, $9, $10)"
         );
-        transaction.query_typed(&sql, &self.parameters()).await.map(drop)
+        transaction
+            .query_typed(&sql, &self.parameters())
+            .await
+            .map(drop)
     }
 }

@@ -4,8 +4,10 @@ use std::{
     time::{Duration, UNIX_EPOCH},
 };
 
-use postrider_delivery::{Delivery,  Node,   Report, Settings, };
-use postrider_event::{Outcome, Publish, SinkState, Ticket, Fault, Message, Position, Record, Relation, Sink};
+use postrider_delivery::{Delivery, Node, Report, Settings};
+use postrider_event::{
+    Fault, Message, Outcome, Position, Publish, Record, Relation, Sink, SinkState, Ticket,
+};
 use postrider_routing::{Binding, Router, TableConfig, Target};
 use tokio::sync::{mpsc, oneshot};
 use tokio_postgres::{GenericClient, types::Type};
@@ -47,7 +49,10 @@ impl HalfOutbox {
     /// Connects in the background, so it works while the broker is down. `source` becomes the `app_id`.
     /// It must be called inside a tokio runtime.
     pub fn new(amqp_url: &str, source: &str) -> Result<Self, Fault> {
-        let (router, relation) = (Router::new(&[])?, Arc::new(Relation::emitted(source.into())));
+        let (router, relation) = (
+            Router::new(&[])?,
+            Arc::new(Relation::emitted(source.into())),
+        );
         let exchanges = router.routes().filter_map(|(_, target)| match target {
             Target::Exchange(name, kind) => Some((name.clone(), kind.map(|kind| kind.name()))),
             _ => None,
@@ -79,7 +84,10 @@ impl HalfOutbox {
 
     /// The relay that retries stored events, in a database that has several.
     pub fn slot(self, slot: impl Into<String>) -> Self {
-        Self { slot: Some(slot.into()), ..self }
+        Self {
+            slot: Some(slot.into()),
+            ..self
+        }
     }
 
     /// Publishes the event, or else stores it through `database`. Call it after your commit. An error
@@ -116,13 +124,21 @@ impl HalfOutbox {
             tuple: event.tuple(),
         };
         let mut dispatches = Vec::new();
-        self.router.route(&self.binding, &Arc::new(record), &mut dispatches);
+        self.router
+            .route(&self.binding, &Arc::new(record), &mut dispatches);
         self.settings.judge(&mut dispatches);
-        let (message, (answer, answered)) =
-            (dispatches.remove(0).message.map_err(|failure| failure.detail)?, oneshot::channel());
+        let (message, (answer, answered)) = (
+            dispatches
+                .remove(0)
+                .message
+                .map_err(|failure| failure.detail)?,
+            oneshot::channel(),
+        );
         let _ = self.requests.send(Request::Publish(message, answer));
         match tokio::time::timeout(self.deadline, answered).await {
-            Ok(outcome) => outcome.unwrap_or_else(|_| Err("the broker is down, blocked or slow".into())),
+            Ok(outcome) => {
+                outcome.unwrap_or_else(|_| Err("the broker is down, blocked or slow".into()))
+            }
             Err(_) => {
                 let _ = self.requests.send(Request::TooSlow);
                 Err("the broker did not confirm it in time".into())

@@ -47,7 +47,8 @@ impl Incoming {
 
     /// The routing key that it was first published with.
     pub fn routing_key(&self) -> &str {
-        self.header(ROUTING_KEY_HEADER).unwrap_or(self.0.routing_key.as_str())
+        self.header(ROUTING_KEY_HEADER)
+            .unwrap_or(self.0.routing_key.as_str())
     }
 
     /// The event's key.
@@ -60,9 +61,15 @@ impl Incoming {
     /// It is 1 for a message without a version, and 0 for a version that starts with no number.
     pub fn version(&self) -> i64 {
         let text = self.version_text();
-        let major =
-            text.trim().trim_start_matches(['v', 'V']).split(|next: char| !next.is_ascii_digit()).next();
-        text.parse().ok().or_else(|| major?.parse().ok()).unwrap_or(0)
+        let major = text
+            .trim()
+            .trim_start_matches(['v', 'V'])
+            .split(|next: char| !next.is_ascii_digit())
+            .next();
+        text.parse()
+            .ok()
+            .or_else(|| major?.parse().ok())
+            .unwrap_or(0)
     }
 
     /// The whole version, such as `2.1`. It is `1` for a message without a version.
@@ -72,13 +79,18 @@ impl Incoming {
             Some(AMQPValue::LongString(text)) => text.to_string(),
             Some(AMQPValue::Float(number)) => number.to_string(),
             Some(AMQPValue::Double(number)) => number.to_string(),
-            Some(other) => integer(other).map(|number| number.to_string()).unwrap_or_default(),
+            Some(other) => integer(other)
+                .map(|number| number.to_string())
+                .unwrap_or_default(),
         }
     }
 
     /// How often a quorum queue has got it back from consumers. Other queues don't count.
     pub(crate) fn times_returned(&self) -> i64 {
-        self.value("x-delivery-count").and_then(integer).filter(|_| self.0.redelivered).unwrap_or(0)
+        self.value("x-delivery-count")
+            .and_then(integer)
+            .filter(|_| self.0.redelivered)
+            .unwrap_or(0)
     }
 
     /// The conversation that it is part of.

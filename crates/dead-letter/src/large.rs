@@ -17,7 +17,16 @@ const OWNER: &str = "'parts ' || pg_backend_pid()";
 pub(crate) async fn send(connection: &Connection, number: i32, bytes: &[u8]) -> Result<()> {
     let sql = format!("INSERT INTO postrider.existing_rows VALUES ({OWNER}, $1, $2, '', $3)");
     for (part, place) in bytes.chunks(PART_BYTES).zip(i64::from(number) << 32..) {
-        connection.rows(&sql, &[(&place, Type::INT8), (&number, Type::INT4), (&part, Type::BYTEA)]).await?;
+        connection
+            .rows(
+                &sql,
+                &[
+                    (&place, Type::INT8),
+                    (&number, Type::INT4),
+                    (&part, Type::BYTEA),
+                ],
+            )
+            .await?;
     }
     Ok(())
 }
@@ -31,5 +40,9 @@ pub(crate) fn joined_sql(number: &str) -> String {
 }
 
 pub(crate) async fn clear(connection: &Connection) -> Result<()> {
-    connection.run(&format!("DELETE FROM postrider.existing_rows WHERE slot = {OWNER}")).await
+    connection
+        .run(&format!(
+            "DELETE FROM postrider.existing_rows WHERE slot = {OWNER}"
+        ))
+        .await
 }

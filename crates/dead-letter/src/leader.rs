@@ -6,14 +6,14 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use postrider_event::{Change, Fetch, Fetched, Hold, Letter, LetterId, LetterState, NewLetter, Request, Revision, Verdict, EventLabels, KeyId, Position, Record, Relation, Result, RouteId};
+use postrider_event::{
+    Change, EventLabels, Fetch, Fetched, Hold, KeyId, Letter, LetterId, LetterState, NewLetter,
+    Position, Record, Relation, Request, Result, Revision, RouteId, Verdict,
+};
 use postrider_postgres::Connection;
 use tokio_postgres::types::{PgLsn, Type};
 
-use crate::{
-         RECORD_COLUMNS, RecordReader,   
-     large, sending,
-};
+use crate::{RECORD_COLUMNS, RecordReader, large, sending};
 
 /// How long the leader waits when an operator is changing letters.
 const OPERATOR_PAUSE: Duration = Duration::from_millis(20);
@@ -37,7 +37,9 @@ impl<'a> FromIterator<&'a Verdict> for VerdictColumns<'a> {
             columns.reasons.push(verdict.failure.reason.name());
             columns.errors.push(verdict.failure.detail.as_bytes());
             columns.attempts.push(verdict.attempts as i32);
-            columns.retry_seconds.push(verdict.retry_in.map(|wait| wait.as_secs_f64()));
+            columns
+                .retry_seconds
+                .push(verdict.retry_in.map(|wait| wait.as_secs_f64()));
             columns.lanes.push(verdict.holds.map(|lane| lane.0 as i64));
         }
         columns
@@ -76,16 +78,24 @@ pub async fn insert(
     let mut relations: Vec<&Arc<Relation>> = Vec::new();
     let relation_numbers: Vec<i32> = (letters.iter().map(|letter| &letter.record.relation))
         .map(|relation| {
-            let known = relations.iter().position(|known| Arc::ptr_eq(known, relation));
+            let known = relations
+                .iter()
+                .position(|known| Arc::ptr_eq(known, relation));
             1 + known.unwrap_or_else(|| (relations.len(), relations.push(relation)).0) as i32
         })
         .collect();
     let relations: Vec<String> = relations.iter().map(json).collect();
     let records = || letters.iter().map(|letter| &letter.record);
-    let lsns: Vec<PgLsn> = records().map(|record| record.position.lsn.0.into()).collect();
-    let ordinals: Vec<i64> = records().map(|record| record.position.ordinal as i64).collect();
+    let lsns: Vec<PgLsn> = records()
+        .map(|record| record.position.lsn.0.into())
+        .collect();
+    let ordinals: Vec<i64> = records()
+        .map(|record| record.position.ordinal as i64)
+        .collect();
     let times: Vec<i64> = records().map(|record| record.committed_at).collect();
-    let mut tuples: Vec<Option<&[u8]>> = records().map(|record| Some(&record.tuple.bytes()[..])).collect();
+    let mut tuples: Vec<Option<&[u8]>> = records()
+        .map(|record| Some(&record.tuple.bytes()[..]))
+        .collect();
     for (tuple, number) in tuples.iter_mut().zip(1..) {
         if let Some(bytes) = tuple.take_if(|bytes| bytes.len() > large::PART_BYTES) {
             large::send(connection, number, bytes).await?;
@@ -93,15 +103,31 @@ pub async fn insert(
     }
     let routes: Vec<&str> = letters.iter().map(|letter| letter.route.name()).collect();
     let route_ids: Vec<&str> = letters.iter().map(|letter| letter.route.as_str()).collect();
-    let others: Vec<String> = letters.iter().map(|letter| json(&letter.other_routes)).collect();
+    let others: Vec<String> = letters
+        .iter()
+        .map(|letter| json(&letter.other_routes))
+        .collect();
     // Bytes that the database's encoding has no character for can't be converted back to it.
-    let storable =
-        |text: &str| text.replace(|letter| letter == '\0' || connection.lacks_character(letter), "?");
-    let label = |field: fn(&EventLabels) -> Option<&str>| {
-        labels.iter().map(|event| field(event).map(storable)).collect::<Vec<_>>()
+    let storable = |text: &str| {
+        text.replace(
+            |letter| letter == '\0' || connection.lacks_character(letter),
+            "?",
+        )
     };
-    let (ids, aggregates) = (label(|event| Some(&event.id)), label(|event| event.aggregate.as_deref()));
-    let (keys, kinds) = (label(|event| event.key.as_deref()), label(|event| event.kind.as_deref()));
+    let label = |field: fn(&EventLabels) -> Option<&str>| {
+        labels
+            .iter()
+            .map(|event| field(event).map(storable))
+            .collect::<Vec<_>>()
+    };
+    let (ids, aggregates) = (
+        label(|event| Some(&event.id)),
+        label(|event| event.aggregate.as_deref()),
+    );
+    let (keys, kinds) = (
+        label(|event| event.key.as_deref()),
+        label(|event| event.kind.as_deref()),
+    );
 
     let verdicts: VerdictColumns<'_> = letters.iter().map(|letter| &letter.verdict).collect();
     let mut parameters = verdicts.parameters();
@@ -142,22 +168,32 @@ pub async fn insert(
 
 /// Gives today's ids to some of the letters that know their routes only by name, as the first release
 /// stored them. Returns whether there may be more.
-pub async fn replace_bare_names(connection: &Connection, slot: &str, routes: &[RouteId]) -> Result<bool> {
+pub async fn replace_bare_names(
+    connection: &Connection,
+    slot: &str,
+    routes: &[RouteId],
+) -> Result<bool> {
     let sql = "UPDATE postrider.dead_letters SET route_id = coalesce($3[array_position($2, route)], route),
             other_routes = ARRAY(SELECT coalesce($3[array_position($2, other)], other) FROM unnest(other_routes) other)
         WHERE id = ANY (ARRAY(SELECT id FROM postrider.dead_letters
             WHERE slot = $1 AND route_id IS NULL AND other_routes <> '{}' LIMIT 5000)) RETURNING id";
     let names: Vec<&str> = routes.iter().map(RouteId::name).collect();
     let ids: Vec<&str> = routes.iter().map(RouteId::as_str).collect();
-    let parameters =
-        [(&slot as _, Type::TEXT), (&names as _, Type::TEXT_ARRAY), (&ids as _, Type::TEXT_ARRAY)];
+    let parameters = [
+        (&slot as _, Type::TEXT),
+        (&names as _, Type::TEXT_ARRAY),
+        (&ids as _, Type::TEXT_ARRAY),
+    ];
     Ok(!connection.rows(sql, &parameters).await?.is_empty())
 }
 
 /// Records what was done with stored letters. A request made in the meantime stays.
 pub async fn apply(connection: &Connection, changes: &[(Revision, Change)]) -> Result<()> {
-    let (mut removed, mut queued, mut failed) =
-        (Vec::new(), (Vec::new(), Vec::new()), (Vec::new(), Vec::new()));
+    let (mut removed, mut queued, mut failed) = (
+        Vec::new(),
+        (Vec::new(), Vec::new()),
+        (Vec::new(), Vec::new()),
+    );
     let (mut verdicts, mut taken_by) = (Vec::new(), Vec::new());
     for (revision, change) in changes {
         match change {
@@ -172,13 +208,20 @@ pub async fn apply(connection: &Connection, changes: &[(Revision, Change)]) -> R
     }
     if !removed.is_empty() {
         let sql = "DELETE FROM postrider.dead_letters WHERE id = ANY ($1)";
-        connection.rows(sql, &[(&removed, Type::INT8_ARRAY)]).await?;
+        connection
+            .rows(sql, &[(&removed, Type::INT8_ARRAY)])
+            .await?;
     }
     if !queued.0.is_empty() {
         let sql = "UPDATE postrider.dead_letters d SET state = 'held', updated_at = now(),
                 request = CASE WHEN d.revision <> seen THEN request END, due_at = CASE WHEN d.revision <> seen THEN due_at END
             FROM unnest($1, $2) AS change(id, seen) WHERE d.id = change.id";
-        connection.rows(sql, &[(&queued.0, Type::INT8_ARRAY), (&queued.1, Type::INT4_ARRAY)]).await?;
+        connection
+            .rows(
+                sql,
+                &[(&queued.0, Type::INT8_ARRAY), (&queued.1, Type::INT4_ARRAY)],
+            )
+            .await?;
     }
     if !verdicts.is_empty() {
         let verdicts: VerdictColumns<'_> = verdicts.into_iter().collect();
@@ -205,8 +248,20 @@ pub async fn apply(connection: &Connection, changes: &[(Revision, Change)]) -> R
 /// The letters that keys are waiting for, oldest first.
 pub async fn holds(connection: &Connection, slot: &str) -> Result<Vec<Hold>> {
     let sql = "SELECT id, lane, state <> $2 FROM postrider.dead_letters WHERE slot = $1 AND lane IS NOT NULL ORDER BY id";
-    let rows = connection.rows(sql, &[(&slot, Type::TEXT), (&LetterState::Held.name(), Type::TEXT)]).await?;
-    Ok(rows.iter().map(|row| Hold { id: row.get(0), lane: lane(row.get(1)), blocked: row.get(2) }).collect())
+    let rows = connection
+        .rows(
+            sql,
+            &[(&slot, Type::TEXT), (&LetterState::Held.name(), Type::TEXT)],
+        )
+        .await?;
+    Ok(rows
+        .iter()
+        .map(|row| Hold {
+            id: row.get(0),
+            lane: lane(row.get(1)),
+            blocked: row.get(2),
+        })
+        .collect())
 }
 
 fn lane(stored: i64) -> KeyId {
@@ -239,7 +294,12 @@ pub async fn fetch(
         }
         let fetched = load(connection, slot, wanted, from).await?;
         let may_send = |letter: &&Letter| matches!(letter.request, Request::Send | Request::None);
-        let ids: Vec<_> = fetched.letters.iter().filter(may_send).map(|letter| letter.revision.id).collect();
+        let ids: Vec<_> = fetched
+            .letters
+            .iter()
+            .filter(may_send)
+            .map(|letter| letter.revision.id)
+            .collect();
         if !ids.is_empty() {
             sending::claim(connection, slot, epoch, &ids).await?;
         }
@@ -254,11 +314,25 @@ pub async fn missing(connection: &Connection, ids: &[LetterId]) -> Result<Vec<Le
         return Ok(Vec::new());
     }
     let sql = "SELECT wanted FROM unnest($1) wanted WHERE NOT EXISTS (SELECT FROM postrider.dead_letters WHERE id = wanted)";
-    Ok(connection.rows(sql, &[(&ids, Type::INT8_ARRAY)]).await?.iter().map(|row| row.get(0)).collect())
+    Ok(connection
+        .rows(sql, &[(&ids, Type::INT8_ARRAY)])
+        .await?
+        .iter()
+        .map(|row| row.get(0))
+        .collect())
 }
 
-async fn load(connection: &Connection, slot: &str, wanted: &Fetch, from: Bookmark) -> Result<Fetched> {
-    let kind = if wanted.only_discards { "AND request = 'discard'" } else { "" };
+async fn load(
+    connection: &Connection,
+    slot: &str,
+    wanted: &Fetch,
+    from: Bookmark,
+) -> Result<Fetched> {
+    let kind = if wanted.only_discards {
+        "AND request = 'discard'"
+    } else {
+        ""
+    };
     let sql = format!(
         "WITH chosen AS (SELECT unnest($2) AS id UNION (
             SELECT id FROM postrider.dead_letters WHERE slot = $1 AND due_at <= now() AND (due_at, id) >= ($6, $7)
@@ -286,7 +360,10 @@ async fn load(connection: &Connection, slot: &str, wanted: &Fetch, from: Bookmar
             continue;
         }
         fetched.letters.push(Letter {
-            revision: Revision { id: row.get("id"), number: row.get("revision") },
+            revision: Revision {
+                id: row.get("id"),
+                number: row.get("revision"),
+            },
             holds: row.get::<_, Option<i64>>("lane").map(lane),
             request: match (row.get("discard"), row.get("due")) {
                 (Some(true), _) => Request::Discard,
@@ -311,11 +388,17 @@ pub async fn next_due(
 ) -> Result<Option<(Duration, Bookmark)>> {
     let sql = "SELECT extract(epoch FROM due_at - now())::float8, due_at, id FROM postrider.dead_letters
         WHERE slot = $1 AND due_at < now() + interval '100 years' AND (due_at, id) >= ($2, $3) ORDER BY due_at, id LIMIT 1";
-    let parameters =
-        [(&slot as _, Type::TEXT), (&from.0 as _, Type::TIMESTAMPTZ), (&from.1 as _, Type::INT8)];
+    let parameters = [
+        (&slot as _, Type::TEXT),
+        (&from.0 as _, Type::TIMESTAMPTZ),
+        (&from.1 as _, Type::INT8),
+    ];
     let next = connection.rows(sql, &parameters).await?.pop();
     Ok(next.map(|row| {
-        (Duration::try_from_secs_f64(row.get(0)).unwrap_or_default(), Bookmark(row.get(1), row.get(2)))
+        (
+            Duration::try_from_secs_f64(row.get(0)).unwrap_or_default(),
+            Bookmark(row.get(1), row.get(2)),
+        )
     }))
 }
 
@@ -325,11 +408,25 @@ pub async fn undelivered(
     slot: &str,
     records: &[Arc<Record>],
 ) -> Result<HashSet<Position>> {
-    let lsns: Vec<PgLsn> = records.iter().map(|record| record.position.lsn.0.into()).collect();
-    let ordinals: Vec<i64> = records.iter().map(|record| record.position.ordinal as i64).collect();
+    let lsns: Vec<PgLsn> = records
+        .iter()
+        .map(|record| record.position.lsn.0.into())
+        .collect();
+    let ordinals: Vec<i64> = records
+        .iter()
+        .map(|record| record.position.ordinal as i64)
+        .collect();
     let sql = "SELECT lsn, ordinal FROM unnest($2, $3) AS wanted(lsn, ordinal)
         JOIN postrider.dead_letters USING (lsn, ordinal) WHERE slot = $1";
-    let parameters =
-        [(&slot as _, Type::TEXT), (&lsns as _, Type::PG_LSN_ARRAY), (&ordinals as _, Type::INT8_ARRAY)];
-    Ok(connection.rows(sql, &parameters).await?.iter().map(crate::position).collect())
+    let parameters = [
+        (&slot as _, Type::TEXT),
+        (&lsns as _, Type::PG_LSN_ARRAY),
+        (&ordinals as _, Type::INT8_ARRAY),
+    ];
+    Ok(connection
+        .rows(sql, &parameters)
+        .await?
+        .iter()
+        .map(crate::position)
+        .collect())
 }

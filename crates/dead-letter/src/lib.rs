@@ -29,12 +29,27 @@ impl RecordReader {
     /// A row that someone has damaged gives a record of the table [`DAMAGED`], so that it fails alone.
     fn read(&mut self, row: &Row) -> Record {
         let tuple = Tuple::take(&mut Bytes::copy_from_slice(row.get("tuple")));
-        let (relation, tuple) = self.relation(row.get("relation")).zip(tuple).unwrap_or_else(|| {
-            let relation = Relation { table: DAMAGED.into(), source: String::new(), columns: Vec::new() };
-            (Arc::new(relation), Tuple::from_cells(std::iter::empty()))
-        });
-        let committed_at = row.get::<_, Option<i64>>("committed_micros").unwrap_or_default();
-        Record { relation, position: position(row), committed_at, xid: None, tuple }
+        let (relation, tuple) = self
+            .relation(row.get("relation"))
+            .zip(tuple)
+            .unwrap_or_else(|| {
+                let relation = Relation {
+                    table: DAMAGED.into(),
+                    source: String::new(),
+                    columns: Vec::new(),
+                };
+                (Arc::new(relation), Tuple::from_cells(std::iter::empty()))
+            });
+        let committed_at = row
+            .get::<_, Option<i64>>("committed_micros")
+            .unwrap_or_default();
+        Record {
+            relation,
+            position: position(row),
+            committed_at,
+            xid: None,
+            tuple,
+        }
     }
 
     fn relation(&mut self, json: &str) -> Option<Arc<Relation>> {
@@ -55,5 +70,8 @@ fn other_routes(row: &Row) -> Vec<RouteId> {
 }
 
 fn position(row: &Row) -> Position {
-    Position { lsn: Lsn(row.get::<_, PgLsn>("lsn").into()), ordinal: row.get::<_, i64>("ordinal") as u64 }
+    Position {
+        lsn: Lsn(row.get::<_, PgLsn>("lsn").into()),
+        ordinal: row.get::<_, i64>("ordinal") as u64,
+    }
 }

@@ -10,7 +10,7 @@ use tokio_postgres::{
     types::{ToSql, Type},
 };
 
-use crate::{ RECORD_COLUMNS, RecordReader, sending};
+use crate::{RECORD_COLUMNS, RecordReader, sending};
 
 /// A page of records ends with the one that takes it past this size.
 const PAGE_BYTES: i64 = 4 << 20;
@@ -44,7 +44,12 @@ type Parameter<'a> = (&'a (dyn ToSql + Sync), Type);
 
 impl Filter {
     /// Runs `sql`, whose own parameters start at `$8`.
-    async fn query(&self, connection: &Connection, sql: &str, more: &[Parameter<'_>]) -> Result<Vec<Row>> {
+    async fn query(
+        &self,
+        connection: &Connection,
+        sql: &str,
+        more: &[Parameter<'_>],
+    ) -> Result<Vec<Row>> {
         let own: [Parameter<'_>; 7] = [
             (&self.slot, Type::TEXT),
             (&self.ids, Type::INT8_ARRAY),
@@ -92,7 +97,12 @@ pub async fn summary(connection: &Connection, filter: &Filter) -> Result<Vec<Gro
         oldest: row.get(5),
         oldest_age_seconds: row.get(6),
     };
-    Ok(filter.query(connection, &sql, &[]).await?.iter().map(group).collect())
+    Ok(filter
+        .query(connection, &sql, &[])
+        .await?
+        .iter()
+        .map(group)
+        .collect())
 }
 
 /// One letter, without its record.
@@ -140,7 +150,10 @@ pub async fn list(
         key: row.get(3),
         kind: row.get(4),
         route: row.get(5),
-        other_routes: crate::other_routes(row).iter().map(|route| route.name().into()).collect(),
+        other_routes: crate::other_routes(row)
+            .iter()
+            .map(|route| route.name().into())
+            .collect(),
         state: row.get(7),
         reason: row.get(8),
         error: String::from_utf8_lossy(row.get(9)).into_owned(),
@@ -152,8 +165,16 @@ pub async fn list(
         created_at: row.get(15),
         position: crate::position(row).to_sortable(),
     };
-    let page = [(&after as _, Type::INT8), (&(limit as i64) as _, Type::INT8)];
-    Ok(filter.query(connection, &sql, &page).await?.iter().map(entry).collect())
+    let page = [
+        (&after as _, Type::INT8),
+        (&(limit as i64) as _, Type::INT8),
+    ];
+    Ok(filter
+        .query(connection, &sql, &page)
+        .await?
+        .iter()
+        .map(entry)
+        .collect())
 }
 
 /// A letter's record as it would be replayed, and its original values if it was edited.
@@ -191,10 +212,20 @@ pub async fn records(
         route: crate::route(row),
         other_routes: crate::other_routes(row),
         record: reader.read(row),
-        original: row.get::<_, Option<Vec<u8>>>("original").and_then(|bytes| Tuple::take(&mut bytes.into())),
+        original: row
+            .get::<_, Option<Vec<u8>>>("original")
+            .and_then(|bytes| Tuple::take(&mut bytes.into())),
     };
-    let page = [(&after as _, Type::INT8), (&(limit as i64) as _, Type::INT8)];
-    Ok(filter.query(connection, &sql, &page).await?.iter().map(stored).collect())
+    let page = [
+        (&after as _, Type::INT8),
+        (&(limit as i64) as _, Type::INT8),
+    ];
+    Ok(filter
+        .query(connection, &sql, &page)
+        .await?
+        .iter()
+        .map(stored)
+        .collect())
 }
 
 /// Runs `change` in a transaction during which the leader loads no letter. It is given the selected
@@ -209,11 +240,15 @@ async fn beside_leader<T>(
     loop {
         let attempt = async {
             let all = sending::lock_and_list(connection, &filter.slot).await?;
-            let selected = filter.query(connection, &sql, &[(&all, Type::INT8_ARRAY)]).await?;
+            let selected = filter
+                .query(connection, &sql, &[(&all, Type::INT8_ARRAY)])
+                .await?;
             if !selected.is_empty() && started.elapsed() < SENDING_PATIENCE {
                 return Ok(None);
             }
-            change(selected.iter().map(|row| row.get(0)).collect()).await.map(Some)
+            change(selected.iter().map(|row| row.get(0)).collect())
+                .await
+                .map(Some)
         };
         match connection.atomically(attempt).await? {
             Some(done) => return Ok(done),
@@ -242,13 +277,23 @@ pub async fn edit(
 ) -> Result<Edited> {
     let sql = "UPDATE postrider.dead_letters SET edited_tuple = nullif($2, tuple), updated_at = now() WHERE id = $1 RETURNING id";
     let bytes = tuple.map(|tuple| &tuple.bytes()[..]);
-    let filter = Filter { slot: slot.into(), ids: Some(vec![id]), ..Filter::default() };
+    let filter = Filter {
+        slot: slot.into(),
+        ids: Some(vec![id]),
+        ..Filter::default()
+    };
     let change = async |being_sent: Vec<LetterId>| {
         if !being_sent.is_empty() {
             return Ok(Edited::BeingSent);
         }
-        let updated = connection.rows(sql, &[(&id, Type::INT8), (&bytes, Type::BYTEA)]).await?;
-        Ok(if updated.is_empty() { Edited::Gone } else { Edited::Saved })
+        let updated = connection
+            .rows(sql, &[(&id, Type::INT8), (&bytes, Type::BYTEA)])
+            .await?;
+        Ok(if updated.is_empty() {
+            Edited::Gone
+        } else {
+            Edited::Saved
+        })
     };
     beside_leader(connection, &filter, change).await
 }
@@ -276,16 +321,26 @@ pub struct Requested {
 }
 
 /// Records a request for the leader. A discard is final, so no later replay replaces it.
-pub async fn request(connection: &Connection, filter: &Filter, action: Action) -> Result<Requested> {
+pub async fn request(
+    connection: &Connection,
+    filter: &Filter,
+    action: Action,
+) -> Result<Requested> {
     if action != Action::Discard {
         return record(connection, filter, action, &[]).await;
     }
     let discard = async |being_sent: Vec<LetterId>| {
         let requested = record(connection, filter, action, &being_sent).await?;
-        let sql = "UPDATE postrider.checkpoints SET discarded_at = now(), discarded = $2::int8multirange
+        let sql =
+            "UPDATE postrider.checkpoints SET discarded_at = now(), discarded = $2::int8multirange
                 + CASE WHEN discarded_at > now() - interval '1 day' THEN discarded ELSE '{}' END
             WHERE slot = $1 AND $2 IS NOT NULL";
-        connection.rows(sql, &[(&filter.slot, Type::TEXT), (&requested.ids, Type::TEXT)]).await?;
+        connection
+            .rows(
+                sql,
+                &[(&filter.slot, Type::TEXT), (&requested.ids, Type::TEXT)],
+            )
+            .await?;
         Ok(requested)
     };
     beside_leader(connection, filter, discard).await
@@ -310,11 +365,19 @@ async fn record(
         SELECT count(*) AS count, (SELECT count(*) FROM chosen) - count(*) AS refused,
             range_agg(int8range(id, id + 1))::text AS ids FROM asked"
     );
-    let more =
-        [(&name as _, Type::TEXT), (&spacing as _, Type::FLOAT8), (&left_alone as _, Type::INT8_ARRAY)];
+    let more = [
+        (&name as _, Type::TEXT),
+        (&spacing as _, Type::FLOAT8),
+        (&left_alone as _, Type::INT8_ARRAY),
+    ];
     let row = &filter.query(connection, &sql, &more).await?[0];
     let count = |column| row.get::<_, i64>(column) as u64;
-    Ok(Requested { count: count("count"), refused: count("refused"), action, ids: row.get("ids") })
+    Ok(Requested {
+        count: count("count"),
+        refused: count("refused"),
+        action,
+        ids: row.get("ids"),
+    })
 }
 
 /// How far the leader has got with a request.
@@ -331,7 +394,11 @@ pub struct Outcome {
 }
 
 /// What has become of these letters. Those that are not counted are gone.
-pub async fn outcome(connection: &Connection, slot: &str, requested: &Requested) -> Result<Outcome> {
+pub async fn outcome(
+    connection: &Connection,
+    slot: &str,
+    requested: &Requested,
+) -> Result<Outcome> {
     let sql = "WITH stuck AS (SELECT lane, min(id) AS id FROM postrider.dead_letters
             WHERE slot = $1 AND lane IS NOT NULL AND state <> 'held' AND request IS NULL GROUP BY lane),
         withdrawn AS (SELECT coalesce((SELECT discarded * $2::int8multirange FROM postrider.checkpoints
@@ -342,8 +409,11 @@ pub async fn outcome(connection: &Connection, slot: &str, requested: &Requested)
         FROM postrider.dead_letters d LEFT JOIN stuck USING (lane)
         WHERE d.id <@ (SELECT $2::int8multirange - ids FROM withdrawn)";
     let is_replay = requested.action != Action::Discard;
-    let parameters =
-        [(&slot as _, Type::TEXT), (&requested.ids as _, Type::TEXT), (&is_replay as _, Type::BOOL)];
+    let parameters = [
+        (&slot as _, Type::TEXT),
+        (&requested.ids as _, Type::TEXT),
+        (&is_replay as _, Type::BOOL),
+    ];
     let row = connection.row(sql, &parameters).await?;
     let count = |column| row.get::<_, i64>(column) as u64;
     Ok(Outcome {

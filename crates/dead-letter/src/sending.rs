@@ -4,10 +4,9 @@
 //! letters in its checkpoint, and operators leave them alone and say so. Both sides hold one lock while
 //! they look and write.
 
-use postrider_event::{LetterId, Fault, Result};
+use postrider_event::{Fault, LetterId, Result};
 use postrider_postgres::Connection;
 use tokio_postgres::types::Type;
-
 
 /// The key of the advisory lock, for the slot `$1`. The number is "dead" in ASCII.
 const LOCK_KEY: &str = "1684365668, hashtext($1)";
@@ -19,11 +18,21 @@ pub(crate) async fn try_lock(connection: &Connection, slot: &str) -> Result<bool
 }
 
 /// Adds letters to the list, inside the leader's transaction.
-pub(crate) async fn claim(connection: &Connection, slot: &str, epoch: i64, ids: &[LetterId]) -> Result<()> {
+pub(crate) async fn claim(
+    connection: &Connection,
+    slot: &str,
+    epoch: i64,
+    ids: &[LetterId],
+) -> Result<()> {
     // The list matters only while this leader lives, and no leader outlives a crash of Postgres.
-    let sql = "UPDATE postrider.checkpoints SET sending = ARRAY(SELECT DISTINCT unnest(sending || $3))
+    let sql =
+        "UPDATE postrider.checkpoints SET sending = ARRAY(SELECT DISTINCT unnest(sending || $3))
         WHERE slot = $1 AND epoch = $2 RETURNING set_config('synchronous_commit', 'off', true)";
-    let parameters = [(&slot as _, Type::TEXT), (&epoch as _, Type::INT8), (&ids as _, Type::INT8_ARRAY)];
+    let parameters = [
+        (&slot as _, Type::TEXT),
+        (&epoch as _, Type::INT8),
+        (&ids as _, Type::INT8_ARRAY),
+    ];
     if connection.prepared_rows(sql, &parameters).await?.is_empty() {
         return Err(Fault::superseded());
     }
@@ -33,9 +42,19 @@ pub(crate) async fn claim(connection: &Connection, slot: &str, epoch: i64, ids: 
 /// Takes the lock for an operator's transaction, and returns the letters that a live leader is sending.
 pub(crate) async fn lock_and_list(connection: &Connection, slot: &str) -> Result<Vec<LetterId>> {
     let this = [(&slot as _, Type::TEXT)];
-    connection.rows(&format!("SELECT FROM pg_advisory_xact_lock({LOCK_KEY})"), &this).await?;
+    connection
+        .rows(
+            &format!("SELECT FROM pg_advisory_xact_lock({LOCK_KEY})"),
+            &this,
+        )
+        .await?;
     let sql =
         "SELECT unnest(sending) FROM postrider.checkpoints JOIN pg_replication_slots ON slot_name = slot
         WHERE slot = $1 AND active";
-    Ok(connection.rows(sql, &this).await?.iter().map(|row| row.get(0)).collect())
+    Ok(connection
+        .rows(sql, &this)
+        .await?
+        .iter()
+        .map(|row| row.get(0))
+        .collect())
 }

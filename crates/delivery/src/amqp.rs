@@ -35,7 +35,9 @@ pub(crate) async fn run(settings: Arc<Settings>, mut port: Port) {
         let session = async {
             let connect = async |node| Ok((Line::connect(node).await?, node));
             let ((), first) = tokio::try_join!(biased; declare(&settings, first_node), connect_any(&settings.nodes, first_node, connect))?;
-            Publisher::new(first, &settings, &mut port, &mut backlog).run().await
+            Publisher::new(first, &settings, &mut port, &mut backlog)
+                .run()
+                .await
         };
         match session.await {
             Ok(()) => return,

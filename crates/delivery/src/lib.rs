@@ -17,7 +17,7 @@ pub use amqp::{
 };
 use backon::{BackoffBuilder, ExponentialBuilder};
 pub use node::Node;
-use postrider_event::{Outcome, Publish, SinkState, StreamAhead, Ticket, Destination, Fault, Sink};
+use postrider_event::{Destination, Fault, Outcome, Publish, Sink, SinkState, StreamAhead, Ticket};
 pub use settings::{Binding, QueueConfig, QueueType, Settings, StreamRoute};
 use tokio::{
     sync::{mpsc, oneshot},
@@ -59,7 +59,11 @@ impl Port {
     async fn back_off(&mut self, fault: Fault, pauses: &mut Pauses) {
         if matches!(self.link, Some(SinkState::Up | SinkState::Blocked(_))) {
             *pauses = Pauses::default();
-            let server = if self.sink == Sink::Amqp { "rabbitmq" } else { "rabbitmq_stream" };
+            let server = if self.sink == Sink::Amqp {
+                "rabbitmq"
+            } else {
+                "rabbitmq_stream"
+            };
             metrics::counter!("postrider_reconnects_total", "server" => server).increment(1);
         }
         self.set_link(SinkState::Down(fault));
@@ -115,7 +119,11 @@ impl Delivery {
     pub fn start(settings: &Arc<Settings>) -> Self {
         Self::resume(
             settings,
-            Producer { name: String::new(), known_until: u64::MAX, may_be_restored: false },
+            Producer {
+                name: String::new(),
+                known_until: u64::MAX,
+                may_be_restored: false,
+            },
         )
     }
 
@@ -127,15 +135,30 @@ impl Delivery {
         let mut port = |sink| {
             let (send, inbox) = mpsc::unbounded_channel();
             inboxes.push((sink, send));
-            Port { sink, inbox, reports: send_reports.clone(), link: None }
+            Port {
+                sink,
+                inbox,
+                reports: send_reports.clone(),
+                link: None,
+            }
         };
         if settings.uses_amqp {
             tasks.spawn(amqp::run(settings.clone(), port(Sink::Amqp)));
         }
         if !settings.streams.is_empty() {
-            tasks.spawn(stream::run(settings.clone(), producer, report_ahead, port(Sink::Stream)));
+            tasks.spawn(stream::run(
+                settings.clone(),
+                producer,
+                report_ahead,
+                port(Sink::Stream),
+            ));
         }
-        Self { inboxes, reports, stream_ahead: Some(stream_ahead), tasks }
+        Self {
+            inboxes,
+            reports,
+            stream_ahead: Some(stream_ahead),
+            tasks,
+        }
     }
 
     /// Resolves if the stream sink has stopped before its first message.
@@ -156,8 +179,8 @@ impl Delivery {
 
     /// Hands messages to their sinks, which send them in this order.
     pub fn publish(&self, batch: impl Iterator<Item = Publish>) {
-        let (amqp, stream): (Vec<_>, Vec<_>) =
-            batch.partition(|publish| matches!(publish.message.destination, Destination::Exchange(_)));
+        let (amqp, stream): (Vec<_>, Vec<_>) = batch
+            .partition(|publish| matches!(publish.message.destination, Destination::Exchange(_)));
         for (wanted, batch) in [(Sink::Amqp, amqp), (Sink::Stream, stream)] {
             if !batch.is_empty()
                 && let Some((_, inbox)) = self.inboxes.iter().find(|(sink, _)| *sink == wanted)

@@ -26,18 +26,30 @@ fn short_texts(message: &Message) -> impl Iterator<Item = (&'static str, &str)> 
         ("correlation id", properties.correlation_id.as_ref()),
         ("reply-to", properties.reply_to.as_ref()),
     ];
-    let fields = fields.into_iter().filter_map(|(name, text)| Some((name, &**text?)));
-    fields.chain(message.headers.iter().map(|(name, _)| ("name of a header", &**name)))
+    let fields = fields
+        .into_iter()
+        .filter_map(|(name, text)| Some((name, &**text?)));
+    fields.chain(
+        message
+            .headers
+            .iter()
+            .map(|(name, _)| ("name of a header", &**name)),
+    )
 }
 
 /// An upper bound on the encoded size of all but the body.
 pub(crate) fn envelope_bytes(message: &Message) -> usize {
-    let texts: usize = short_texts(message).map(|(_, text)| text.len() + OVERHEAD_PER_FIELD).sum();
+    let texts: usize = short_texts(message)
+        .map(|(_, text)| text.len() + OVERHEAD_PER_FIELD)
+        .sum();
     texts + message.header_bytes() + 16 * OVERHEAD_PER_FIELD
 }
 
 pub(crate) fn too_large(what: &str, bytes: usize, limit: usize) -> Failure {
-    Failure::new(Reason::TooLarge, format!("the {what} has {bytes} bytes, and the limit is {limit}"))
+    Failure::new(
+        Reason::TooLarge,
+        format!("the {what} has {bytes} bytes, and the limit is {limit}"),
+    )
 }
 
 impl Settings {
@@ -64,7 +76,10 @@ impl Settings {
             if text.len() > SHORT_TEXT_MAX {
                 return Err(too_large(what, text.len(), SHORT_TEXT_MAX));
             } else if text.contains('\0') {
-                return Err(Failure::new(Reason::Invalid, format!("the {what} has a NUL in it")));
+                return Err(Failure::new(
+                    Reason::Invalid,
+                    format!("the {what} has a NUL in it"),
+                ));
             }
         }
         if let Destination::Stream(_) = message.destination {
@@ -73,9 +88,16 @@ impl Settings {
             if envelope > DEFAULT_AMQP_FRAME_MAX {
                 return Err(too_large("header frame", envelope, DEFAULT_AMQP_FRAME_MAX));
             }
-            let (bytes, limit) = (message.body.len() + envelope, self.stream_frame_max as usize);
+            let (bytes, limit) = (
+                message.body.len() + envelope,
+                self.stream_frame_max as usize,
+            );
             if bytes > limit {
-                return Err(too_large("message, which must fit one stream frame,", bytes, limit));
+                return Err(too_large(
+                    "message, which must fit one stream frame,",
+                    bytes,
+                    limit,
+                ));
             }
         }
         Ok(())

@@ -3,7 +3,7 @@
 use std::{fmt, path::PathBuf, time::Duration};
 
 use lapin::uri::AMQPUri;
-use postrider_event::{Fault,  Result, Sink};
+use postrider_event::{Fault, Result, Sink};
 use postrider_tls::{Roots, Socket, TlsSettings, url_parts};
 use tokio::net::TcpStream;
 
@@ -49,13 +49,19 @@ impl Node {
         let (scheme, rest) = url.trim().split_once("://").unwrap_or_default();
         let encrypted = scheme.eq_ignore_ascii_case(secure);
         if !encrypted && !scheme.eq_ignore_ascii_case(plain) {
-            return Err(invalid(&format!("it starts with neither {plain}:// nor {secure}://")));
+            return Err(invalid(&format!(
+                "it starts with neither {plain}:// nor {secure}://"
+            )));
         }
         let (authority, tail) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
         if tail.contains('@') {
-            return Err(invalid("a `/`, `?` or `#` in the password must be percent-encoded"));
+            return Err(invalid(
+                "a `/`, `?` or `#` in the password must be percent-encoded",
+            ));
         }
-        if url_parts::holds_password(&percent_encoding::percent_decode_str(tail).decode_utf8_lossy()) {
+        if url_parts::holds_password(
+            &percent_encoding::percent_decode_str(tail).decode_utf8_lossy(),
+        ) {
             return Err(invalid("a password belongs before the host"));
         }
         let (credentials, hosts) = authority.split_at(authority.rfind('@').map_or(0, |at| at + 1));
@@ -68,17 +74,25 @@ impl Node {
             } else {
                 format!(":{}", if encrypted { secure_port } else { plain_port })
             };
-            let mut uri: AMQPUri =
-                format!("amqp://{credentials}{host}{port}{tail}").parse().map_err(|e: String| invalid(&e))?;
+            let mut uri: AMQPUri = format!("amqp://{credentials}{host}{port}{tail}")
+                .parse()
+                .map_err(|e: String| invalid(&e))?;
             if !url_parts::is_host(&uri.authority.host) {
                 return Err(invalid("a host has a character that no host name has"));
             }
             if uri.vhost.is_empty() {
                 uri.vhost = "/".into();
             }
-            uri.query.heartbeat =
-                uri.query.heartbeat.filter(|&seconds| seconds > 0).or(Some(HEARTBEAT_SECONDS));
-            Ok(Self { uri, tls: tls.clone(), server_name: server_name.clone() })
+            uri.query.heartbeat = uri
+                .query
+                .heartbeat
+                .filter(|&seconds| seconds > 0)
+                .or(Some(HEARTBEAT_SECONDS));
+            Ok(Self {
+                uri,
+                tls: tls.clone(),
+                server_name: server_name.clone(),
+            })
         };
         hosts.split(',').map(node).collect()
     }
@@ -97,19 +111,28 @@ impl Node {
 
     /// The user and password.
     pub fn credentials(&self) -> (&str, &str) {
-        (&self.uri.authority.userinfo.username, &self.uri.authority.userinfo.password)
+        (
+            &self.uri.authority.userinfo.username,
+            &self.uri.authority.userinfo.password,
+        )
     }
 
     pub(crate) fn server_name(&self) -> &str {
-        self.server_name.as_deref().unwrap_or(&self.uri.authority.host)
+        self.server_name
+            .as_deref()
+            .unwrap_or(&self.uri.authority.host)
     }
 
     /// A socket, with TLS if the URL asks for it.
     pub(crate) async fn open(&self) -> Result<Socket> {
         let socket = self.open_socket().await?;
-        let Some(tls) = &self.tls else { return Ok(Box::new(socket)) };
+        let Some(tls) = &self.tls else {
+            return Ok(Box::new(socket));
+        };
         let connector = tokio_rustls::TlsConnector::from(std::sync::Arc::new(tls.client_config()?));
-        let secured = connector.connect(postrider_tls::server_name(self.server_name())?, socket).await;
+        let secured = connector
+            .connect(postrider_tls::server_name(self.server_name())?, socket)
+            .await;
         Ok(Box::new(secured.map_err(|error| io_fault(&error))?))
     }
 
@@ -125,7 +148,10 @@ impl Node {
 pub(crate) fn io_fault(error: &std::io::Error) -> Fault {
     let fix = "Check `cacertfile`, `certfile`, `keyfile` and the host name in the RabbitMQ URL.";
     if postrider_tls::may_be_our_limit(error) {
-        Fault::setup(format!("TLS failed: {error}"), format!("{fix} {}", postrider_tls::SUPPORTED))
+        Fault::setup(
+            format!("TLS failed: {error}"),
+            format!("{fix} {}", postrider_tls::SUPPORTED),
+        )
     } else if postrider_tls::is_refusal(error) {
         Fault::setup(format!("TLS failed: {error}"), fix)
     } else {
@@ -140,12 +166,23 @@ pub(crate) async fn connect_any<'a, T, F: Future<Output = Result<T>>>(
     connect: impl Fn(&'a Node) -> F,
 ) -> Result<T> {
     let mut problems = Vec::new();
-    for node in nodes.iter().cycle().skip(first % nodes.len().max(1)).take(nodes.len()) {
-        let limit = node.uri.query.connection_timeout().unwrap_or(CONNECT_TIMEOUT);
+    for node in nodes
+        .iter()
+        .cycle()
+        .skip(first % nodes.len().max(1))
+        .take(nodes.len())
+    {
+        let limit = node
+            .uri
+            .query
+            .connection_timeout()
+            .unwrap_or(CONNECT_TIMEOUT);
         let attempt = tokio::time::timeout(limit, connect(node)).await;
         match attempt.unwrap_or_else(|_| Err(Fault::transient("it gave no answer"))) {
             Ok(connection) => return Ok(connection),
-            Err(fault) => problems.push(fault.context(format_args!("can't use RabbitMQ at {node}"))),
+            Err(fault) => {
+                problems.push(fault.context(format_args!("can't use RabbitMQ at {node}")))
+            }
         }
     }
     if let Some(definite) = problems.iter().position(|fault| fault.needs_a_person()) {
@@ -159,11 +196,18 @@ pub(crate) async fn connect_any<'a, T, F: Future<Output = Result<T>>>(
 
 /// Reads the query parameters that RabbitMQ's "URI query parameters" page defines.
 fn tls(query: &str, encrypted: bool) -> Result<(Option<TlsSettings>, Option<String>), String> {
-    let mut settings = TlsSettings { roots: Some(Roots::System), verify_name: true, identity: None };
+    let mut settings = TlsSettings {
+        roots: Some(Roots::System),
+        verify_name: true,
+        identity: None,
+    };
     let (mut certificate, mut key, mut server_name, mut verify) = (None, None, None, true);
     for (name, value) in url::form_urlencoded::parse(query.as_bytes()) {
         match (&*name, &*value) {
-            ("heartbeat" | "connection_timeout" | "channel_max" | "frame_max" | "auth_mechanism", _) => {
+            (
+                "heartbeat" | "connection_timeout" | "channel_max" | "frame_max" | "auth_mechanism",
+                _,
+            ) => {
                 continue;
             }
             ("cacertfile", path) => settings.roots = Some(Roots::File(path.into())),
@@ -177,11 +221,14 @@ fn tls(query: &str, encrypted: bool) -> Result<(Option<TlsSettings>, Option<Stri
             _ => return Err(format!("it has a parameter other than {PARAMETERS}")),
         }
         if !encrypted {
-            return Err(format!("it has the TLS parameter {name:?}, but a scheme without TLS"));
+            return Err(format!(
+                "it has the TLS parameter {name:?}, but a scheme without TLS"
+            ));
         }
     }
     settings.roots = settings.roots.filter(|_| verify);
-    settings.identity = certificate.map(|certificate| (certificate.clone(), key.unwrap_or(certificate)));
+    settings.identity =
+        certificate.map(|certificate| (certificate.clone(), key.unwrap_or(certificate)));
     Ok((encrypted.then_some(settings), server_name))
 }
 
@@ -191,10 +238,20 @@ mod tests {
 
     #[test]
     fn a_url_with_several_hosts_gives_a_node_for_each() {
-        let nodes =
-            Node::parse("amqps://app:p%40ss@one,[::1],two:1/shop?verify=verify_none\n", Sink::Amqp).unwrap();
-        assert_eq!(nodes.iter().map(Node::to_string).collect::<Vec<_>>(), ["one:5671", "::1:5671", "two:1"]);
-        assert!(nodes.iter().all(|node| node.credentials() == ("app", "p@ss") && node.vhost() == "shop"));
+        let nodes = Node::parse(
+            "amqps://app:p%40ss@one,[::1],two:1/shop?verify=verify_none\n",
+            Sink::Amqp,
+        )
+        .unwrap();
+        assert_eq!(
+            nodes.iter().map(Node::to_string).collect::<Vec<_>>(),
+            ["one:5671", "::1:5671", "two:1"]
+        );
+        assert!(
+            nodes
+                .iter()
+                .all(|node| node.credentials() == ("app", "p@ss") && node.vhost() == "shop")
+        );
     }
 
     #[test]

@@ -64,7 +64,8 @@ pub struct QueueConfig {
 impl QueueConfig {
     /// The queue that gets what this one's consumers reject, unless it has other arrangements.
     pub fn dead_letter_queue(&self) -> Option<String> {
-        let own = self.kind != QueueType::Stream && !self.arguments.contains_key("x-dead-letter-exchange");
+        let own = self.kind != QueueType::Stream
+            && !self.arguments.contains_key("x-dead-letter-exchange");
         own.then(|| format!("{}.dlq", self.name))
     }
 }

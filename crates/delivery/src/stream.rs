@@ -11,13 +11,13 @@ mod publisher;
 
 use std::{sync::Arc, time::Duration};
 
-use postrider_event::{Outcome, Publish, SinkState, StreamAhead, Destination, Fault, Result};
+use postrider_event::{Destination, Fault, Outcome, Publish, Result, SinkState, StreamAhead};
 use rabbitmq_stream_protocol::ResponseKind;
 use tokio::sync::oneshot;
 
 pub(crate) use self::connection::try_login;
 use self::{encode::Frames, layout::Layout};
-use crate::{  Pauses, Port, Producer,  Settings, };
+use crate::{Pauses, Port, Producer, Settings};
 
 const SLOW_CONFIRM: Duration = Duration::from_secs(5);
 /// Longer than for AMQP: an alarm is not announced here, and only shows as a lack of confirms.
@@ -44,7 +44,9 @@ pub(crate) async fn run(
                 return Ok(());
             }
             let mut session = Session { layout, sent: 0 };
-            let ended = session.publish(&mut port, std::mem::take(&mut unconfirmed)).await;
+            let ended = session
+                .publish(&mut port, std::mem::take(&mut unconfirmed))
+                .await;
             unconfirmed = session.take_back();
             ended
         };
@@ -97,10 +99,15 @@ impl Session {
 
     /// Confirms from other streams must not hide one that never confirms. Fails past the deadline.
     fn trouble(&mut self) -> Result<Option<Fault>> {
-        let since = self.layout.publishers().filter_map(|publisher| publisher.waiting_since()).min();
+        let since = self
+            .layout
+            .publishers()
+            .filter_map(|publisher| publisher.waiting_since())
+            .min();
         let fault = || {
-            Fault::transient("RabbitMQ is not confirming stream messages")
-                .with_fix("Check the broker's alarms, and that each stream has a majority of its members up.")
+            Fault::transient("RabbitMQ is not confirming stream messages").with_fix(
+                "Check the broker's alarms, and that each stream has a majority of its members up.",
+            )
         };
         match since.map(|since| since.elapsed()).unwrap_or_default() {
             waited if waited > CONFIRM_TIMEOUT => Err(fault()),
@@ -115,7 +122,12 @@ impl Session {
             let Destination::Stream(route) = publish.message.destination else {
                 unreachable!("exchanges have their own sink")
             };
-            (layout.choose(route, &publish.message), route, publish, number)
+            (
+                layout.choose(route, &publish.message),
+                route,
+                publish,
+                number,
+            )
         });
         let mut batch: Vec<_> = addressed.collect();
         // Each partition's messages go together, in their order, so that frames are few and full.
@@ -126,7 +138,8 @@ impl Session {
             .map(|connection| Frames::new(connection.dialect, layout.frame_max))
             .collect();
         for (stream, route, publish, number) in batch {
-            let (connection, publisher) = layout.publisher_for(stream, route, publish.sequence.is_some());
+            let (connection, publisher) =
+                layout.publisher_for(stream, route, publish.sequence.is_some());
             // A publisher without a name is not deduplicated, and its ids only match confirms.
             let id = publish.sequence.unwrap_or(number);
             frames[connection].add(publisher.id, id, &publish.message);
@@ -141,8 +154,11 @@ impl Session {
 
     /// The messages without a confirm, in the order given.
     fn take_back(mut self) -> Vec<Publish> {
-        let mut numbered: Vec<_> =
-            self.layout.publishers().flat_map(|publisher| publisher.take_back()).collect();
+        let mut numbered: Vec<_> = self
+            .layout
+            .publishers()
+            .flat_map(|publisher| publisher.take_back())
+            .collect();
         numbered.sort_by_key(|(number, _)| *number);
         numbered.into_iter().map(|(_, publish)| publish).collect()
     }

@@ -153,7 +153,10 @@ pub struct Failure {
 impl Failure {
     /// A failure of this kind.
     pub fn new(reason: Reason, detail: impl Into<String>) -> Self {
-        Self { reason, detail: detail.into() }
+        Self {
+            reason,
+            detail: detail.into(),
+        }
     }
 }
 
@@ -174,8 +177,17 @@ mod tests {
 
     #[test]
     fn lanes_keep_the_values_that_dead_letters_store() {
-        assert_eq!(KeyId::of(Sink::Amqp, b"order", b"42"), KeyId(9_230_421_106_384_216_511));
-        assert_eq!(KeyId::of(Sink::Stream, b"order", b"42"), KeyId(8_013_611_947_320_613_555));
-        assert_ne!(KeyId::of(Sink::Amqp, b"order4", b"2"), KeyId::of(Sink::Amqp, b"order", b"42"));
+        assert_eq!(
+            KeyId::of(Sink::Amqp, b"order", b"42"),
+            KeyId(9_230_421_106_384_216_511)
+        );
+        assert_eq!(
+            KeyId::of(Sink::Stream, b"order", b"42"),
+            KeyId(8_013_611_947_320_613_555)
+        );
+        assert_ne!(
+            KeyId::of(Sink::Amqp, b"order4", b"2"),
+            KeyId::of(Sink::Amqp, b"order", b"42")
+        );
     }
 }

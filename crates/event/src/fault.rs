@@ -88,41 +88,86 @@ impl FaultKind {
     fn policy(self) -> (Retry, Option<&'static str>) {
         use Retry::{AfterChange, AfterDecision, Never, Slowly, Soon};
         match self {
-            Self::ConnectionLost | Self::SlotInUse | Self::Superseded | Self::SaveInDoubt => (Soon, None),
+            Self::ConnectionLost | Self::SlotInUse | Self::Superseded | Self::SaveInDoubt => {
+                (Soon, None)
+            }
             Self::TableChanged | Self::Pushback => (Soon, None),
-            Self::PostgresUnreachable => (Soon, Some("Check that the primary is up at the URL's host and port.")),
-            Self::BrokerUnreachable => (Soon, Some("Check that the broker is up and listens at the URL's host and port.")),
-            Self::TooManyConnections => (Soon, Some("Close some connections, or raise max_connections.")),
-            Self::Locked => (Soon, Some("Let the transaction that holds the lock end. `pg_locks` shows which it is.")),
+            Self::PostgresUnreachable => (
+                Soon,
+                Some("Check that the primary is up at the URL's host and port."),
+            ),
+            Self::BrokerUnreachable => (
+                Soon,
+                Some("Check that the broker is up and listens at the URL's host and port."),
+            ),
+            Self::TooManyConnections => (
+                Soon,
+                Some("Close some connections, or raise max_connections."),
+            ),
+            Self::Locked => (
+                Soon,
+                Some("Let the transaction that holds the lock end. `pg_locks` shows which it is."),
+            ),
 
             Self::DiskFull => (Slowly, Some("Free some space on the database's disk.")),
-            Self::Constraint => (Slowly, Some("Postgres' log names the constraint. Remove it, or change `after_publish`.")),
+            Self::Constraint => (
+                Slowly,
+                Some("Postgres' log names the constraint. Remove it, or change `after_publish`."),
+            ),
             Self::Unknown => (Slowly, None),
 
             Self::Config => (AfterChange, Some("Correct the config.")),
             Self::Setup => (AfterChange, None),
-            Self::PostgresLogin => (AfterChange, Some("Correct the user or password in the Postgres URL.")),
-            Self::PostgresAccess => {
-                (AfterChange, Some("Correct the user or `sslmode` in the Postgres URL, or admit the user in pg_hba.conf."))
-            }
-            Self::NoDatabase => (AfterChange, Some("Correct the database name in the Postgres URL.")),
-            Self::Privilege => {
-                (AfterChange, Some("Have an administrator run the SQL that `postrider setup --print-sql --role <role>` prints."))
-            }
-            Self::NoFreeSlot => {
-                (AfterChange, Some("Raise max_replication_slots and restart Postgres, or drop a slot that nothing uses."))
-            }
+            Self::PostgresLogin => (
+                AfterChange,
+                Some("Correct the user or password in the Postgres URL."),
+            ),
+            Self::PostgresAccess => (
+                AfterChange,
+                Some(
+                    "Correct the user or `sslmode` in the Postgres URL, or admit the user in pg_hba.conf.",
+                ),
+            ),
+            Self::NoDatabase => (
+                AfterChange,
+                Some("Correct the database name in the Postgres URL."),
+            ),
+            Self::Privilege => (
+                AfterChange,
+                Some(
+                    "Have an administrator run the SQL that `postrider setup --print-sql --role <role>` prints.",
+                ),
+            ),
+            Self::NoFreeSlot => (
+                AfterChange,
+                Some(
+                    "Raise max_replication_slots and restart Postgres, or drop a slot that nothing uses.",
+                ),
+            ),
             Self::Pooler => (
                 AfterChange,
-                Some("Point the Postgres URL at the database's own host and port. Only the relay needs to bypass the pooler."),
+                Some(
+                    "Point the Postgres URL at the database's own host and port. Only the relay needs to bypass the pooler.",
+                ),
             ),
-            Self::BrokerLogin => (AfterChange, Some("Correct the user or password in the RabbitMQ URL.")),
-            Self::BrokerPermission => (AfterChange, Some("Grant the user that permission with `rabbitmqctl set_permissions`.")),
-            Self::Tls => (AfterChange, Some("Check the TLS parameters and the host name in the URL.")),
+            Self::BrokerLogin => (
+                AfterChange,
+                Some("Correct the user or password in the RabbitMQ URL."),
+            ),
+            Self::BrokerPermission => (
+                AfterChange,
+                Some("Grant the user that permission with `rabbitmqctl set_permissions`."),
+            ),
+            Self::Tls => (
+                AfterChange,
+                Some("Check the TLS parameters and the host name in the URL."),
+            ),
 
             Self::Hole => (
                 AfterDecision,
-                Some("Run `postrider reset --accept-gap` to go on, then `postrider backfill --where <condition>` to send the rows that are still in the table."),
+                Some(
+                    "Run `postrider reset --accept-gap` to go on, then `postrider backfill --where <condition>` to send the rows that are still in the table.",
+                ),
             ),
             Self::Unsafe => (AfterDecision, None),
 
@@ -150,7 +195,12 @@ impl Fault {
     /// A fault with its kind's next step.
     pub fn new(kind: FaultKind, what: impl Into<String>) -> Self {
         let (_, fix) = kind.policy();
-        Self { kind, what: what.into(), fix: fix.map(Into::into), sqlstate: None }
+        Self {
+            kind,
+            what: what.into(),
+            fix: fix.map(Into::into),
+            sqlstate: None,
+        }
     }
 
     /// A fault that may pass by itself.
@@ -170,17 +220,26 @@ impl Fault {
 
     /// A newer leader has raised the checkpoint's epoch.
     pub fn superseded() -> Self {
-        Self::new(FaultKind::Superseded, "another relay has taken over, so this one saved nothing")
+        Self::new(
+            FaultKind::Superseded,
+            "another relay has taken over, so this one saved nothing",
+        )
     }
 
     /// Names a more exact next step than its kind has.
     pub fn with_fix(self, fix: impl Into<String>) -> Self {
-        Self { fix: Some(fix.into()), ..self }
+        Self {
+            fix: Some(fix.into()),
+            ..self
+        }
     }
 
     /// Says what was being done.
     pub fn context(self, doing: impl fmt::Display) -> Self {
-        Self { what: format!("{doing}: {}", self.what), ..self }
+        Self {
+            what: format!("{doing}: {}", self.what),
+            ..self
+        }
     }
 
     /// When it is worth trying again.

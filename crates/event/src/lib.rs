@@ -20,8 +20,13 @@ pub use bytestring::ByteString as Text;
 pub use dispatch::{Dispatch, Failure, KeyId, Ordering, Reason, RoutePolicy, Sink, Unroutable};
 pub use event::{Event, EventLabels};
 pub use fault::{Fault, FaultKind, Result, Retry};
-pub use letter::{Change, Fetch, Fetched, Hold, Letter, LetterId, LetterState, NewLetter, Request, Revision, Verdict};
-pub use message::{Destination, HeaderValue, KEY_HEADER, Message, Properties, SHORT_TEXT_MAX, TRACEPARENT_HEADER};
+pub use letter::{
+    Change, Fetch, Fetched, Hold, Letter, LetterId, LetterState, NewLetter, Request, Revision,
+    Verdict,
+};
+pub use message::{
+    Destination, HeaderValue, KEY_HEADER, Message, Properties, SHORT_TEXT_MAX, TRACEPARENT_HEADER,
+};
 pub use position::{Lsn, Position};
 pub use progress::{Progress, Save};
 pub use publish::{Outcome, Publish, SinkState, StreamAhead, Ticket};

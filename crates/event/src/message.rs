@@ -88,6 +88,9 @@ impl Message {
             HeaderValue::Text(text) => text.len(),
             HeaderValue::Integer(_) | HeaderValue::Boolean(_) => 0,
         };
-        self.headers.iter().map(|(name, value)| name.len() + value_bytes(value)).sum()
+        self.headers
+            .iter()
+            .map(|(name, value)| name.len() + value_bytes(value))
+            .sum()
     }
 }

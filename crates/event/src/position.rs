@@ -42,7 +42,9 @@ impl Serialize for Lsn {
 ///
 /// A row's own LSN can't serve: it goes backwards between transactions, and `COPY` gives many
 /// rows the same one.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct Position {
     /// Where the transaction's commit record starts.
     pub lsn: Lsn,
@@ -64,7 +66,10 @@ impl Position {
 
     /// The following position in the same transaction.
     pub fn next(self) -> Self {
-        Self { lsn: self.lsn, ordinal: self.ordinal + 1 }
+        Self {
+            lsn: self.lsn,
+            ordinal: self.ordinal + 1,
+        }
     }
 
     /// Fixed-width text that sorts as positions do.
@@ -72,7 +77,9 @@ impl Position {
         let mut text = String::with_capacity(29);
         text.push_str(const_hex::Buffer::<8>::new().format_upper(&self.lsn.0.to_be_bytes()));
         text.push('-');
-        text.push_str(&const_hex::Buffer::<8>::new().format_upper(&self.ordinal.to_be_bytes())[4..]);
+        text.push_str(
+            &const_hex::Buffer::<8>::new().format_upper(&self.ordinal.to_be_bytes())[4..],
+        );
         text
     }
 }
@@ -90,8 +97,13 @@ mod tests {
 
     #[test]
     fn sortable_text_orders_as_positions_do() {
-        let text = [(9, 9), (9, 10), (9, 4096), (16, 0)]
-            .map(|(lsn, ordinal)| Position { lsn: Lsn(lsn), ordinal }.to_sortable());
+        let text = [(9, 9), (9, 10), (9, 4096), (16, 0)].map(|(lsn, ordinal)| {
+            Position {
+                lsn: Lsn(lsn),
+                ordinal,
+            }
+            .to_sortable()
+        });
         assert!(text.is_sorted());
         assert_eq!(text[1], "0000000000000009-00000000000A");
     }

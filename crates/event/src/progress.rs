@@ -25,7 +25,11 @@ impl Progress {
     /// Whether nothing is left to do for the event at this position.
     pub fn is_settled(&self, position: Position) -> bool {
         let next = self.settled.partition_point(|range| range.end <= position);
-        position < self.watermark || self.settled.get(next).is_some_and(|range| range.contains(&position))
+        position < self.watermark
+            || self
+                .settled
+                .get(next)
+                .is_some_and(|range| range.contains(&position))
     }
 }
 

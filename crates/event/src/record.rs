@@ -75,7 +75,12 @@ impl Relation {
         Self {
             table: EMITTED.into(),
             source,
-            columns: names.map(|name| Column { name: name.into(), kind: kind(name) }).into(),
+            columns: names
+                .map(|name| Column {
+                    name: name.into(),
+                    kind: kind(name),
+                })
+                .into(),
         }
     }
 
@@ -103,7 +108,10 @@ impl Relation {
             None => 0,
         };
         let new_count = new_run.iter().take_while(is_new).count();
-        let gone_count = self.columns[gone_start..].iter().take_while(is_gone).count();
+        let gone_count = self.columns[gone_start..]
+            .iter()
+            .take_while(is_gone)
+            .count();
         // Only the end of a table can gain columns.
         let has_grown = new_count == new_run.len() && new_count > gone_count;
         let lines_up = offset < gone_count && (new_count == gone_count || has_grown);
@@ -132,11 +140,21 @@ mod tests {
     use super::*;
 
     fn columns(names: &str) -> Vec<Column> {
-        names.split(' ').map(|name| Column { name: name.into(), kind: ColumnKind::Text }).collect()
+        names
+            .split(' ')
+            .map(|name| Column {
+                name: name.into(),
+                kind: ColumnKind::Text,
+            })
+            .collect()
     }
 
     fn former_name(earlier: &str, later: &str, name: &str) -> Option<String> {
-        let relation = Relation { table: String::new(), source: String::new(), columns: columns(earlier) };
+        let relation = Relation {
+            table: String::new(),
+            source: String::new(),
+            columns: columns(earlier),
+        };
         let found = relation.column_later_called(name, &columns(later))?;
         Some(relation.columns[found].name.clone())
     }
@@ -145,7 +163,10 @@ mod tests {
     fn a_renamed_column_is_found_by_its_place() {
         assert_eq!(former_name("id a body", "id b body", "b").unwrap(), "a");
         assert_eq!(former_name("a b body", "x y body", "y").unwrap(), "b");
-        assert_eq!(former_name("id gone body a", "id body b added", "b").unwrap(), "a");
+        assert_eq!(
+            former_name("id gone body a", "id body b added", "b").unwrap(),
+            "a"
+        );
     }
 
     #[test]

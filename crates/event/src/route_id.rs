@@ -33,7 +33,9 @@ impl RouteId {
             Sink::Amqp => "amqp",
             Sink::Stream => "stream",
         };
-        let destination = traits.destination.map_or("-".into(), |hash| format!("{hash:016x}"));
+        let destination = traits
+            .destination
+            .map_or("-".into(), |hash| format!("{hash:016x}"));
         Self(format!("{name} [{sink} {:016x} {destination}]", traits.messages).into())
     }
 
@@ -62,7 +64,14 @@ impl RouteId {
         };
         let messages = u64::from_str_radix(words.next()?, 16).ok()?;
         let destination = u64::from_str_radix(words.next()?, 16).ok();
-        Some((name, RouteTraits { sink, messages, destination }))
+        Some((
+            name,
+            RouteTraits {
+                sink,
+                messages,
+                destination,
+            },
+        ))
     }
 }
 
@@ -79,7 +88,11 @@ mod tests {
     #[test]
     fn an_id_gives_back_its_name_and_traits() {
         for destination in [None, Some(0), Some(u64::MAX)] {
-            let traits = RouteTraits { sink: Sink::Stream, messages: 7, destination };
+            let traits = RouteTraits {
+                sink: Sink::Stream,
+                messages: 7,
+                destination,
+            };
             let id = RouteId::from(RouteId::new("odd [name]", traits).as_str());
             assert_eq!((id.name(), id.traits()), ("odd [name]", Some(traits)));
         }

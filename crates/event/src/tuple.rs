@@ -61,7 +61,11 @@ impl Tuple {
             Cell::take(&mut rest)?;
         }
         let length = bytes.len() - rest.len();
-        Some(Self(if rest.is_empty() { std::mem::take(bytes) } else { bytes.split_to(length) }))
+        Some(Self(if rest.is_empty() {
+            std::mem::take(bytes)
+        } else {
+            bytes.split_to(length)
+        }))
     }
 
     /// Builds a tuple, with `None` for NULL.
@@ -74,7 +78,10 @@ impl Tuple {
 
     /// Builds a tuple.
     pub fn from_cells<'a>(cells: impl Iterator<Item = Cell<'a>> + Clone) -> Self {
-        let size: usize = cells.clone().map(|cell| 1 + cell.text().map_or(0, |text| 4 + text.len())).sum();
+        let size: usize = cells
+            .clone()
+            .map(|cell| 1 + cell.text().map_or(0, |text| 4 + text.len()))
+            .sum();
         let mut bytes = Vec::with_capacity(2 + size);
         bytes.put_u16(cells.clone().count() as u16);
         for cell in cells {

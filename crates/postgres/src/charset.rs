@@ -41,7 +41,9 @@ fn single_byte(encoding: &str) -> Option<&'static Encoding> {
     match encoding {
         "LATIN3" => Some(encoding_rs::ISO_8859_3),
         "WIN866" => None,
-        name if name.starts_with("ISO_8859") => Encoding::for_label(name.replace('_', "-").as_bytes()),
+        name if name.starts_with("ISO_8859") => {
+            Encoding::for_label(name.replace('_', "-").as_bytes())
+        }
         name => Encoding::for_label(format!("windows-{}", name.strip_prefix("WIN")?).as_bytes()),
     }
 }
@@ -56,7 +58,8 @@ impl Connection {
 
     /// Whether the database's encoding has no character for this one, which [`Charset`] can yield.
     pub fn lacks_character(&self, character: char) -> bool {
-        single_byte(self.encoding()).is_some() && matches!(character, '\u{80}'..='\u{9f}' | '\u{fffd}')
+        single_byte(self.encoding()).is_some()
+            && matches!(character, '\u{80}'..='\u{9f}' | '\u{fffd}')
     }
 
     /// What text in the [`Self::transfer_encoding`] means.
@@ -71,7 +74,8 @@ impl Connection {
             return Ok(charset);
         }
         let charset = Charset::MultiByte(Arc::new(self.read_characters().await?));
-        *KNOWN.lock().unwrap_or_else(PoisonError::into_inner) = Some((encoding.into(), charset.clone()));
+        *KNOWN.lock().unwrap_or_else(PoisonError::into_inner) =
+            Some((encoding.into(), charset.clone()));
         Ok(charset)
     }
 
@@ -99,9 +103,17 @@ impl Connection {
         let pairs = self.rows(sql, &[]).await?;
         let in_unicode = pairs
             .iter()
-            .map(|pair| (pair.get(0), String::from_utf8_lossy(pair.get(1)).into_owned()))
+            .map(|pair| {
+                (
+                    pair.get(0),
+                    String::from_utf8_lossy(pair.get(1)).into_owned(),
+                )
+            })
             .collect();
-        Ok(Characters { in_unicode, shifted_length: if is_taiwanese { 4 } else { 2 } })
+        Ok(Characters {
+            in_unicode,
+            shifted_length: if is_taiwanese { 4 } else { 2 },
+        })
     }
 }
 
@@ -114,7 +126,10 @@ struct Converted {
 
 impl Characters {
     fn convert(&self, mut bytes: &[u8]) -> Converted {
-        let mut converted = Converted { text: String::with_capacity(bytes.len()), is_exact: true };
+        let mut converted = Converted {
+            text: String::with_capacity(bytes.len()),
+            is_exact: true,
+        };
         while let Some(&first) = bytes.first() {
             let length = match first {
                 ..0x80 => 1,
@@ -146,7 +161,10 @@ impl Charset {
             Self::SingleByte(encoding) => encoding,
             Self::MultiByte(characters) => return characters.convert(bytes),
         };
-        Converted { text: encoding.decode_without_bom_handling(bytes).0.into_owned(), is_exact: true }
+        Converted {
+            text: encoding.decode_without_bom_handling(bytes).0.into_owned(),
+            is_exact: true,
+        }
     }
 
     /// A name, in UTF-8.
@@ -159,11 +177,22 @@ impl Charset {
         if matches!(self, Self::Utf8) {
             return tuple;
         }
-        let converted: Vec<_> = tuple.values().map(|value| Some(self.convert(value?))).collect();
-        Tuple::from_cells(tuple.cells().zip(&converted).map(|(original, converted)| match converted {
-            Some(Converted { text, is_exact: true }) => Cell::Text(text.as_bytes()),
-            Some(Converted { text, is_exact: false }) => Cell::Unconvertible(text.as_bytes()),
-            None => original,
-        }))
+        let converted: Vec<_> = tuple
+            .values()
+            .map(|value| Some(self.convert(value?)))
+            .collect();
+        Tuple::from_cells(tuple.cells().zip(&converted).map(
+            |(original, converted)| match converted {
+                Some(Converted {
+                    text,
+                    is_exact: true,
+                }) => Cell::Text(text.as_bytes()),
+                Some(Converted {
+                    text,
+                    is_exact: false,
+                }) => Cell::Unconvertible(text.as_bytes()),
+                None => original,
+            },
+        ))
     }
 }

@@ -2,7 +2,7 @@ pub(crate) mod session;
 
 use std::{collections::HashMap, ops::Deref, time::Duration};
 
-use postrider_event::{Fault, Lsn,  Result};
+use postrider_event::{Fault, Lsn, Result};
 use tokio::{
     net::{TcpStream, UnixStream},
     sync::{Mutex, watch},
@@ -55,7 +55,8 @@ pub(crate) async fn open_socket(endpoint: &Endpoint, purpose: Purpose) -> std::i
     }
     // For statements without a deadline, such as a backfill's.
     let keepalive = socket2::TcpKeepalive::new().with_time(Duration::from_secs(10));
-    socket2::SockRef::from(&stream).set_tcp_keepalive(&keepalive.with_interval(Duration::from_secs(2)))?;
+    socket2::SockRef::from(&stream)
+        .set_tcp_keepalive(&keepalive.with_interval(Duration::from_secs(2)))?;
     Ok(Box::new(stream))
 }
 
@@ -80,7 +81,11 @@ impl Failure {
 
 impl From<Fault> for Failure {
     fn from(fault: Fault) -> Self {
-        if !fault.needs_a_person() { Self::Final(fault) } else { Self::Refused(fault) }
+        if !fault.needs_a_person() {
+            Self::Final(fault)
+        } else {
+            Self::Refused(fault)
+        }
     }
 }
 
@@ -92,7 +97,10 @@ fn both_attempts(first: Fault, second: Fault) -> Fault {
     } else if first == second || first == no_tls() {
         second
     } else {
-        Fault { what: format!("{}; on a second attempt, {}", first.what, second.what), ..second }
+        Fault {
+            what: format!("{}; on a second attempt, {}", first.what, second.what),
+            ..second
+        }
     }
 }
 
@@ -103,18 +111,29 @@ impl Target {
         for endpoint in &self.endpoints {
             match self.connect_to(endpoint).await {
                 Ok(connection) => return Ok(connection),
-                Err(fault) => faults.push(fault.context(format_args!("can't use Postgres at {endpoint}"))),
+                Err(fault) => {
+                    faults.push(fault.context(format_args!("can't use Postgres at {endpoint}")))
+                }
             }
         }
         if let Some(definite) = faults.iter().position(|fault| fault.needs_a_person()) {
             return Err(faults.swap_remove(definite));
         }
-        let what = faults.into_iter().map(|fault| fault.what).collect::<Vec<_>>().join("; ");
-        Err(Fault::transient(what).with_fix("Check that the primary is up at the URL's host and port."))
+        let what = faults
+            .into_iter()
+            .map(|fault| fault.what)
+            .collect::<Vec<_>>()
+            .join("; ");
+        Err(Fault::transient(what)
+            .with_fix("Check that the primary is up at the URL's host and port."))
     }
 
     async fn connect_to(&self, endpoint: &Endpoint) -> Result<Connection> {
-        let attempts = if endpoint.is_unix() { &[false] } else { self.encryption };
+        let attempts = if endpoint.is_unix() {
+            &[false]
+        } else {
+            self.encryption
+        };
         let attempt = async |encrypted| {
             let attempt = async { Ok(self.attempt(endpoint, encrypted).await) };
             within(self.connect_timeout, "connecting", attempt).await?
@@ -124,20 +143,29 @@ impl Target {
             Err(Failure::Final(fault)) => return Err(fault),
             Err(Failure::Refused(fault)) => fault,
         };
-        let Some(&encrypted) = attempts.get(1) else { return Err(first) };
+        let Some(&encrypted) = attempts.get(1) else {
+            return Err(first);
+        };
         attempt(encrypted)
             .await
-            .map_err(|(Failure::Final(second) | Failure::Refused(second))| both_attempts(first, second))
+            .map_err(|(Failure::Final(second) | Failure::Refused(second))| {
+                both_attempts(first, second)
+            })
     }
 
     fn tls_connector(
         &self,
         endpoint: &Endpoint,
-    ) -> Result<impl TlsConnect<Socket, Stream: Send + 'static, Error = std::io::Error, Future: Send> + use<>>
-    {
+    ) -> Result<
+        impl TlsConnect<Socket, Stream: Send + 'static, Error = std::io::Error, Future: Send> + use<>,
+    > {
         let mut maker = MakeRustlsConnect::new(self.tls.client_config()?);
-        MakeTlsConnect::<Socket>::make_tls_connect(&mut maker, &endpoint.host)
-            .map_err(|error| Fault::setup(error.to_string(), "Correct the host name in the Postgres URL."))
+        MakeTlsConnect::<Socket>::make_tls_connect(&mut maker, &endpoint.host).map_err(|error| {
+            Fault::setup(
+                error.to_string(),
+                "Correct the host name in the Postgres URL.",
+            )
+        })
     }
 
     async fn attempt(&self, endpoint: &Endpoint, encrypted: bool) -> Result<Connection, Failure> {
@@ -148,7 +176,11 @@ impl Target {
             .options(&self.options)
             .application_name(&self.application_name)
             .channel_binding(self.channel_binding)
-            .ssl_mode(if encrypted { SslMode::Require } else { SslMode::Disable });
+            .ssl_mode(if encrypted {
+                SslMode::Require
+            } else {
+                SslMode::Disable
+            });
         if let Some(password) = self.password(endpoint) {
             config.password(password);
         }
@@ -163,8 +195,10 @@ impl Target {
                     return Err(Failure::Final(unusable_file));
                 }
             };
-            let (client, driver) =
-                config.connect_raw(socket, connector).await.map_err(Failure::of_tls_login)?;
+            let (client, driver) = config
+                .connect_raw(socket, connector)
+                .await
+                .map_err(Failure::of_tls_login)?;
             let version = session::supported_version(driver.parameter("server_version"))?;
             (client, version, tokio::spawn(drive(driver, report_end)))
         } else {
@@ -213,12 +247,17 @@ impl Connection {
         );
         // This ends a long statement, and frees its locks, once we are gone. A server whose operating
         // system can't watch a socket refuses the setting, so its outcome is ignored.
-        let watch_client = self.client.batch_execute("SET client_connection_check_interval = '1s'");
+        let watch_client = self
+            .client
+            .batch_execute("SET client_connection_check_interval = '1s'");
         let (answers, _) = tokio::join!(biased; self.client.simple_query(&sql), watch_client);
-        let row = answers.or_fault()?.into_iter().find_map(|answer| match answer {
-            SimpleQueryMessage::Row(row) => Some(row),
-            _ => None,
-        });
+        let row = answers
+            .or_fault()?
+            .into_iter()
+            .find_map(|answer| match answer {
+                SimpleQueryMessage::Row(row) => Some(row),
+                _ => None,
+            });
         let row = row.ok_or_else(no_row)?;
         if row.get("is_standby") == Some("t") {
             return Err(Fault::transient("it is a standby"));
@@ -247,7 +286,11 @@ impl Connection {
     pub fn ended(&self) -> impl Future<Output = Fault> + use<> {
         let mut ended = self.ended.clone();
         async move {
-            let reported = ended.wait_for(Option::is_some).await.ok().and_then(|fault| fault.clone());
+            let reported = ended
+                .wait_for(Option::is_some)
+                .await
+                .ok()
+                .and_then(|fault| fault.clone());
             reported.unwrap_or_else(|| Fault::transient("Postgres closed the connection"))
         }
     }
@@ -259,7 +302,8 @@ impl Connection {
 
     /// Logs in to the same server for replication. The socket belongs to the runtime that awaits this.
     pub fn replication_socket(&self) -> impl Future<Output = Result<Socket>> + Send + use<> {
-        let (target, endpoint, encrypted) = (self.target.clone(), self.endpoint.clone(), self.encrypted);
+        let (target, endpoint, encrypted) =
+            (self.target.clone(), self.endpoint.clone(), self.encrypted);
         let encoding = self.transfer_encoding();
         let version = self.version;
         async move {
@@ -268,12 +312,21 @@ impl Connection {
                 handshake::prepare_session(&mut socket, version).await?;
                 Ok(socket)
             };
-            within(target.connect_timeout, "opening the replication connection", open).await
+            within(
+                target.connect_timeout,
+                "opening the replication connection",
+                open,
+            )
+            .await
         }
     }
 
     /// Runs a statement in one round trip and returns its rows.
-    pub async fn rows(&self, sql: &str, parameters: &[(&(dyn ToSql + Sync), Type)]) -> Result<Vec<Row>> {
+    pub async fn rows(
+        &self,
+        sql: &str,
+        parameters: &[(&(dyn ToSql + Sync), Type)],
+    ) -> Result<Vec<Row>> {
         self.client.query_typed(sql, parameters).await.or_fault()
     }
 
@@ -286,9 +339,15 @@ impl Connection {
         let (values, types): (Vec<_>, Vec<_>) = parameters.iter().cloned().unzip();
         let mut statements = self.statements.lock().await;
         if !statements.contains_key(sql) {
-            statements.insert(sql.into(), self.client.prepare_typed(sql, &types).await.or_fault()?);
+            statements.insert(
+                sql.into(),
+                self.client.prepare_typed(sql, &types).await.or_fault()?,
+            );
         }
-        self.client.query(&statements[sql], &values).await.or_fault()
+        self.client
+            .query(&statements[sql], &values)
+            .await
+            .or_fault()
     }
 
     /// Runs a statement that always returns a row.
@@ -312,7 +371,13 @@ impl Connection {
     pub async fn atomically<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         self.run("BEGIN").await?;
         let outcome = work.await;
-        let ended = self.run(if outcome.is_ok() { "COMMIT" } else { "ROLLBACK" }).await;
+        let ended = self
+            .run(if outcome.is_ok() {
+                "COMMIT"
+            } else {
+                "ROLLBACK"
+            })
+            .await;
         outcome.and_then(|value| ended.map(|()| value))
     }
 
@@ -320,7 +385,8 @@ impl Connection {
     pub async fn end_of_wal(&self) -> Result<Lsn> {
         // Commits with `synchronous_commit = off` may not be flushed yet, and only flushed WAL is
         // decoded. A durable commit of our own flushes them.
-        self.run("SELECT pg_logical_emit_message(true, 'postrider', '')").await?;
+        self.run("SELECT pg_logical_emit_message(true, 'postrider', '')")
+            .await?;
         let row = self.row("SELECT pg_current_wal_flush_lsn()", &[]).await?;
         Ok(Lsn(row.get::<_, tokio_postgres::types::PgLsn>(0).into()))
     }

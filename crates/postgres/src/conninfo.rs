@@ -19,7 +19,9 @@ pub(crate) fn parse(text: &str) -> Result<Parameters, &'static str> {
 
 fn decode(text: &str) -> Result<String, &'static str> {
     let decoded = percent_encoding::percent_decode_str(text).decode_utf8();
-    decoded.map(Into::into).map_err(|_| "a percent-encoded part is not UTF-8")
+    decoded
+        .map(Into::into)
+        .map_err(|_| "a percent-encoded part is not UTF-8")
 }
 
 fn parse_url(url: &str) -> Result<Parameters, &'static str> {
@@ -41,21 +43,35 @@ fn parse_url(url: &str) -> Result<Parameters, &'static str> {
     let (user, password) = credentials.split_once(':').unwrap_or((credentials, ""));
     let (hosts, ports): (Vec<_>, Vec<_>) = authority
         .split(',')
-        .map(|address| match address.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
-            Some((host, port)) => (host, port.trim_start_matches(':')),
-            None => address.split_once(':').unwrap_or((address, "")),
+        .map(|address| {
+            match address
+                .strip_prefix('[')
+                .and_then(|rest| rest.split_once(']'))
+            {
+                Some((host, port)) => (host, port.trim_start_matches(':')),
+                None => address.split_once(':').unwrap_or((address, "")),
+            }
         })
         .unzip();
     let (hosts, ports) = (hosts.join(","), ports.join(","));
     let mut parameters = Parameters::new();
-    let parts =
-        [("user", user), ("password", password), ("host", &hosts), ("port", &ports), ("dbname", database)];
+    let parts = [
+        ("user", user),
+        ("password", password),
+        ("host", &hosts),
+        ("port", &ports),
+        ("dbname", database),
+    ];
     for (keyword, value) in parts.into_iter().filter(|(_, value)| !value.is_empty()) {
         parameters.insert(keyword.into(), decode(value)?);
     }
     for pair in query.split('&').filter(|pair| !pair.is_empty()) {
         let (keyword, value) = pair.split_once('=').ok_or("a query parameter has no `=`")?;
-        let (keyword, value) = if pair == "ssl=true" { ("sslmode", "require") } else { (keyword, value) };
+        let (keyword, value) = if pair == "ssl=true" {
+            ("sslmode", "require")
+        } else {
+            (keyword, value)
+        };
         parameters.insert(decode(keyword)?, decode(value)?);
     }
     Ok(parameters)
@@ -64,7 +80,9 @@ fn parse_url(url: &str) -> Result<Parameters, &'static str> {
 fn parse_keywords(mut text: &str) -> Result<Parameters, &'static str> {
     let mut parameters = Parameters::new();
     loop {
-        let (keyword, rest) = text.split_once('=').ok_or("it is neither a URL nor keyword=value pairs")?;
+        let (keyword, rest) = text
+            .split_once('=')
+            .ok_or("it is neither a URL nor keyword=value pairs")?;
         let rest = rest.trim_start();
         let quoted = rest.starts_with('\'');
         let mut characters = rest[usize::from(quoted)..].chars();
@@ -89,19 +107,24 @@ fn parse_keywords(mut text: &str) -> Result<Parameters, &'static str> {
 
 /// Looks a password up in the text of a `.pgpass` file, by host, port, database and user.
 pub(crate) fn password_from_file(file: &str, wanted: [&str; 4]) -> Option<String> {
-    file.lines().filter(|line| !line.starts_with('#')).find_map(|line| {
-        let mut fields = vec![String::new()];
-        let mut characters = line.chars();
-        while let Some(character) = characters.next() {
-            match character {
-                ':' => fields.push(String::new()),
-                '\\' => fields.last_mut()?.extend(characters.next()),
-                other => fields.last_mut()?.push(other),
+    file.lines()
+        .filter(|line| !line.starts_with('#'))
+        .find_map(|line| {
+            let mut fields = vec![String::new()];
+            let mut characters = line.chars();
+            while let Some(character) = characters.next() {
+                match character {
+                    ':' => fields.push(String::new()),
+                    '\\' => fields.last_mut()?.extend(characters.next()),
+                    other => fields.last_mut()?.push(other),
+                }
             }
-        }
-        let matches = fields.iter().zip(wanted).all(|(field, wanted)| field == "*" || field == wanted);
-        fields.into_iter().nth(4).filter(|_| matches)
-    })
+            let matches = fields
+                .iter()
+                .zip(wanted)
+                .all(|(field, wanted)| field == "*" || field == wanted);
+            fields.into_iter().nth(4).filter(|_| matches)
+        })
 }
 
 #[cfg(test)]
@@ -109,7 +132,12 @@ mod tests {
     use super::*;
 
     fn parsed(text: &str) -> String {
-        parse(text).unwrap().iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(" ")
+        parse(text)
+            .unwrap()
+            .iter()
+            .map(|(key, value)| format!("{key}={value}"))
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 
     #[test]
@@ -118,20 +146,41 @@ mod tests {
             parsed("postgresql://a%40b:p%2F?w@one:1,[::1],two/shop?sslmode=require\r\n"),
             "dbname=shop host=one,::1,two password=p/?w port=1,, sslmode=require user=a@b"
         );
-        assert_eq!(parsed("postgres:///shop?host=/run/pg&port=5"), "dbname=shop host=/run/pg port=5");
-        assert_eq!(parsed("postgres://%2Frun%2Fpg/shop"), "dbname=shop host=/run/pg");
-        assert_eq!(parsed("postgres://app@db:1?password=p@ss"), "host=db password=p@ss port=1 user=app");
-        assert_eq!(parsed("postgres://db:1/shop?port=2"), "dbname=shop host=db port=2");
+        assert_eq!(
+            parsed("postgres:///shop?host=/run/pg&port=5"),
+            "dbname=shop host=/run/pg port=5"
+        );
+        assert_eq!(
+            parsed("postgres://%2Frun%2Fpg/shop"),
+            "dbname=shop host=/run/pg"
+        );
+        assert_eq!(
+            parsed("postgres://app@db:1?password=p@ss"),
+            "host=db password=p@ss port=1 user=app"
+        );
+        assert_eq!(
+            parsed("postgres://db:1/shop?port=2"),
+            "dbname=shop host=db port=2"
+        );
     }
 
     #[test]
     fn keyword_strings_allow_quotes_escapes_and_spaces() {
-        assert_eq!(parsed(r"host = db password='a \' b://' user=x"), "host=db password=a ' b:// user=x");
+        assert_eq!(
+            parsed(r"host = db password='a \' b://' user=x"),
+            "host=db password=a ' b:// user=x"
+        );
     }
 
     #[test]
     fn other_text_is_refused() {
-        for text in ["", "localhost", "mysql://db/shop", "postgres://u:a/b@db/shop", "password='open"] {
+        for text in [
+            "",
+            "localhost",
+            "mysql://db/shop",
+            "postgres://u:a/b@db/shop",
+            "password='open",
+        ] {
             assert!(parse(text).is_err(), "{text}");
         }
     }
@@ -139,6 +188,9 @@ mod tests {
     #[test]
     fn a_password_file_gives_its_first_matching_line() {
         let file = "# note\r\nother:*:*:*:no\r\n\r\ndb:5432:*:app:p\\:w\r\n*:*:*:*:late\r\n";
-        assert_eq!(password_from_file(file, ["db", "5432", "shop", "app"]).as_deref(), Some("p:w"));
+        assert_eq!(
+            password_from_file(file, ["db", "5432", "shop", "app"]).as_deref(),
+            Some("p:w")
+        );
     }
 }

@@ -1,4 +1,4 @@
-use postrider_event::{FaultKind, Fault,  Result};
+use postrider_event::{Fault, FaultKind, Result};
 
 /// The fault for an error that Postgres reported.
 pub fn server_fault(sqlstate: &str, message: &str) -> Fault {
@@ -7,7 +7,10 @@ pub fn server_fault(sqlstate: &str, message: &str) -> Fault {
         return pooler_in_the_way(&format!("the server says \"{message}\""));
     }
     let fault = Fault::new(kind(sqlstate), format!("Postgres says: {message}"));
-    Fault { sqlstate: Some(sqlstate.into()), ..fault }
+    Fault {
+        sqlstate: Some(sqlstate.into()),
+        ..fault
+    }
 }
 
 /// The codes are those of "PostgreSQL Error Codes" in the manual.
@@ -70,7 +73,10 @@ pub(crate) fn client_fault(error: &tokio_postgres::Error) -> Fault {
     }
     let what = cause.map_or_else(|| error.to_string(), |cause| format!("{error}: {cause}"));
     if what.contains("password missing") {
-        Fault::setup("the server asks for a password", "Put it in the Postgres URL or in PGPASSWORD.")
+        Fault::setup(
+            "the server asks for a password",
+            "Put it in the Postgres URL or in PGPASSWORD.",
+        )
     } else if what.contains("does not support TLS") {
         no_tls()
     } else {
@@ -101,7 +107,8 @@ fn io_fault(error: &std::io::Error) -> Fault {
         );
         Fault::setup(format!("TLS failed: {error}"), fix)
     } else if postrider_tls::is_refusal(error) {
-        let fix = "Check `sslmode`, `sslrootcert`, `sslcert` and the host name in the Postgres URL.";
+        let fix =
+            "Check `sslmode`, `sslrootcert`, `sslcert` and the host name in the Postgres URL.";
         Fault::setup(format!("TLS failed: {error}"), fix)
     } else {
         Fault::transient(format!("the Postgres connection failed: {error}"))

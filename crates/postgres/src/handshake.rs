@@ -4,7 +4,8 @@
 use pgwire_replication::protocol::{
     ErrorFields,
     framing::{
-        read_backend_message, write_password_message, write_query, write_ssl_request, write_startup_message,
+        read_backend_message, write_password_message, write_query, write_ssl_request,
+        write_startup_message,
     },
     messages::{auth, parse_auth_request},
 };
@@ -45,14 +46,23 @@ pub(crate) async fn log_in(
     encrypted: bool,
     encoding: &str,
 ) -> Result<Socket> {
-    let mut socket = open_socket(endpoint, Purpose::Replication).await.or_fault()?;
+    let mut socket = open_socket(endpoint, Purpose::Replication)
+        .await
+        .or_fault()?;
     let mut certificate_hash = None;
     if encrypted {
         request_tls(&mut socket).await?;
-        let connector = tokio_rustls::TlsConnector::from(std::sync::Arc::new(target.tls.client_config()?));
-        let stream =
-            connector.connect(postrider_tls::server_name(&endpoint.host)?, socket).await.or_fault()?;
-        let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
+        let connector =
+            tokio_rustls::TlsConnector::from(std::sync::Arc::new(target.tls.client_config()?));
+        let stream = connector
+            .connect(postrider_tls::server_name(&endpoint.host)?, socket)
+            .await
+            .or_fault()?;
+        let certificate = stream
+            .get_ref()
+            .1
+            .peer_certificates()
+            .and_then(<[_]>::first);
         certificate_hash = certificate.and_then(postrider_tls::end_point_hash);
         socket = Box::new(stream);
     }
@@ -64,7 +74,9 @@ pub(crate) async fn log_in(
         ("application_name", &target.application_name),
         ("options", &target.options),
     ];
-    write_startup_message(&mut socket, PROTOCOL_3_0, &parameters).await.or_fault()?;
+    write_startup_message(&mut socket, PROTOCOL_3_0, &parameters)
+        .await
+        .or_fault()?;
     let mut login = Login {
         target,
         password: target.password(endpoint).unwrap_or_default(),
@@ -79,7 +91,9 @@ pub(crate) async fn log_in(
             b'R' => {
                 let (code, data) = parse_auth_request(&message.payload).or_fault()?;
                 if let Some(answer) = login.answer(code, data)? {
-                    write_password_message(&mut socket, &answer).await.or_fault()?;
+                    write_password_message(&mut socket, &answer)
+                        .await
+                        .or_fault()?;
                 }
             }
             b'E' => return Err(refusal(&ErrorFields::parse(&message.payload), &target.user)),
@@ -95,7 +109,9 @@ pub(crate) async fn prepare_session(socket: &mut Socket, server_version: u32) ->
     const VALUE_OFFSET: usize = 6;
 
     let settings = session::set_statements(Purpose::Replication, server_version);
-    write_query(socket, &format!("{settings} SELECT {}", session::IS_DIRECT)).await.or_fault()?;
+    write_query(socket, &format!("{settings} SELECT {}", session::IS_DIRECT))
+        .await
+        .or_fault()?;
     let mut is_direct = None;
     loop {
         let message = read_backend_message(socket).await.or_fault()?;
@@ -112,7 +128,10 @@ pub(crate) async fn prepare_session(socket: &mut Socket, server_version: u32) ->
 }
 
 fn reported(error: &ErrorFields) -> Fault {
-    server_fault(error.code.as_deref().unwrap_or_default(), error.message.as_deref().unwrap_or_default())
+    server_fault(
+        error.code.as_deref().unwrap_or_default(),
+        error.message.as_deref().unwrap_or_default(),
+    )
 }
 
 fn refusal(error: &ErrorFields, user: &str) -> Fault {
@@ -143,25 +162,48 @@ impl Login<'_> {
         let terminated = |text: &str| Some([text.as_bytes(), b"\0"].concat());
         match (code, &mut self.scram) {
             (auth::OK, _) => self.check_finished().map(|()| None),
-            (auth::CLEARTEXT_PASSWORD, None) => self.check_finished().map(|()| terminated(&self.password)),
+            (auth::CLEARTEXT_PASSWORD, None) => {
+                self.check_finished().map(|()| terminated(&self.password))
+            }
             (auth::MD5_PASSWORD, None) if let Ok(salt) = data.try_into() => {
                 self.check_finished()?;
-                Ok(terminated(&md5_hash(self.target.user.as_bytes(), self.password.as_bytes(), salt)))
+                Ok(terminated(&md5_hash(
+                    self.target.user.as_bytes(),
+                    self.password.as_bytes(),
+                    salt,
+                )))
             }
             (auth::SASL, None) => {
-                let offered = data.split(|&byte| byte == 0).any(|name| name == SCRAM_SHA_256_PLUS.as_bytes());
+                let offered = data
+                    .split(|&byte| byte == 0)
+                    .any(|name| name == SCRAM_SHA_256_PLUS.as_bytes());
                 let (mechanism, binding) = match self.certificate_hash.take() {
-                    Some(hash) if offered => (SCRAM_SHA_256_PLUS, ChannelBinding::tls_server_end_point(hash)),
+                    Some(hash) if offered => (
+                        SCRAM_SHA_256_PLUS,
+                        ChannelBinding::tls_server_end_point(hash),
+                    ),
                     Some(_) => (SCRAM_SHA_256, ChannelBinding::unrequested()),
                     None => (SCRAM_SHA_256, ChannelBinding::unsupported()),
                 };
                 self.bound = mechanism == SCRAM_SHA_256_PLUS;
-                let first = self.scram.insert(ScramSha256::new(self.password.as_bytes(), binding)).message();
-                Ok(Some([mechanism.as_bytes(), b"\0", &(first.len() as i32).to_be_bytes(), first].concat()))
+                let first = self
+                    .scram
+                    .insert(ScramSha256::new(self.password.as_bytes(), binding))
+                    .message();
+                Ok(Some(
+                    [
+                        mechanism.as_bytes(),
+                        b"\0",
+                        &(first.len() as i32).to_be_bytes(),
+                        first,
+                    ]
+                    .concat(),
+                ))
             }
-            (auth::SASL_CONTINUE, Some(scram)) => {
-                scram.update(data).or_fault().map(|()| Some(scram.message().into()))
-            }
+            (auth::SASL_CONTINUE, Some(scram)) => scram
+                .update(data)
+                .or_fault()
+                .map(|()| Some(scram.message().into())),
             (auth::SASL_FINAL, Some(scram)) => {
                 scram.finish(data).or_fault()?;
                 self.scram = None;
@@ -179,7 +221,10 @@ impl Login<'_> {
             || (self.target.channel_binding == config::ChannelBinding::Require && !self.bound)
         {
             let what = "the server did not prove itself as SCRAM and `channel_binding` require";
-            return Err(Fault::setup(what, "Check what answers at the Postgres URL."));
+            return Err(Fault::setup(
+                what,
+                "Check what answers at the Postgres URL.",
+            ));
         }
         Ok(())
     }

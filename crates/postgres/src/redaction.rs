@@ -1,11 +1,13 @@
 //! Keeps rows out of logs.
 
-use postrider_event::{FaultKind, Fault};
+use postrider_event::{Fault, FaultKind};
 
 /// Replaces Postgres' own words in the error of a statement that touches users' rows. A trigger can raise
 /// any code with any text, so no code is trusted to come without a row.
 pub fn redact(fault: Fault, doing: &str) -> Fault {
-    let Some(code) = &fault.sqlstate else { return fault };
+    let Some(code) = &fault.sqlstate else {
+        return fault;
+    };
     let meaning = match fault.kind {
         FaultKind::DiskFull => "its disk is full",
         FaultKind::Privilege => "the relay's role lacks a privilege",
@@ -28,8 +30,14 @@ mod tests {
 
     #[test]
     fn only_the_code_is_kept_and_a_second_redaction_changes_nothing() {
-        let once = redact(server_fault("53100", "append-only: (1,secret)"), "delete rows");
-        assert_eq!(once.what, "Postgres refuses to delete rows: its disk is full (SQLSTATE 53100)");
+        let once = redact(
+            server_fault("53100", "append-only: (1,secret)"),
+            "delete rows",
+        );
+        assert_eq!(
+            once.what,
+            "Postgres refuses to delete rows: its disk is full (SQLSTATE 53100)"
+        );
         assert_eq!(redact(once.clone(), "save"), once);
     }
 }

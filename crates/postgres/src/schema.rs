@@ -25,12 +25,16 @@ pub const SETUP_LOCK: i64 = 0x706f_7374_7269_6465;
 
 /// How many migrations this database has had.
 pub async fn version(connection: &Connection) -> Result<usize> {
-    let sql =
-        "SELECT EXISTS (SELECT FROM pg_tables WHERE schemaname = 'postrider' AND tablename = 'migrations')";
+    let sql = "SELECT EXISTS (SELECT FROM pg_tables WHERE schemaname = 'postrider' AND tablename = 'migrations')";
     if !connection.row(sql, &[]).await?.get::<_, bool>(0) {
         return Ok(0);
     }
-    let row = connection.row("SELECT coalesce(max(version), 0) FROM postrider.migrations", &[]).await?;
+    let row = connection
+        .row(
+            "SELECT coalesce(max(version), 0) FROM postrider.migrations",
+            &[],
+        )
+        .await?;
     let version = row.get::<_, i32>(0) as usize;
     if version > MIGRATIONS.len() {
         let what = format!(
@@ -46,7 +50,9 @@ pub async fn version(connection: &Connection) -> Result<usize> {
 pub fn pending_sql(version: usize) -> String {
     let numbered = MIGRATIONS.iter().zip(1..).skip(version);
     numbered
-        .map(|(sql, n)| format!("{sql}\nINSERT INTO postrider.migrations (version) VALUES ({n});\n"))
+        .map(|(sql, n)| {
+            format!("{sql}\nINSERT INTO postrider.migrations (version) VALUES ({n});\n")
+        })
         .collect()
 }
 
@@ -61,7 +67,8 @@ pub async fn migrate(connection: &Connection) -> Result<()> {
         sql => {
             let verb = if version == 0 { "create" } else { "migrate" };
             let outcome = connection.run(&sql).await;
-            outcome.map_err(|fault| fault.context(format_args!("can't {verb} the postrider schema")))
+            outcome
+                .map_err(|fault| fault.context(format_args!("can't {verb} the postrider schema")))
         }
     }
 }
@@ -72,7 +79,9 @@ async fn require_no_subscriber(connection: &Connection) -> Result<()> {
     let sql = "SELECT slot_name::text FROM pg_replication_slots JOIN pg_stat_replication ON pid = active_pid
         WHERE database = current_database() AND application_name = slot_name
         AND EXISTS (SELECT FROM pg_publication WHERE puballtables) AND to_regnamespace('postrider') IS NULL";
-    let Some(row) = connection.rows(sql, &[]).await?.pop() else { return Ok(()) };
+    let Some(row) = connection.rows(sql, &[]).await?.pop() else {
+        return Ok(());
+    };
     Err(Fault::setup(
         format!(
             "subscription {:?} may take all tables of this database, and would stop at the first row of Postrider's own",
@@ -86,8 +95,14 @@ async fn require_no_subscriber(connection: &Connection) -> Result<()> {
 pub async fn require(connection: &Connection) -> Result<()> {
     match version(connection).await? {
         current if current == MIGRATIONS.len() => Ok(()),
-        0 => Err(Fault::setup("Postrider is not set up in this database", "Run `postrider setup`.")),
-        _ => Err(Fault::setup("the postrider schema needs migrating", "Run `postrider setup`.")),
+        0 => Err(Fault::setup(
+            "Postrider is not set up in this database",
+            "Run `postrider setup`.",
+        )),
+        _ => Err(Fault::setup(
+            "the postrider schema needs migrating",
+            "Run `postrider setup`.",
+        )),
     }
 }
 

@@ -120,10 +120,14 @@ fn bad_url(problem: impl fmt::Display) -> Fault {
 }
 
 fn unsupported(keyword: &str) -> Fault {
-    let what = if FOREIGN.iter().any(|foreign| foreign.eq_ignore_ascii_case(keyword)) {
+    let what = if FOREIGN
+        .iter()
+        .any(|foreign| foreign.eq_ignore_ascii_case(keyword))
+    {
         format!("the Postgres URL has the unsupported parameter {keyword:?}")
     } else {
-        "the Postgres URL has an unsupported parameter, or a password with a special character".to_owned()
+        "the Postgres URL has an unsupported parameter, or a password with a special character"
+            .to_owned()
     };
     let known = KEYWORDS.map(|(keyword, _)| keyword).join(", ");
     let fix = format!(
@@ -139,7 +143,10 @@ impl Target {
         given.retain(|keyword, value| {
             !OVERRIDDEN.contains(&&**keyword) && (keyword != "gssencmode" || value == "require")
         });
-        if let Some(unknown) = given.keys().find(|given| KEYWORDS.iter().all(|(known, _)| known != given)) {
+        if let Some(unknown) = given
+            .keys()
+            .find(|given| KEYWORDS.iter().all(|(known, _)| known != given))
+        {
             return Err(unsupported(unknown));
         }
         for (keyword, variable) in KEYWORDS {
@@ -160,25 +167,39 @@ impl Target {
         let user = given.remove("user").or_else(|| std::env::var("USER").ok());
         let user = user.ok_or_else(|| bad_url("it names no user"))?;
         let (encryption, tls) = tls(&given, &home.join(".postgresql"))?;
-        let seconds = given.get("connect_timeout").map(|text| text.parse::<u64>()).transpose();
+        let seconds = given
+            .get("connect_timeout")
+            .map(|text| text.parse::<u64>())
+            .transpose();
         let seconds = seconds.map_err(|_| bad_url("connect_timeout is not a number of seconds"))?;
         Ok(Self {
             endpoints: endpoints(&given)?,
             database: given.remove("dbname").unwrap_or_else(|| user.clone()),
             user,
-            options: format!("{} {STARTUP_OPTIONS}", given.remove("options").unwrap_or_default()),
-            application_name: given.remove("application_name").unwrap_or_else(|| "postrider".into()),
-            connect_timeout: Duration::from_secs(seconds.filter(|&seconds| seconds > 0).unwrap_or(5)),
+            options: format!(
+                "{} {STARTUP_OPTIONS}",
+                given.remove("options").unwrap_or_default()
+            ),
+            application_name: given
+                .remove("application_name")
+                .unwrap_or_else(|| "postrider".into()),
+            connect_timeout: Duration::from_secs(
+                seconds.filter(|&seconds| seconds > 0).unwrap_or(5),
+            ),
             channel_binding: match given.get("channel_binding").map(String::as_str) {
                 None | Some("prefer") => ChannelBinding::Prefer,
                 Some("require") => ChannelBinding::Require,
                 Some("disable") => ChannelBinding::Disable,
-                Some(_) => return Err(bad_url("channel_binding is not disable, prefer or require")),
+                Some(_) => {
+                    return Err(bad_url("channel_binding is not disable, prefer or require"));
+                }
             },
             encryption,
             tls,
             password: given.remove("password"),
-            password_file: given.get("passfile").map_or_else(|| home.join(".pgpass"), PathBuf::from),
+            password_file: given
+                .get("passfile")
+                .map_or_else(|| home.join(".pgpass"), PathBuf::from),
         })
     }
 
@@ -194,7 +215,11 @@ impl Target {
 
     pub(crate) fn password(&self, endpoint: &Endpoint) -> Option<String> {
         self.password.clone().or_else(|| {
-            let host = if endpoint.is_unix() { "localhost" } else { &endpoint.host };
+            let host = if endpoint.is_unix() {
+                "localhost"
+            } else {
+                &endpoint.host
+            };
             let file = std::fs::read_to_string(&self.password_file).ok()?;
             conninfo::password_from_file(
                 &file,
@@ -205,47 +230,81 @@ impl Target {
 }
 
 fn endpoints(given: &Parameters) -> Result<Vec<Endpoint>> {
-    let list = |keyword| given.get(keyword).map_or("", String::as_str).split(',').collect::<Vec<_>>();
+    let list = |keyword| {
+        given
+            .get(keyword)
+            .map_or("", String::as_str)
+            .split(',')
+            .collect::<Vec<_>>()
+    };
     let (hosts, addresses, ports) = (list("host"), list("hostaddr"), list("port"));
     let count = hosts.len().max(addresses.len());
     if ports.len() != 1 && ports.len() != count {
         return Err(bad_url("it has a different number of hosts and ports"));
     }
-    let entry =
-        |list: &[&str], n: usize| list.get(n).filter(|text| !text.is_empty()).map(|text| text.to_string());
+    let entry = |list: &[&str], n: usize| {
+        list.get(n)
+            .filter(|text| !text.is_empty())
+            .map(|text| text.to_string())
+    };
     (0..count)
         .map(|n| {
             let port = entry(&ports, n.min(ports.len() - 1)).map_or(Ok(5432), |port| port.parse());
             let port = port.map_err(|_| bad_url("a port is not a number up to 65535"))?;
             let address = entry(&addresses, n);
-            let host =
-                entry(&hosts, n).or(address.clone()).unwrap_or_else(|| default_socket_directory().into());
+            let host = entry(&hosts, n)
+                .or(address.clone())
+                .unwrap_or_else(|| default_socket_directory().into());
             // A socket's folder may be any path.
             let host_is_valid = host.starts_with('/') || url_parts::is_host(&host);
             if !host_is_valid || !address.as_deref().is_none_or(url_parts::is_host) {
                 return Err(bad_url("a host has a character that no host name has"));
             }
-            Ok(Endpoint { host, address, port })
+            Ok(Endpoint {
+                host,
+                address,
+                port,
+            })
         })
         .collect()
 }
 
 /// libpq's is fixed when it is built: Debian's and Red Hat's builds have the first.
 fn default_socket_directory() -> &'static str {
-    if std::path::Path::new("/var/run/postgresql").is_dir() { "/var/run/postgresql" } else { "/tmp" }
+    if std::path::Path::new("/var/run/postgresql").is_dir() {
+        "/var/run/postgresql"
+    } else {
+        "/tmp"
+    }
 }
 
 fn tls(given: &Parameters, defaults: &std::path::Path) -> Result<(&'static [bool], TlsSettings)> {
-    let path = |keyword, default| given.get(keyword).map_or_else(|| defaults.join(default), PathBuf::from);
-    let system_roots = given.get("sslrootcert").is_some_and(|roots| roots == "system");
-    let mode =
-        given.get("sslmode").map_or(if system_roots { "verify-full" } else { "prefer" }, String::as_str);
+    let path = |keyword, default| {
+        given
+            .get(keyword)
+            .map_or_else(|| defaults.join(default), PathBuf::from)
+    };
+    let system_roots = given
+        .get("sslrootcert")
+        .is_some_and(|roots| roots == "system");
+    let mode = given.get("sslmode").map_or(
+        if system_roots {
+            "verify-full"
+        } else {
+            "prefer"
+        },
+        String::as_str,
+    );
     let encryption: &[bool] = match mode {
         "disable" => &[false],
         "allow" => &[false, true],
         "prefer" => &[true, false],
         "require" | "verify-ca" | "verify-full" => &[true],
-        _ => return Err(bad_url("sslmode is not disable, allow, prefer, require, verify-ca or verify-full")),
+        _ => {
+            return Err(bad_url(
+                "sslmode is not disable, allow, prefer, require, verify-ca or verify-full",
+            ));
+        }
     };
     let root_file = path("sslrootcert", "root.crt");
     let roots = if system_roots && mode != "verify-full" {
@@ -257,13 +316,25 @@ fn tls(given: &Parameters, defaults: &std::path::Path) -> Result<(&'static [bool
         Some(Roots::File(root_file))
     } else if mode.starts_with("verify") {
         return Err(Fault::setup(
-            format!("sslmode={mode} needs a root certificate, and {} does not exist", root_file.display()),
+            format!(
+                "sslmode={mode} needs a root certificate, and {} does not exist",
+                root_file.display()
+            ),
             "Set sslrootcert in the Postgres URL to a PEM file, or to `system`.",
         ));
     } else {
         None
     };
     let certificate = path("sslcert", "postgresql.crt");
-    let identity = certificate.exists().then(|| (certificate, path("sslkey", "postgresql.key")));
-    Ok((encryption, TlsSettings { roots, verify_name: mode == "verify-full", identity }))
+    let identity = certificate
+        .exists()
+        .then(|| (certificate, path("sslkey", "postgresql.key")));
+    Ok((
+        encryption,
+        TlsSettings {
+            roots,
+            verify_name: mode == "verify-full",
+            identity,
+        },
+    ))
 }

@@ -37,16 +37,33 @@ pub(crate) struct Global {
     #[arg(long, global = true, env = "POSTRIDER_CONFIG", value_name = "FILE")]
     pub config: Option<PathBuf>,
     /// The database, as a libpq URL
-    #[arg(long, global = true, env = "POSTRIDER_POSTGRES", hide_env_values = true, value_name = "URL")]
+    #[arg(
+        long,
+        global = true,
+        env = "POSTRIDER_POSTGRES",
+        hide_env_values = true,
+        value_name = "URL"
+    )]
     pub postgres: Option<String>,
     /// The broker, as an AMQP URL
-    #[arg(long, global = true, env = "POSTRIDER_AMQP", hide_env_values = true, value_name = "URL")]
+    #[arg(
+        long,
+        global = true,
+        env = "POSTRIDER_AMQP",
+        hide_env_values = true,
+        value_name = "URL"
+    )]
     pub amqp: Option<String>,
     /// The outbox table [default: public.outbox]
     #[arg(long, global = true, env = "POSTRIDER_TABLE")]
     pub table: Option<String>,
     /// Relay only `postrider.emit` events, from no table
-    #[arg(long, global = true, env = "POSTRIDER_NO_TABLE", conflicts_with = "table")]
+    #[arg(
+        long,
+        global = true,
+        env = "POSTRIDER_NO_TABLE",
+        conflicts_with = "table"
+    )]
     pub no_table: bool,
     /// The replication slot [default: postrider]
     #[arg(long, global = true, env = "POSTRIDER_SLOT")]
@@ -58,10 +75,22 @@ pub(crate) struct Global {
     #[arg(long, global = true, env = "POSTRIDER_LISTEN", value_name = "ADDRESS", value_parser = crate::config::listen_address)]
     pub listen: Option<SocketAddr>,
     /// The format of logs, which go to standard error
-    #[arg(long, global = true, env = "POSTRIDER_LOG_FORMAT", default_value = "text", ignore_case = true)]
+    #[arg(
+        long,
+        global = true,
+        env = "POSTRIDER_LOG_FORMAT",
+        default_value = "text",
+        ignore_case = true
+    )]
     pub log_format: LogFormat,
     /// The least severe logs to write: error, warn, info or debug
-    #[arg(long, global = true, env = "POSTRIDER_LOG_LEVEL", default_value = "info", value_name = "LEVEL")]
+    #[arg(
+        long,
+        global = true,
+        env = "POSTRIDER_LOG_LEVEL",
+        default_value = "info",
+        value_name = "LEVEL"
+    )]
     pub log_level: tracing::Level,
     /// Report as JSON
     #[arg(long, global = true)]
@@ -188,8 +217,10 @@ pub(crate) enum Dlq {
     /// Show dead letters in full, with their rows
     Show(Selection),
     /// Change the row that a replay will use. The original is kept
-    #[command(after_help = "With no option, the row opens as JSON in $VISUAL or $EDITOR.\n\n\
-        Examples:\n  postrider dlq edit 17 --set type=OrderPlaced\n  postrider dlq edit 17 --payload-file fixed.json")]
+    #[command(
+        after_help = "With no option, the row opens as JSON in $VISUAL or $EDITOR.\n\n\
+        Examples:\n  postrider dlq edit 17 --set type=OrderPlaced\n  postrider dlq edit 17 --payload-file fixed.json"
+    )]
     Edit(Edit),
     /// Send dead letters through today's routes, in order, and release what they held
     Replay {
@@ -274,10 +305,19 @@ pub(crate) struct Selection {
 }
 
 fn moment(text: &str) -> Result<SystemTime, &'static str> {
-    let ago =
-        humantime::parse_duration(text).ok().and_then(|duration| SystemTime::now().checked_sub(duration));
-    let in_utc =
-        || text.parse::<jiff::civil::DateTime>().and_then(|civil| jiff::tz::Offset::UTC.to_timestamp(civil));
-    let exact = || text.parse::<jiff::Timestamp>().or_else(|_| in_utc()).ok().map(SystemTime::from);
-    ago.or_else(exact).ok_or("write a duration such as 2h, or a time such as 2027-01-31T14:00:00Z")
+    let ago = humantime::parse_duration(text)
+        .ok()
+        .and_then(|duration| SystemTime::now().checked_sub(duration));
+    let in_utc = || {
+        text.parse::<jiff::civil::DateTime>()
+            .and_then(|civil| jiff::tz::Offset::UTC.to_timestamp(civil))
+    };
+    let exact = || {
+        text.parse::<jiff::Timestamp>()
+            .or_else(|_| in_utc())
+            .ok()
+            .map(SystemTime::from)
+    };
+    ago.or_else(exact)
+        .ok_or("write a duration such as 2h, or a time such as 2027-01-31T14:00:00Z")
 }

@@ -24,16 +24,23 @@ use crate::{
 pub(crate) async fn execute(Cli { command, global }: Cli) -> Result<ExitCode> {
     let (config, json) = (|| Config::load(&global), global.json);
     match command {
-        Command::Run { once, first_run } => run::run(config()?, once, first_run.existing_rows, json).await?,
+        Command::Run { once, first_run } => {
+            run::run(config()?, once, first_run.existing_rows, json).await?
+        }
         Command::Init => init::init(&config()?).await?,
         Command::Contract(Contract::Diff { old, new }) => return contract::diff(&old, &new, json),
         Command::Setup { inbox: true, .. } => lifecycle::setup_inbox(&config()?).await?,
-        Command::Setup { print_sql, role, first_run, .. } => {
-            lifecycle::setup(&config()?, first_run.existing_rows, print_sql, role).await?
-        }
+        Command::Setup {
+            print_sql,
+            role,
+            first_run,
+            ..
+        } => lifecycle::setup(&config()?, first_run.existing_rows, print_sql, role).await?,
         Command::Check { offline } => return Ok(check::check(config(), offline, json).await),
         Command::Status => status::status(&config()?, json).await?,
-        Command::Route { file, sample } => return route::route(&config()?, file, sample, json).await,
+        Command::Route { file, sample } => {
+            return route::route(&config()?, file, sample, json).await;
+        }
         Command::Dlq(command) => return dlq::dlq(&config()?, command, json).await,
         Command::Backfill { condition } => backfill::backfill(&config()?, condition, json).await?,
         Command::Reset { accept_gap: _ } => lifecycle::reset(&config()?, json).await?,

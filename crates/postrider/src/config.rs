@@ -22,7 +22,8 @@ use crate::cli::Global;
 
 const DEFAULT_NAME: &str = "postrider";
 const DEFAULT_TABLE: &str = "public.outbox";
-const DEFAULT_LISTEN: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 9877);
+const DEFAULT_LISTEN: SocketAddr =
+    SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 9877);
 /// RabbitMQ's default `stream.frame_max`.
 const DEFAULT_STREAM_FRAME_MAX: u32 = 1 << 20;
 /// Postgres cuts longer names short without a word.
@@ -47,7 +48,10 @@ pub(crate) struct Config {
 }
 
 pub(crate) fn listen_address(text: &str) -> Result<SocketAddr, String> {
-    let found = text.to_socket_addrs().ok().and_then(|addresses| addresses.min_by_key(SocketAddr::is_ipv6));
+    let found = text
+        .to_socket_addrs()
+        .ok()
+        .and_then(|addresses| addresses.min_by_key(SocketAddr::is_ipv6));
     found.ok_or_else(|| format!("{text:?} is not an address and port, such as 127.0.0.1:9877"))
 }
 
@@ -61,27 +65,53 @@ impl Config {
             Some(path) => ConfigFile::read(path, global)?,
             None => ConfigFile::default(),
         };
-        let slot = global.slot.clone().or(file.postgres.slot.clone()).unwrap_or(DEFAULT_NAME.into());
-        let publication =
-            global.publication.clone().or(file.postgres.publication.clone()).unwrap_or(DEFAULT_NAME.into());
+        let slot = global
+            .slot
+            .clone()
+            .or(file.postgres.slot.clone())
+            .unwrap_or(DEFAULT_NAME.into());
+        let publication = global
+            .publication
+            .clone()
+            .or(file.postgres.publication.clone())
+            .unwrap_or(DEFAULT_NAME.into());
         if !(1..=NAME_BYTES).contains(&slot.len())
-            || !slot.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'))
+            || !slot
+                .bytes()
+                .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'))
         {
             let fix = format!("Use 1 to {NAME_BYTES} lower-case letters, digits and underscores.");
-            return Err(Fault::setup(format!("Postgres does not allow {slot:?} as a slot's name"), fix));
+            return Err(Fault::setup(
+                format!("Postgres does not allow {slot:?} as a slot's name"),
+                fix,
+            ));
         } else if !(1..=NAME_BYTES).contains(&publication.len()) {
-            return Err(invalid(format!("a publication's name must have 1 to {NAME_BYTES} bytes")));
+            return Err(invalid(format!(
+                "a publication's name must have 1 to {NAME_BYTES} bytes"
+            )));
         }
         let outboxes = outboxes(global, file.outbox.as_deref())?;
         let (contracts, schemas) = contracts(global, &file)?;
         let router = Router::new(&file.route)?.with_contracts(contracts);
         let limits = file.relay.limits().map_err(invalid)?;
-        let readings: Vec<_> = outboxes.iter().map(|outbox| (&outbox.table, &outbox.reading)).collect();
+        let readings: Vec<_> = outboxes
+            .iter()
+            .map(|outbox| (&outbox.table, &outbox.reading))
+            .collect();
         let routing = serde_json::json!([readings, file.route]);
-        let cleanup: Vec<_> =
-            outboxes.iter().map(|outbox| (outbox.after_publish, outbox.retention)).collect();
-        let everything =
-            serde_json::json!([routing, schemas, cleanup, file.queue, limits, slot, publication]);
+        let cleanup: Vec<_> = outboxes
+            .iter()
+            .map(|outbox| (outbox.after_publish, outbox.retention))
+            .collect();
+        let everything = serde_json::json!([
+            routing,
+            schemas,
+            cleanup,
+            file.queue,
+            limits,
+            slot,
+            publication
+        ]);
         let listen = global
             .listen
             .map(Ok)
@@ -133,8 +163,11 @@ impl Config {
 
     /// For a command that needs the broker.
     pub(crate) fn require_broker(&self) -> Result<()> {
-        let has_listener =
-            if self.delivery.uses_amqp { &self.delivery.nodes } else { &self.delivery.stream_nodes };
+        let has_listener = if self.delivery.uses_amqp {
+            &self.delivery.nodes
+        } else {
+            &self.delivery.stream_nodes
+        };
         let missing = || {
             Fault::setup(
                 "no broker is given",
@@ -154,7 +187,10 @@ pub(crate) struct Schema {
 
 pub(crate) fn read_schema(path: &Path) -> Result<Schema> {
     let unusable = |error: String| {
-        Fault::setup(format!("can't use the schema {}: {error}", path.display()), "Give a JSON Schema, saved as UTF-8.")
+        Fault::setup(
+            format!("can't use the schema {}: {error}", path.display()),
+            "Give a JSON Schema, saved as UTF-8.",
+        )
     };
     let text = std::fs::read_to_string(path).map_err(|error| unusable(error.to_string()))?;
     let text = text.trim_start_matches('\u{feff}').to_owned();
@@ -164,17 +200,38 @@ pub(crate) fn read_schema(path: &Path) -> Result<Schema> {
 }
 
 /// The contracts, and their schemas.
-fn contracts(global: &Global, file: &ConfigFile) -> Result<(Vec<Contract>, Vec<serde_json::Value>)> {
-    let folder = global.config.as_deref().and_then(Path::parent).unwrap_or(Path::new(""));
+fn contracts(
+    global: &Global,
+    file: &ConfigFile,
+) -> Result<(Vec<Contract>, Vec<serde_json::Value>)> {
+    let folder = global
+        .config
+        .as_deref()
+        .and_then(Path::parent)
+        .unwrap_or(Path::new(""));
     let mut contracts = Vec::<Contract>::new();
     let mut schemas = Vec::new();
     for section in &file.contract {
         let version = section.version.unwrap_or(1);
         let schema = read_schema(&folder.join(&section.schema))?;
-        if contracts.iter().any(|other| other.kind == section.kind && other.version == version) {
-            return Err(invalid(format!("{} version {version} has two contracts", section.kind)));
+        if contracts
+            .iter()
+            .any(|other| other.kind == section.kind && other.version == version)
+        {
+            return Err(invalid(format!(
+                "{} version {version} has two contracts",
+                section.kind
+            )));
         }
-        contracts.push(Contract::new(section.kind.clone(), version, section.deprecated, &schema.text).map_err(invalid)?);
+        contracts.push(
+            Contract::new(
+                section.kind.clone(),
+                version,
+                section.deprecated,
+                &schema.text,
+            )
+            .map_err(invalid)?,
+        );
         schemas.push(schema.value);
     }
     Ok((contracts, schemas))
@@ -187,9 +244,13 @@ fn outboxes(global: &Global, sections: Option<&[OutboxSection]>) -> Result<Vec<O
         (None, Some(sections)) | (Some(_), Some(sections @ [_])) => sections.iter().collect(),
         (_, None | Some([])) => default.iter().collect(),
         (Some(table), Some(several)) => {
-            let named = several.iter().find(|section| section.table.as_ref() == Some(table));
+            let named = several
+                .iter()
+                .find(|section| section.table.as_ref() == Some(table));
             vec![named.ok_or_else(|| {
-                invalid(format!("--table {table} is none of the config's several [[outbox]] tables"))
+                invalid(format!(
+                    "--table {table} is none of the config's several [[outbox]] tables"
+                ))
             })?]
         }
     };
@@ -200,8 +261,15 @@ fn outboxes(global: &Global, sections: Option<&[OutboxSection]>) -> Result<Vec<O
             ));
         }
         Ok(OutboxConfig {
-            table: global.table.clone().or(section.table.clone()).unwrap_or(DEFAULT_TABLE.into()),
-            reading: TableConfig { columns: section.columns.clone(), source: section.source.clone() },
+            table: global
+                .table
+                .clone()
+                .or(section.table.clone())
+                .unwrap_or(DEFAULT_TABLE.into()),
+            reading: TableConfig {
+                columns: section.columns.clone(),
+                source: section.source.clone(),
+            },
             after_publish: section.after_publish,
             retention: section.retention.map(|retention| retention.0),
         })
@@ -209,16 +277,36 @@ fn outboxes(global: &Global, sections: Option<&[OutboxSection]>) -> Result<Vec<O
     sections.into_iter().map(outbox).collect()
 }
 
-fn delivery(global: &Global, file: &ConfigFile, router: &Router) -> Result<postrider_delivery::Settings> {
+fn delivery(
+    global: &Global,
+    file: &ConfigFile,
+    router: &Router,
+) -> Result<postrider_delivery::Settings> {
     let nodes = |urls: Option<&Urls>, sink| -> Result<Vec<Node>> {
-        let each = urls.map(Urls::all).unwrap_or_default().iter().map(|url| Node::parse(url, sink));
+        let each = urls
+            .map(Urls::all)
+            .unwrap_or_default()
+            .iter()
+            .map(|url| Node::parse(url, sink));
         Ok(each.collect::<Result<Vec<_>>>()?.concat())
     };
     let mut settings = postrider_delivery::Settings {
-        nodes: nodes(global.amqp.clone().map(Urls::One).as_ref().or(file.rabbitmq.url.as_ref()), Sink::Amqp)?,
+        nodes: nodes(
+            global
+                .amqp
+                .clone()
+                .map(Urls::One)
+                .as_ref()
+                .or(file.rabbitmq.url.as_ref()),
+            Sink::Amqp,
+        )?,
         stream_nodes: nodes(file.rabbitmq.stream_url.as_ref(), Sink::Stream)?,
-        stream_frame_max: file.rabbitmq.stream_frame_max.unwrap_or(DEFAULT_STREAM_FRAME_MAX),
-        uses_amqp: !file.queue.is_empty() || router.routes().any(|(route, _)| route.sink == Sink::Amqp),
+        stream_frame_max: file
+            .rabbitmq
+            .stream_frame_max
+            .unwrap_or(DEFAULT_STREAM_FRAME_MAX),
+        uses_amqp: !file.queue.is_empty()
+            || router.routes().any(|(route, _)| route.sink == Sink::Amqp),
         queues: file.queue.clone(),
         ..Default::default()
     };
@@ -235,15 +323,24 @@ fn delivery(global: &Global, file: &ConfigFile, router: &Router) -> Result<postr
                     )));
                 }
             }
-            postrider_routing::Target::Stream { name, partitions, declare } => {
-                settings.streams.push(StreamRoute { name, partitions, declare })
-            }
+            postrider_routing::Target::Stream {
+                name,
+                partitions,
+                declare,
+            } => settings.streams.push(StreamRoute {
+                name,
+                partitions,
+                declare,
+            }),
             postrider_routing::Target::Templated(_) => {}
         }
     }
     for (n, queue) in file.queue.iter().enumerate() {
         if queue.name.is_empty() || file.queue[..n].iter().any(|other| other.name == queue.name) {
-            return Err(invalid(format!("the [[queue]] name {:?} is empty or is used twice", queue.name)));
+            return Err(invalid(format!(
+                "the [[queue]] name {:?} is empty or is used twice",
+                queue.name
+            )));
         }
     }
     Ok(settings)

@@ -31,8 +31,9 @@ const PROMETHEUS_TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 /// Binds at once, and serves in the background.
 pub(crate) async fn serve(address: SocketAddr, telemetry: Arc<Telemetry>) -> Result<()> {
-    let listener =
-        TcpListener::bind(address).await.and_then(|listener| Ok((listener.local_addr()?, listener)));
+    let listener = TcpListener::bind(address)
+        .await
+        .and_then(|listener| Ok((listener.local_addr()?, listener)));
     let (address, listener) = listener.map_err(|error| {
         Fault::setup(
             format!("can't listen on {address}: {error}"),
@@ -43,20 +44,34 @@ pub(crate) async fn serve(address: SocketAddr, telemetry: Arc<Telemetry>) -> Res
     let routes = Router::new()
         .route(
             "/",
-            get(async || ([(header::CONTENT_SECURITY_POLICY, PAGE_POLICY)], Html(include_str!("page.html")))),
+            get(async || {
+                (
+                    [(header::CONTENT_SECURITY_POLICY, PAGE_POLICY)],
+                    Html(include_str!("page.html")),
+                )
+            }),
         )
         .route("/livez", get(async || "ok\n"))
-        .route("/readyz", get(async |State(telemetry): Shared| readiness(telemetry.state())))
+        .route(
+            "/readyz",
+            get(async |State(telemetry): Shared| readiness(telemetry.state())),
+        )
         .route(
             "/metrics",
             get(async |State(telemetry): Shared| {
-                ([(header::CONTENT_TYPE, PROMETHEUS_TEXT)], telemetry.metrics())
+                (
+                    [(header::CONTENT_TYPE, PROMETHEUS_TEXT)],
+                    telemetry.metrics(),
+                )
             }),
         )
         .route(
             "/status",
             get(async |State(telemetry): Shared| {
-                ([(header::CONTENT_TYPE, "application/json")], output::to_json(&telemetry.status()))
+                (
+                    [(header::CONTENT_TYPE, "application/json")],
+                    output::to_json(&telemetry.status()),
+                )
             }),
         )
         .with_state(telemetry);
@@ -100,5 +115,12 @@ async fn answer(socket: TcpStream, routes: Router) {
 
 fn readiness(state: RelayState) -> (StatusCode, String) {
     let ready = matches!(state, RelayState::Streaming | RelayState::Standby);
-    (if ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, format!("{}\n", state.name()))
+    (
+        if ready {
+            StatusCode::OK
+        } else {
+            StatusCode::SERVICE_UNAVAILABLE
+        },
+        format!("{}\n", state.name()),
+    )
 }

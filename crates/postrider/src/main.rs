@@ -37,10 +37,17 @@ async fn main() -> ExitCode {
         Err(mistake) => return usage_error(&mistake),
     };
     telemetry::logs::install(&cli.global);
-    let fault = match tokio::task::LocalSet::new().run_until(commands::execute(cli)).await {
+    let fault = match tokio::task::LocalSet::new()
+        .run_until(commands::execute(cli))
+        .await
+    {
         Ok(code) => return code,
         Err(fault) => fault,
     };
     telemetry::logs::fatal(&fault);
-    if !fault.needs_a_person() { ExitCode::FAILURE } else { ExitCode::from(NEEDS_A_PERSON) }
+    if !fault.needs_a_person() {
+        ExitCode::FAILURE
+    } else {
+        ExitCode::from(NEEDS_A_PERSON)
+    }
 }

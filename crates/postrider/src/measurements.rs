@@ -3,10 +3,7 @@
 use std::collections::BTreeMap;
 
 use postrider_checkpoint::{Checkpoint, Phase, existing};
-use postrider_dead_letter::{
-    
-    operator::{self, Filter, Group},
-};
+use postrider_dead_letter::operator::{self, Filter, Group};
 use postrider_event::{LetterState, Lsn, Result};
 use postrider_postgres::Connection;
 use postrider_replication::slot::Slot;
@@ -31,20 +28,37 @@ pub(crate) struct Measurements {
 
 impl Measurements {
     pub(crate) async fn take(connection: &Connection, name: &str) -> Result<Self> {
-        let (slot, checkpoint) =
-            (Slot::find(connection, name).await?, Checkpoint::require(connection, name).await?);
-        let groups =
-            operator::summary(connection, &Filter { slot: name.into(), ..Filter::default() }).await?;
+        let (slot, checkpoint) = (
+            Slot::find(connection, name).await?,
+            Checkpoint::require(connection, name).await?,
+        );
+        let groups = operator::summary(
+            connection,
+            &Filter {
+                slot: name.into(),
+                ..Filter::default()
+            },
+        )
+        .await?;
         let count = |state: LetterState| {
-            groups.iter().filter(|group| group.state == state.name()).map(|group| group.count).sum()
+            groups
+                .iter()
+                .filter(|group| group.state == state.name())
+                .map(|group| group.count)
+                .sum()
         };
-        let rows =
-            if checkpoint.phase == Phase::Backfilling { existing::total(connection, name).await? } else { 0 };
+        let rows = if checkpoint.phase == Phase::Backfilling {
+            existing::total(connection, name).await?
+        } else {
+            0
+        };
         // Without its slot, a relay is as far behind as its checkpoint is.
         let lag = slot
             .as_ref()
             .filter(|slot| !slot.is_lost)
-            .map_or(checkpoint.bytes_behind, |slot| slot.lag_bytes.max(checkpoint.bytes_behind));
+            .map_or(checkpoint.bytes_behind, |slot| {
+                slot.lag_bytes.max(checkpoint.bytes_behind)
+            });
         Ok(Self {
             slot: name.into(),
             active: slot.as_ref().is_some_and(|slot| slot.active_pid.is_some()),
@@ -52,9 +66,14 @@ impl Measurements {
             checkpoint_age_seconds: checkpoint.age_seconds,
             slot_lag_bytes: lag,
             retained_wal_bytes: slot.as_ref().map_or(0, |slot| slot.retained_bytes),
-            wal_headroom_bytes: slot.filter(|slot| !slot.is_lost).map_or(Some(0), |slot| slot.headroom_bytes),
+            wal_headroom_bytes: slot
+                .filter(|slot| !slot.is_lost)
+                .map_or(Some(0), |slot| slot.headroom_bytes),
             existing_rows_left: rows.saturating_sub(checkpoint.progress.watermark.ordinal),
-            dead_letters: LetterState::ALL.into_iter().map(|state| (state.name(), count(state))).collect(),
+            dead_letters: LetterState::ALL
+                .into_iter()
+                .map(|state| (state.name(), count(state)))
+                .collect(),
             dead_letter_groups: groups,
         })
     }

@@ -42,15 +42,25 @@ pub(crate) fn inert_json(json: &str) -> String {
 /// Makes text from rows and servers safe for a terminal.
 pub(crate) fn inert(text: &str) -> String {
     text.chars()
-        .map(|letter| if is_unsafe(letter) { letter.escape_default().to_string() } else { letter.into() })
+        .map(|letter| {
+            if is_unsafe(letter) {
+                letter.escape_default().to_string()
+            } else {
+                letter.into()
+            }
+        })
         .collect()
 }
 
 /// Hides the login of a URL that was given in the wrong place, and is quoted as a path or a name.
 pub(crate) fn without_login(text: &str) -> String {
-    let around_login =
-        text.split_once("://").and_then(|(before, rest)| Some((before, rest.rsplit_once('@')?.1)));
-    around_login.map_or_else(|| text.to_owned(), |(before, after)| format!("{before}://...@{after}"))
+    let around_login = text
+        .split_once("://")
+        .and_then(|(before, rest)| Some((before, rest.rsplit_once('@')?.1)));
+    around_login.map_or_else(
+        || text.to_owned(),
+        |(before, after)| format!("{before}://...@{after}"),
+    )
 }
 
 pub(crate) fn line(text: impl AsRef<str>) {
@@ -75,7 +85,11 @@ impl JsonArray {
     pub(crate) fn extend(&mut self, items: impl IntoIterator<Item = impl Serialize>) {
         let mut text = String::new();
         for item in items {
-            text += if std::mem::replace(&mut self.started, true) { ",\n" } else { "[" };
+            text += if std::mem::replace(&mut self.started, true) {
+                ",\n"
+            } else {
+                "["
+            };
             text += &to_json(&item);
         }
         raw(&text);
@@ -95,13 +109,23 @@ pub(crate) fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>)
         }
         cell => cell,
     };
-    let rows: Vec<[String; N]> =
-        rows.into_iter().map(|row| std::array::from_fn(|n| fit(n, &row[n]))).collect();
-    let width =
-        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().filter(|_| column + 1 < N);
+    let rows: Vec<[String; N]> = rows
+        .into_iter()
+        .map(|row| std::array::from_fn(|n| fit(n, &row[n])))
+        .collect();
+    let width = |column: usize| {
+        rows.iter()
+            .map(|row| row[column].chars().count())
+            .max()
+            .filter(|_| column + 1 < N)
+    };
     let widths: [usize; N] = std::array::from_fn(|column| width(column).unwrap_or(0));
     let lines = rows.iter().map(|row| {
-        let cells: Vec<_> = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        let cells: Vec<_> = row
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{cell:width$}"))
+            .collect();
         cells.join("  ").trim_end().to_owned() + "\n"
     });
     raw(&lines.collect::<String>());
@@ -111,7 +135,9 @@ pub(crate) fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>)
 pub(crate) fn progress_bar(total: u64) -> ProgressBar {
     let style = ProgressStyle::with_template("{wide_bar} {percent:>3}%  {msg}  {eta} left")
         .expect("the template is valid");
-    ProgressBar::new(total).with_style(style).with_finish(indicatif::ProgressFinish::AndClear)
+    ProgressBar::new(total)
+        .with_style(style)
+        .with_finish(indicatif::ProgressFinish::AndClear)
 }
 
 /// Shows the board's drain while `work` runs: as a bar, or without a terminal as a log line now and then.

@@ -17,13 +17,23 @@ pub(crate) fn to_json(relation: &Relation, tuple: &Tuple) -> JsonRow {
     let member = |(column, value): (&Column, Option<&[u8]>)| {
         let text = value.map(String::from_utf8_lossy);
         let as_written = match (column.kind, text.as_deref()) {
-            (ColumnKind::Json | ColumnKind::Number, Some(text)) => RawValue::from_string(text.into()).ok(),
+            (ColumnKind::Json | ColumnKind::Number, Some(text)) => {
+                RawValue::from_string(text.into()).ok()
+            }
             (ColumnKind::Boolean, Some(text)) => Some(raw(&(text == "t"))),
             _ => None,
         };
-        (column.name.clone(), as_written.unwrap_or_else(|| raw(&text)))
+        (
+            column.name.clone(),
+            as_written.unwrap_or_else(|| raw(&text)),
+        )
     };
-    relation.columns.iter().zip(tuple.values()).map(member).collect()
+    relation
+        .columns
+        .iter()
+        .zip(tuple.values())
+        .map(member)
+        .collect()
 }
 
 /// A member as Postgres would print it in a column of this kind.
@@ -44,7 +54,12 @@ pub(crate) fn guess_columns(row: &JsonRow) -> Vec<Column> {
         b'"' | b'n' => ColumnKind::Text,
         _ => ColumnKind::Number,
     };
-    row.iter().map(|(name, member)| Column { name: name.clone(), kind: kind(member) }).collect()
+    row.iter()
+        .map(|(name, member)| Column {
+            name: name.clone(),
+            kind: kind(member),
+        })
+        .collect()
 }
 
 /// A message as `route` prints it, or the reason that there is none.
@@ -57,7 +72,11 @@ pub(crate) fn dispatch_json(dispatch: &Dispatch, delivery: &postrider_delivery::
         }
     };
 
-    let headers: BTreeMap<_, _> = message.headers.iter().map(|(name, value)| (&**name, value)).collect();
+    let headers: BTreeMap<_, _> = message
+        .headers
+        .iter()
+        .map(|(name, value)| (&**name, value))
+        .collect();
     let given = &message.properties;
     let mut properties = json!({
         "message_id": given.message_id, "app_id": given.app_id, "type": given.kind, "timestamp": given.timestamp,

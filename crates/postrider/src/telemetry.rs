@@ -35,7 +35,13 @@ impl Telemetry {
             }
         });
         let database = postgres.database().to_owned();
-        Arc::new(Self { monitor: Monitor::start(&config, postgres), config, database, board, prometheus })
+        Arc::new(Self {
+            monitor: Monitor::start(&config, postgres),
+            config,
+            database,
+            board,
+            prometheus,
+        })
     }
 
     pub(crate) fn state(&self) -> State {
@@ -50,10 +56,13 @@ impl Telemetry {
         let (config, status, seen) = (&self.config, self.board.read(), self.monitor.read());
         let routes = config.router.routes().map(|(route, target)| {
             let (kind, name) = match target {
-                postrider_routing::Target::Exchange(name, _) | postrider_routing::Target::Templated(name) => {
-                    ("exchange", name)
-                }
-                postrider_routing::Target::Stream { name, partitions: None, .. } => ("stream", name),
+                postrider_routing::Target::Exchange(name, _)
+                | postrider_routing::Target::Templated(name) => ("exchange", name),
+                postrider_routing::Target::Stream {
+                    name,
+                    partitions: None,
+                    ..
+                } => ("stream", name),
                 postrider_routing::Target::Stream { name, .. } => ("super_stream", name),
             };
             json!({ "name": route.name, "kind": kind, "target": name })

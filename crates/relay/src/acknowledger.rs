@@ -20,7 +20,11 @@ pub(crate) struct Acknowledger {
 impl Acknowledger {
     /// Acknowledges nothing until the first probe.
     pub(crate) fn new(saved: Lsn) -> Self {
-        Self { saved, has_standbys: true, waiting: VecDeque::new() }
+        Self {
+            saved,
+            has_standbys: true,
+            waiting: VecDeque::new(),
+        }
     }
 
     pub(crate) fn saved(&mut self, lsn: Lsn) -> Option<Lsn> {
@@ -31,13 +35,18 @@ impl Acknowledger {
     /// Takes the end of the WAL and the standbys' progress, as read since the last save.
     pub(crate) fn probed(&mut self, standbys: Option<(Lsn, Lsn)>) -> Option<Lsn> {
         self.has_standbys = standbys.is_some();
-        let Some((end_of_wal, replicated)) = standbys else { return Some(self.saved) };
+        let Some((end_of_wal, replicated)) = standbys else {
+            return Some(self.saved);
+        };
         if self.waiting.len() < REMEMBERED {
             self.waiting.push_back((self.saved, end_of_wal));
         }
-        std::iter::from_fn(|| self.waiting.pop_front_if(|(_, past_save)| *past_save <= replicated))
-            .last()
-            .map(|(saved, _)| saved)
+        std::iter::from_fn(|| {
+            self.waiting
+                .pop_front_if(|(_, past_save)| *past_save <= replicated)
+        })
+        .last()
+        .map(|(saved, _)| saved)
     }
 }
 
@@ -51,7 +60,10 @@ mod tests {
         assert_eq!(acknowledger.saved(Lsn(100)), None);
         assert_eq!(acknowledger.probed(Some((Lsn(120), Lsn(110)))), None);
         assert_eq!(acknowledger.saved(Lsn(200)), None);
-        assert_eq!(acknowledger.probed(Some((Lsn(220), Lsn(210)))), Some(Lsn(100)));
+        assert_eq!(
+            acknowledger.probed(Some((Lsn(220), Lsn(210)))),
+            Some(Lsn(100))
+        );
         assert_eq!(acknowledger.probed(None), Some(Lsn(200)));
         assert_eq!(acknowledger.saved(Lsn(300)), Some(Lsn(300)));
     }

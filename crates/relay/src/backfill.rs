@@ -9,9 +9,9 @@ use futures_util::{
     FutureExt, StreamExt,
     future::{LocalBoxFuture, OptionFuture},
 };
-use postrider_checkpoint::{AfterPublish, Checkpoint, Outbox, Plan, };
-use postrider_delivery::{Delivery,  Pauses, Report};
-use postrider_event::{Progress, SinkState, Position, Record,  Result, Tuple};
+use postrider_checkpoint::{AfterPublish, Checkpoint, Outbox, Plan};
+use postrider_delivery::{Delivery, Pauses, Report};
+use postrider_event::{Position, Progress, Record, Result, SinkState, Tuple};
 use postrider_postgres::{Connection, redact};
 use tokio::time::Instant;
 
@@ -47,21 +47,42 @@ pub async fn backfill(
     let mut rows = std::pin::pin!(rows.fuse());
 
     let first = Position::before(connection.end_of_wal().await?);
-    let read_at = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64;
+    let read_at = std::time::UNIX_EPOCH
+        .elapsed()
+        .unwrap_or_default()
+        .as_micros() as i64;
     let checkpoint = Checkpoint::require(connection, &plan.slot).await?;
     let mut dispatcher = Dispatcher::for_plan(config, &checkpoint, plan, first.lsn)?;
     let binding = dispatcher.bind(&outbox.table.relation, first.lsn, Age::Current)?;
-    let (limits, progress) =
-        (Limits { max_held: 0, ..config.limits }, Progress { watermark: first, ..Progress::default() });
-    let mut core = Core::new(limits, outbox.after_publish != AfterPublish::Keep, progress, &[]);
+    let (limits, progress) = (
+        Limits {
+            max_held: 0,
+            ..config.limits
+        },
+        Progress {
+            watermark: first,
+            ..Progress::default()
+        },
+    );
+    let mut core = Core::new(
+        limits,
+        outbox.after_publish != AfterPublish::Keep,
+        progress,
+        &[],
+    );
     let mut delivery = Delivery::start(&config.delivery);
     let mut instruments = Instruments::new(config, board);
     let (started, before, mut dispatches) = (Instant::now(), board.read(), Vec::new());
     let mut saving: Option<LocalBoxFuture<'_, _>> = None;
     let mut admit = |dispatcher: &Dispatcher<'_>, core: &mut Core, tuple: Tuple| {
         let relation = outbox.table.relation.clone();
-        let record =
-            Arc::new(Record { relation, position: core.frontier(), committed_at: read_at, xid: None, tuple });
+        let record = Arc::new(Record {
+            relation,
+            position: core.frontier(),
+            committed_at: read_at,
+            xid: None,
+            tuple,
+        });
         dispatcher.dispatch(&binding, &record, &mut dispatches);
         core.handle_event(record, &mut dispatches, false);
     };
@@ -73,7 +94,10 @@ pub async fn backfill(
         }
         let now = started.elapsed();
         instruments.publish(&mut core, &delivery, now);
-        board.write().drain = Some(Drain { done: core.frontier().ordinal, total });
+        board.write().drain = Some(Drain {
+            done: core.frontier().ordinal,
+            total,
+        });
         if rows.is_done() && core.is_idle() {
             core.hurry();
             if core.is_saved() {
@@ -88,18 +112,29 @@ pub async fn backfill(
                 let started = Instant::now();
                 let mut pauses = Pauses::default();
                 loop {
-                    match connection.atomically(postrider_checkpoint::write_outcomes(connection, plan, &save, &labels)).await {
+                    match connection
+                        .atomically(postrider_checkpoint::write_outcomes(
+                            connection, plan, &save, &labels,
+                        ))
+                        .await
+                    {
                         Err(_) if started.elapsed() < BATCH_PATIENCE && !connection.is_closed() => {
                             pauses.wait().await
                         }
                         ids => {
-                            return (save, labels, ids.map_err(|fault| redact(fault, "store dead letters")));
+                            return (
+                                save,
+                                labels,
+                                ids.map_err(|fault| redact(fault, "store dead letters")),
+                            );
                         }
                     }
                 }
             }));
         }
-        let deadline = core.next_deadline(now, saving.is_none()).unwrap_or(now + Duration::from_secs(1));
+        let deadline = core
+            .next_deadline(now, saving.is_none())
+            .unwrap_or(now + Duration::from_secs(1));
         tokio::select! {
             biased;
             Some((save, labels, ids)) = OptionFuture::from(saving.as_mut()) => {

@@ -41,9 +41,18 @@ impl ColumnHistory {
         if self.0.contains_key(table.name()) {
             return;
         }
-        let mark = checkpoint.fingerprint.tables.values().find(|mark| mark.oid == table.oid);
-        let columns = mark.map_or(&table.relation.columns, |mark| &mark.columns).clone();
-        let then = Relation { columns, ..Relation::clone(&table.relation) };
+        let mark = checkpoint
+            .fingerprint
+            .tables
+            .values()
+            .find(|mark| mark.oid == table.oid);
+        let columns = mark
+            .map_or(&table.relation.columns, |mark| &mark.columns)
+            .clone();
+        let then = Relation {
+            columns,
+            ..Relation::clone(&table.relation)
+        };
         let mut adapted = reading.without_columns_absent_from(&then);
         for field in Field::ALL {
             if let Some(former) = renamed(&then, reading, field, &table.relation.columns) {
@@ -60,8 +69,13 @@ impl ColumnHistory {
         let fields = self.0.entry(table.into()).or_default();
         fields.retain(|&field, _| !reading.turns_off(field));
         for field in Field::ALL {
-            let Some(column) = binding.column_name(field) else { continue };
-            let known = fields.entry(field).or_insert(FieldHistory { since: lsn, columns: Vec::new() });
+            let Some(column) = binding.column_name(field) else {
+                continue;
+            };
+            let known = fields.entry(field).or_insert(FieldHistory {
+                since: lsn,
+                columns: Vec::new(),
+            });
             if !known.columns.iter().any(|other| other == column) {
                 known.columns.push(column.into());
             }
@@ -69,7 +83,10 @@ impl ColumnHistory {
     }
 
     fn field(&self, table: &str, field: Field, lsn: Lsn) -> Option<&FieldHistory> {
-        self.0.get(table)?.get(&field).filter(|known| known.since <= lsn)
+        self.0
+            .get(table)?
+            .get(&field)
+            .filter(|known| known.since <= lsn)
     }
 
     /// How to read a row that committed at `lsn` in an earlier shape of a table that now has the columns `today`.
@@ -82,14 +99,23 @@ impl ColumnHistory {
     ) -> TableConfig {
         let mut adapted = reading.without_columns_absent_from(row);
         for field in Field::ALL {
-            let is_wanted =
-                reading.columns.contains_key(&field) || reading.column_among(field, today).is_some();
-            if !is_wanted || reading.turns_off(field) || reading.column_among(field, &row.columns).is_some() {
+            let is_wanted = reading.columns.contains_key(&field)
+                || reading.column_among(field, today).is_some();
+            if !is_wanted
+                || reading.turns_off(field)
+                || reading.column_among(field, &row.columns).is_some()
+            {
                 continue;
             }
-            let Some(known) = self.field(&row.table, field, lsn) else { continue };
-            let former =
-                known.columns.iter().rev().map(String::as_str).find(|name| row.column(name).is_some());
+            let Some(known) = self.field(&row.table, field, lsn) else {
+                continue;
+            };
+            let former = known
+                .columns
+                .iter()
+                .rev()
+                .map(String::as_str)
+                .find(|name| row.column(name).is_some());
             if let Some(column) = former.or_else(|| renamed(row, reading, field, today)) {
                 adapted.columns.insert(field, column.into());
             }
@@ -105,9 +131,13 @@ impl ColumnHistory {
         reading: &TableConfig,
         lsn: Lsn,
     ) -> Result<()> {
-        let is_lacking = |field: &Field| binding.column_name(*field).is_none() && !reading.turns_off(*field);
+        let is_lacking =
+            |field: &Field| binding.column_name(*field).is_none() && !reading.turns_off(*field);
         for field in ESSENTIAL.into_iter().filter(is_lacking) {
-            if let Some(column) = self.field(table, field, lsn).and_then(|known| known.columns.last()) {
+            if let Some(column) = self
+                .field(table, field, lsn)
+                .and_then(|known| known.columns.last())
+            {
                 let field = field.name();
                 return Err(Fault::setup(
                     format!(

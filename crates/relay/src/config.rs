@@ -2,7 +2,9 @@
 
 use std::{sync::Arc, time::Duration};
 
-use postrider_checkpoint::{AfterPublish, Checkpoint, ExistingRows, Outbox, Plan, cleanup, find_table};
+use postrider_checkpoint::{
+    AfterPublish, Checkpoint, ExistingRows, Outbox, Plan, cleanup, find_table,
+};
 use postrider_event::{ColumnKind, Fault, Lsn, Relation, Result};
 use postrider_postgres::{Connection, Target};
 use postrider_replication::{Table, publication};
@@ -57,7 +59,11 @@ impl RelayConfig {
     }
 
     /// As [`Self::plan`], for only some of the tables.
-    pub async fn plan_for(&self, connection: &Connection, configs: &[OutboxConfig]) -> Result<Plan> {
+    pub async fn plan_for(
+        &self,
+        connection: &Connection,
+        configs: &[OutboxConfig],
+    ) -> Result<Plan> {
         let checkpoint = Checkpoint::load(connection, &self.slot).await?;
         let mut outboxes: Vec<Outbox> = Vec::new();
         for config in configs {
@@ -73,9 +79,15 @@ impl RelayConfig {
             if let Some(checkpoint) = &checkpoint {
                 let mut history = ColumnHistory::of(checkpoint);
                 history.begin(checkpoint, &table, &config.reading);
-                history.require_essentials(table.name(), &binding, &config.reading, Lsn(u64::MAX))?;
+                history.require_essentials(
+                    table.name(),
+                    &binding,
+                    &config.reading,
+                    Lsn(u64::MAX),
+                )?;
             }
-            self.reject_unlisted(connection, &table, &binding, config.after_publish).await?;
+            self.reject_unlisted(connection, &table, &binding, config.after_publish)
+                .await?;
             let column = |field| binding.column_name(field).map(str::to_owned);
             let outbox = Outbox {
                 configured: config.table.clone(),
@@ -90,10 +102,21 @@ impl RelayConfig {
         }
         if configs.len() == self.outboxes.len() {
             let emitted = Relation::emitted(String::new());
-            let tables: Vec<&Relation> = outboxes.iter().map(|outbox| &*outbox.table.relation).collect();
-            self.router.check_columns(&if tables.is_empty() { vec![&emitted] } else { tables })?;
+            let tables: Vec<&Relation> = outboxes
+                .iter()
+                .map(|outbox| &*outbox.table.relation)
+                .collect();
+            self.router.check_columns(&if tables.is_empty() {
+                vec![&emitted]
+            } else {
+                tables
+            })?;
         }
-        Ok(Plan { slot: self.slot.clone(), publication: self.publication.clone(), outboxes })
+        Ok(Plan {
+            slot: self.slot.clone(),
+            publication: self.publication.clone(),
+            outboxes,
+        })
     }
 
     /// Fails if the publication's column list leaves out a column that the relay can't do without.
@@ -106,11 +129,19 @@ impl RelayConfig {
     ) -> Result<()> {
         let unlisted = publication::unlisted_columns(connection, &self.publication, table).await?;
         let fields = ESSENTIAL.into_iter().chain([Field::Payload]);
-        let for_events = fields
-            .filter_map(|field| Some((binding.column_name(field)?, format!("the event's {}", field.name()))));
-        let for_cleanup = table.row_key.iter().filter(|_| after_publish != AfterPublish::Keep);
-        let mut needed = for_events
-            .chain(for_cleanup.map(|(name, _)| (&**name, "what `after_publish` finds rows by".into())));
+        let for_events = fields.filter_map(|field| {
+            Some((
+                binding.column_name(field)?,
+                format!("the event's {}", field.name()),
+            ))
+        });
+        let for_cleanup = table
+            .row_key
+            .iter()
+            .filter(|_| after_publish != AfterPublish::Keep);
+        let mut needed = for_events.chain(
+            for_cleanup.map(|(name, _)| (&**name, "what `after_publish` finds rows by".into())),
+        );
         match needed.find(|(column, _)| unlisted.iter().any(|other| other == column)) {
             None => Ok(()),
             Some((column, role)) => Err(Fault::setup(
@@ -136,7 +167,10 @@ fn oldest_first(table: &Table, binding: &Binding) -> Vec<String> {
     let row_key: Vec<&str> = table.row_key.iter().map(|(name, _)| &**name).collect();
     // The first part of a composite key is usually a tenant, and a random id says nothing of age.
     let whole_key = row_key.first().copied().filter(|_| row_key.len() == 1);
-    let numeric_ids = whole_key.into_iter().chain(binding.column_name(Field::Id)).filter(is_number);
+    let numeric_ids = whole_key
+        .into_iter()
+        .chain(binding.column_name(Field::Id))
+        .filter(is_number);
     let serials = table.serials.iter().map(String::as_str).filter(is_number);
     // An event store numbers each aggregate's events in the last part of its key.
     let per_key = match (row_key.split_last(), binding.column_name(Field::Key)) {
@@ -155,14 +189,16 @@ fn oldest_first(table: &Table, binding: &Binding) -> Vec<String> {
 /// Replication leaves generated columns out, so a key in one would be lost without a word.
 fn reject_generated(table: &Table, reading: &TableConfig) -> Result<()> {
     let mut relation = Relation::clone(&table.relation);
-    let generated = table
-        .generated
-        .iter()
-        .map(|name| postrider_event::Column { name: name.clone(), kind: ColumnKind::Text });
+    let generated = table.generated.iter().map(|name| postrider_event::Column {
+        name: name.clone(),
+        kind: ColumnKind::Text,
+    });
     relation.columns.extend(generated);
     let binding = Binding::new(Arc::new(relation), reading)?;
     match Field::ALL.into_iter().find(|&field| {
-        binding.column_name(field).is_some_and(|name| table.generated.iter().any(|g| g == name))
+        binding
+            .column_name(field)
+            .is_some_and(|name| table.generated.iter().any(|g| g == name))
     }) {
         None => Ok(()),
         Some(field) => Err(Fault::setup(
@@ -171,7 +207,10 @@ fn reject_generated(table: &Table, reading: &TableConfig) -> Result<()> {
                 field.name(),
                 table.name()
             ),
-            format!("Make it an ordinary column, or go without it: columns = {{ {} = \"\" }}", field.name()),
+            format!(
+                "Make it an ordinary column, or go without it: columns = {{ {} = \"\" }}",
+                field.name()
+            ),
         )),
     }
 }

@@ -29,13 +29,17 @@ mod verdict;
 
 use std::{sync::Arc, time::Duration};
 
-use postrider_event::{Hold, LetterId, Outcome, Progress, Publish, Save, Ticket, Dispatch, Failure, Lsn, Position, Reason, Record, Sink, Unroutable};
+use postrider_event::{
+    Dispatch, Failure, Hold, LetterId, Lsn, Outcome, Position, Progress, Publish, Reason, Record,
+    Save, Sink, Ticket, Unroutable,
+};
 use serde::Serialize;
 use slab::Slab;
 
 pub(crate) use self::numbering::Numbering;
 use self::{
-    holds::Holds, lanes::Lanes, ledger::Ledger, outgoing::Outgoing, replays::Replays, unsaved::Unsaved,
+    holds::Holds, lanes::Lanes, ledger::Ledger, outgoing::Outgoing, replays::Replays,
+    unsaved::Unsaved,
 };
 
 /// The time since some fixed moment.
@@ -167,13 +171,24 @@ impl Core {
 
     /// Takes an event that was not settled before, and empties `dispatches`. Only `numbered` events
     /// carry their sequence number to streams.
-    pub fn handle_event(&mut self, record: Arc<Record>, dispatches: &mut Vec<Dispatch>, numbered: bool) {
-        let Some((entry, sequence)) = self.ledger.open(record, dispatches) else { return };
+    pub fn handle_event(
+        &mut self,
+        record: Arc<Record>,
+        dispatches: &mut Vec<Dispatch>,
+        numbered: bool,
+    ) {
+        let Some((entry, sequence)) = self.ledger.open(record, dispatches) else {
+            return;
+        };
         // Failures go last, so that they don't hold the same event's other messages.
         dispatches.sort_by_key(|dispatch| dispatch.message.is_err());
         for dispatch in dispatches.drain(..) {
             let owner = Owner::Event(entry, numbered.then_some(sequence));
-            let ticket = Ticket(self.flights.insert(Flight { owner, dispatch, refusals: 0 }));
+            let ticket = Ticket(self.flights.insert(Flight {
+                owner,
+                dispatch,
+                refusals: 0,
+            }));
             self.line_up(ticket);
         }
     }
@@ -191,22 +206,41 @@ impl Core {
             self.unsaved.saves_done(),
         )?;
         let flight = &self.flights[ticket.0];
-        let message = flight.dispatch.message.clone().expect("only messages are queued to be sent");
+        let message = flight
+            .dispatch
+            .message
+            .clone()
+            .expect("only messages are queued to be sent");
         let sequence = match flight.owner {
             Owner::Event(_, sequence) => sequence,
             Owner::Letter(_) => None,
         };
-        let has_key_to_itself = flight.dispatch.lane.is_some() && flight.dispatch.route.is_exclusive();
-        Some(Publish { ticket, message, sequence, has_key_to_itself })
+        let has_key_to_itself =
+            flight.dispatch.lane.is_some() && flight.dispatch.route.is_exclusive();
+        Some(Publish {
+            ticket,
+            message,
+            sequence,
+            has_key_to_itself,
+        })
     }
 
     /// Takes the broker's answer to a publish.
-    pub fn handle_outcome(&mut self, ticket: Ticket, outcome: Outcome, now: Time) -> Option<Confirmed> {
+    pub fn handle_outcome(
+        &mut self,
+        ticket: Ticket,
+        outcome: Outcome,
+        now: Time,
+    ) -> Option<Confirmed> {
         let flight = &mut self.flights[ticket.0];
         let route = &flight.dispatch.route;
         self.outgoing.answered(route.sink);
         if outcome == Outcome::Nacked {
-            let message = flight.dispatch.message.as_ref().expect("only messages are sent");
+            let message = flight
+                .dispatch
+                .message
+                .as_ref()
+                .expect("only messages are sent");
             self.outgoing.retry(ticket, message, flight.refusals, now);
             flight.refusals += 1;
             return None;
@@ -216,18 +250,21 @@ impl Core {
         }
         let confirmed = (outcome == Outcome::Confirmed).then(|| Confirmed {
             route: route.index,
-            bytes: flight.dispatch.message.as_ref().map_or(0, |message| message.body.len()),
+            bytes: flight
+                .dispatch
+                .message
+                .as_ref()
+                .map_or(0, |message| message.body.len()),
             committed_at: match flight.owner {
                 Owner::Event(entry, _) => Some(self.ledger.record(entry).committed_at),
                 Owner::Letter(_) => None,
             },
         });
         let failure = match outcome {
-            Outcome::Failed(Failure { reason: Reason::Unroutable, .. })
-                if route.unroutable == Unroutable::Drop =>
-            {
-                None
-            }
+            Outcome::Failed(Failure {
+                reason: Reason::Unroutable,
+                ..
+            }) if route.unroutable == Unroutable::Drop => None,
             Outcome::Failed(failure) => Some(failure),
             Outcome::Confirmed | Outcome::Nacked => None,
         };
@@ -243,12 +280,19 @@ impl Core {
 
     /// The next save. There is one at a time. If it fails, it must be tried again or the core be dropped.
     pub fn poll_save(&mut self, now: Time) -> Option<Save> {
-        let due = self.unsaved.due(now, &self.limits, self.ledger.version(), self.stopping)?;
+        let due = self
+            .unsaved
+            .due(now, &self.limits, self.ledger.version(), self.stopping)?;
         if due > now {
             return None;
         }
-        let save = self.unsaved.start(self.ledger.progress(), self.ledger.version(), now);
-        Some(Save { sending: self.replays.sending(), ..save })
+        let save = self
+            .unsaved
+            .start(self.ledger.progress(), self.ledger.version(), now);
+        Some(Save {
+            sending: self.replays.sending(),
+            ..save
+        })
     }
 
     /// Takes note that the save is durable, with the ids of its letters.

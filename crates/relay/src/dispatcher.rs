@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use postrider_checkpoint::{Checkpoint, Plan};
-use postrider_event::{NewLetter, 
-    Cell, Column, DAMAGED, Dispatch, EMITTED, EventLabels, Failure, Lsn, Reason, Record, Relation, Result,
-    RouteId,
+use postrider_event::{
+    Cell, Column, DAMAGED, Dispatch, EMITTED, EventLabels, Failure, Lsn, NewLetter, Reason, Record,
+    Relation, Result, RouteId,
 };
 use postrider_routing::{Binding, TableConfig};
 
@@ -45,10 +45,21 @@ pub struct Dispatcher<'a> {
 impl<'a> Dispatcher<'a> {
     /// For the tables as the checkpoint's last leader saw them.
     pub fn new(config: &'a RelayConfig, checkpoint: &Checkpoint) -> Self {
-        let tables = checkpoint.fingerprint.tables.iter().filter_map(|(configured, mark)| {
-            let outbox = config.outboxes.iter().find(|outbox| outbox.table == *configured)?;
-            Some(Source { name: mark.name.clone(), reading: &outbox.reading, columns: mark.columns.clone() })
-        });
+        let tables = checkpoint
+            .fingerprint
+            .tables
+            .iter()
+            .filter_map(|(configured, mark)| {
+                let outbox = config
+                    .outboxes
+                    .iter()
+                    .find(|outbox| outbox.table == *configured)?;
+                Some(Source {
+                    name: mark.name.clone(),
+                    reading: &outbox.reading,
+                    columns: mark.columns.clone(),
+                })
+            });
         let history = ColumnHistory::of(checkpoint);
         Self {
             config,
@@ -72,10 +83,19 @@ impl<'a> Dispatcher<'a> {
         for (table, outbox) in plan.tables().zip(&config.outboxes) {
             dispatcher.history.begin(checkpoint, table, &outbox.reading);
             let columns = table.relation.columns.clone();
-            dispatcher.tables.push(Source { name: table.name().into(), reading: &outbox.reading, columns });
+            dispatcher.tables.push(Source {
+                name: table.name().into(),
+                reading: &outbox.reading,
+                columns,
+            });
             dispatcher.bind(&table.relation, planned_at, Age::Current)?;
         }
-        for contract in config.router.contracts().iter().filter(|contract| contract.deprecated) {
+        for contract in config
+            .router
+            .contracts()
+            .iter()
+            .filter(|contract| contract.deprecated)
+        {
             for table in plan.tables().map(|table| table.name()).chain([EMITTED]) {
                 deprecated(contract, table).increment(0);
             }
@@ -98,24 +118,42 @@ impl<'a> Dispatcher<'a> {
     }
 
     /// What the columns of a row that committed at `lsn` mean.
-    pub(crate) fn bind(&mut self, relation: &Arc<Relation>, lsn: Lsn, age: Age) -> Result<Arc<Binding>> {
-        if let Some((_, binding)) = self.bindings.iter().rev().find(|(known, _)| Arc::ptr_eq(known, relation))
+    pub(crate) fn bind(
+        &mut self,
+        relation: &Arc<Relation>,
+        lsn: Lsn,
+        age: Age,
+    ) -> Result<Arc<Binding>> {
+        if let Some((_, binding)) = self
+            .bindings
+            .iter()
+            .rev()
+            .find(|(known, _)| Arc::ptr_eq(known, relation))
         {
             return Ok(binding.clone());
         }
-        let Some(Source { name, reading, columns }) =
-            self.tables.iter().find(|table| table.name == relation.table)
+        let Some(Source {
+            name,
+            reading,
+            columns,
+        }) = self
+            .tables
+            .iter()
+            .find(|table| table.name == relation.table)
         else {
             let binding = Binding::new(relation.clone(), &TableConfig::default())?;
             return Ok(self.remember(relation, binding));
         };
         let binding = match age {
             Age::Current => Binding::new(relation.clone(), reading)?,
-            Age::Backlog | Age::Stored => {
-                Binding::new(relation.clone(), &self.history.reading_for(relation, lsn, reading, columns))?
-            }
+            Age::Backlog | Age::Stored => Binding::new(
+                relation.clone(),
+                &self.history.reading_for(relation, lsn, reading, columns),
+            )?,
         };
-        let is_whole = self.history.require_essentials(name, &binding, reading, lsn);
+        let is_whole = self
+            .history
+            .require_essentials(name, &binding, reading, lsn);
         match (age, is_whole) {
             // It is not remembered, so that rows of the same shape in the slot still fail.
             (Age::Stored, Err(_)) => return Ok(Arc::new(binding)),
@@ -138,12 +176,20 @@ impl<'a> Dispatcher<'a> {
     }
 
     /// Fills the empty `dispatches` with what becomes of a record.
-    pub fn dispatch(&self, binding: &Binding, record: &Arc<Record>, dispatches: &mut Vec<Dispatch>) {
+    pub fn dispatch(
+        &self,
+        binding: &Binding,
+        record: &Arc<Record>,
+        dispatches: &mut Vec<Dispatch>,
+    ) {
         if let Some(flaw) = flaw(record) {
             return self.withhold(binding, record, &flaw, dispatches);
         }
-        if let Some(contract) =
-            self.config.router.route(binding, record, dispatches).filter(|contract| contract.deprecated)
+        if let Some(contract) = self
+            .config
+            .router
+            .route(binding, record, dispatches)
+            .filter(|contract| contract.deprecated)
         {
             deprecated(contract, &record.relation.table).increment(1);
         }
@@ -163,7 +209,9 @@ impl<'a> Dispatcher<'a> {
     }
 
     pub(crate) fn reject(&self, detail: &str) -> Dispatch {
-        self.config.router.reject(Failure::new(Reason::Invalid, detail))
+        self.config
+            .router
+            .reject(Failure::new(Reason::Invalid, detail))
     }
 
     /// What becomes of a dead letter's record today.
@@ -174,12 +222,15 @@ impl<'a> Dispatcher<'a> {
         other_routes: &[RouteId],
     ) -> Vec<Dispatch> {
         if record.relation.table == DAMAGED {
-            return vec![
-                self.reject("its row in postrider.dead_letters is damaged: restore that row, or discard it"),
-            ];
+            return vec![self.reject(
+                "its row in postrider.dead_letters is damaged: restore that row, or discard it",
+            )];
         }
         let mut dispatches = match self.binding(record) {
-            Ok(binding) => self.config.router.replay(&binding, record, route, other_routes),
+            Ok(binding) => self
+                .config
+                .router
+                .replay(&binding, record, route, other_routes),
             Err(fault) => vec![self.reject(&fault.to_string())],
         };
         if let Some(flaw) = flaw(record) {
@@ -193,7 +244,10 @@ impl<'a> Dispatcher<'a> {
     pub fn labels(&mut self, letters: &[NewLetter]) -> Vec<EventLabels> {
         let labels = |NewLetter { record, .. }: &NewLetter| match self.binding(record) {
             Ok(binding) => binding.labels(record),
-            Err(_) => EventLabels { id: record.position.to_sortable(), ..EventLabels::default() },
+            Err(_) => EventLabels {
+                id: record.position.to_sortable(),
+                ..EventLabels::default()
+            },
         };
         letters.iter().map(labels).collect()
     }

@@ -10,12 +10,14 @@ use crate::{
     spans::Spans,
 };
 use metrics::{Counter, Histogram, counter, histogram};
-use postrider_delivery::{Delivery,  };
-use postrider_event::{Change, LetterId, LetterState, Outcome, Save, Ticket, EventLabels, Reason};
+use postrider_delivery::Delivery;
+use postrider_event::{Change, EventLabels, LetterId, LetterState, Outcome, Reason, Save, Ticket};
 
 /// The bounds of `postrider_commit_to_confirm_seconds`.
-pub const LATENCY_BUCKETS: [f64; 16] =
-    [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 15.0, 60.0, 300.0, 3600.0];
+pub const LATENCY_BUCKETS: [f64; 16] = [
+    0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 15.0, 60.0, 300.0,
+    3600.0,
+];
 
 const LOG_PERIOD: Duration = Duration::from_secs(10);
 const LOG_LINES_PER_PERIOD: u32 = 10;
@@ -64,13 +66,18 @@ impl Instruments {
                 counter!("postrider_published_bytes_total", &label),
             )
         };
-        let by_reason = Reason::ALL.into_iter().flat_map(|reason| [parked(reason), retries(reason)]);
+        let by_reason = Reason::ALL
+            .into_iter()
+            .flat_map(|reason| [parked(reason), retries(reason)]);
         by_reason
             .chain(["postgres", "rabbitmq", "rabbitmq_stream"].map(reconnects))
             .for_each(|counter| counter.increment(0));
         Self {
             board: board.clone(),
-            spans: config.tracer.clone().map(|tracer| Spans::new(tracer, config.delivery.clone())),
+            spans: config
+                .tracer
+                .clone()
+                .map(|tracer| Spans::new(tracer, config.delivery.clone())),
             published: config
                 .router
                 .routes()
@@ -103,21 +110,31 @@ impl Instruments {
 
     /// Hands outcomes to the core, and counts them.
     pub(crate) fn settle(&mut self, core: &mut Core, outcomes: Vec<(Ticket, Outcome)>, now: Time) {
-        let clock = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as i64;
+        let clock = SystemTime::now()
+            .duration_since(UNIX_EPOCH)
+            .unwrap_or_default()
+            .as_micros() as i64;
         let mut published = 0;
         for (ticket, outcome) in outcomes {
-            self.spans.iter_mut().for_each(|spans| spans.end(ticket, &outcome));
+            self.spans
+                .iter_mut()
+                .for_each(|spans| spans.end(ticket, &outcome));
             match &outcome {
                 Outcome::Nacked => self.nacks.increment(1),
-                Outcome::Failed(failure) if failure.reason == Reason::Unroutable => self.returns.increment(1),
+                Outcome::Failed(failure) if failure.reason == Reason::Unroutable => {
+                    self.returns.increment(1)
+                }
                 Outcome::Failed(_) | Outcome::Confirmed => {}
             }
-            let Some(confirmed) = core.handle_outcome(ticket, outcome, now) else { continue };
+            let Some(confirmed) = core.handle_outcome(ticket, outcome, now) else {
+                continue;
+            };
             let (events, bytes) = &self.published[confirmed.route];
             events.increment(1);
             bytes.increment(confirmed.bytes as u64);
             if let Some(committed_at) = confirmed.committed_at {
-                self.latency.record((clock - committed_at).max(0) as f64 / 1e6);
+                self.latency
+                    .record((clock - committed_at).max(0) as f64 / 1e6);
             }
             published += 1;
         }

@@ -74,7 +74,9 @@ impl Intake {
     /// What must be asked of the database before more can be fed.
     pub(crate) fn job(&self, core: &Core) -> Option<Job> {
         match (&self.existing, self.items.front()) {
-            (Some(rows), _) => rows.is_empty().then(|| Job::ReadExisting(core.frontier().ordinal)),
+            (Some(rows), _) => rows
+                .is_empty()
+                .then(|| Job::ReadExisting(core.frontier().ordinal)),
             (None, Some(Item::Shape(shape))) => Some(Job::Identify(shape.clone())),
             (None, _) => None,
         }
@@ -94,45 +96,63 @@ impl Intake {
     }
 
     /// Hands the core all that it has room for.
-    pub(crate) fn feed(&mut self, core: &mut Core, dispatcher: &mut Dispatcher<'_>) -> Result<(), End> {
+    pub(crate) fn feed(
+        &mut self,
+        core: &mut Core,
+        dispatcher: &mut Dispatcher<'_>,
+    ) -> Result<(), End> {
         while core.has_room() && !self.has_reached_end(core) {
             if let Some(rows) = &mut self.existing {
-                let Some(record) = rows.pop_front() else { break };
+                let Some(record) = rows.pop_front() else {
+                    break;
+                };
                 self.admit(record, true, core, dispatcher)?;
                 continue;
             }
-            let (stamp, relation, tuple) =
-                match self.items.pop_front_if(|item| !matches!(item, Item::Shape(..))) {
-                    None | Some(Item::Shape(..)) => break,
-                    Some(Item::Boundary(lsn)) => {
-                        core.handle_boundary(lsn);
-                        continue;
-                    }
-                    Some(Item::PublicationMissing) if core.frontier().lsn < self.gap_until => continue,
-                    Some(Item::PublicationMissing) => {
-                        return Err(End::Hole(
-                            "Postgres skipped changes from before the publication existed".into(),
-                        ));
-                    }
-                    Some(Item::LargeRow(oid, answer)) => {
-                        let is_foreign = matches!(self.relations.get(&oid), Some(None));
-                        let _ = answer.send(if is_foreign { LargeRow::Skip } else { LargeRow::Read });
-                        continue;
-                    }
-                    Some(Item::Foreign(stamp)) => {
-                        core.handle_skipped(stamp.position, stamp.committed_at);
-                        continue;
-                    }
-                    Some(Item::Emitted(stamp, tuple)) => (stamp, Some((self.emitted.clone(), true)), tuple),
-                    Some(Item::Row(stamp, oid, tuple)) => {
-                        let unknown = || {
-                            End::Failed(Fault::transient(
-                                "Postgres sent a row of a table that it had not described",
-                            ))
-                        };
-                        (stamp, self.relations.get(&oid).ok_or_else(unknown)?.clone(), tuple)
-                    }
-                };
+            let (stamp, relation, tuple) = match self
+                .items
+                .pop_front_if(|item| !matches!(item, Item::Shape(..)))
+            {
+                None | Some(Item::Shape(..)) => break,
+                Some(Item::Boundary(lsn)) => {
+                    core.handle_boundary(lsn);
+                    continue;
+                }
+                Some(Item::PublicationMissing) if core.frontier().lsn < self.gap_until => continue,
+                Some(Item::PublicationMissing) => {
+                    return Err(End::Hole(
+                        "Postgres skipped changes from before the publication existed".into(),
+                    ));
+                }
+                Some(Item::LargeRow(oid, answer)) => {
+                    let is_foreign = matches!(self.relations.get(&oid), Some(None));
+                    let _ = answer.send(if is_foreign {
+                        LargeRow::Skip
+                    } else {
+                        LargeRow::Read
+                    });
+                    continue;
+                }
+                Some(Item::Foreign(stamp)) => {
+                    core.handle_skipped(stamp.position, stamp.committed_at);
+                    continue;
+                }
+                Some(Item::Emitted(stamp, tuple)) => {
+                    (stamp, Some((self.emitted.clone(), true)), tuple)
+                }
+                Some(Item::Row(stamp, oid, tuple)) => {
+                    let unknown = || {
+                        End::Failed(Fault::transient(
+                            "Postgres sent a row of a table that it had not described",
+                        ))
+                    };
+                    (
+                        stamp,
+                        self.relations.get(&oid).ok_or_else(unknown)?.clone(),
+                        tuple,
+                    )
+                }
+            };
             match relation {
                 Some((relation, is_certain)) => {
                     self.admit(record(stamp, relation, tuple), is_certain, core, dispatcher)?
@@ -156,7 +176,11 @@ impl Intake {
             return Ok(());
         }
         let record = Arc::new(record);
-        let age = if position.lsn < self.checked_at { Age::Backlog } else { Age::Current };
+        let age = if position.lsn < self.checked_at {
+            Age::Backlog
+        } else {
+            Age::Current
+        };
         match dispatcher.bind(&record.relation, position.lsn, age) {
             Ok(binding) if !is_certain => {
                 dispatcher.withhold(&binding, &record, MAYBE_A_PARTITION, &mut self.dispatches)
@@ -173,7 +197,11 @@ impl Intake {
                 let what = format!("as of WAL location {}, {}", position.lsn, fault.what);
                 let fault = Fault::halt(what, fix);
                 // The table may have changed again since, so a new row gets a second look with a new plan.
-                return Err(if age == Age::Current { End::Failed(fault) } else { End::Stuck(fault) });
+                return Err(if age == Age::Current {
+                    End::Failed(fault)
+                } else {
+                    End::Stuck(fault)
+                });
             }
         }
         core.handle_event(record, &mut self.dispatches, true);

@@ -10,13 +10,12 @@ use std::{
     time::Duration,
 };
 
-use postrider_checkpoint::{Annex, Lease, Plan,  existing};
-use postrider_dead_letter::{
-    
-    leader::{self, Bookmark,  },
-};
+use postrider_checkpoint::{Annex, Lease, Plan, existing};
+use postrider_dead_letter::leader::{self, Bookmark};
 use postrider_delivery::Pauses;
-use postrider_event::{FaultKind, Fetch, Fetched, LetterId, Save, Fault, KeyId, Lsn, Record, Relation,  Result};
+use postrider_event::{
+    Fault, FaultKind, Fetch, Fetched, KeyId, LetterId, Lsn, Record, Relation, Result, Save,
+};
 use postrider_postgres::{Connection, within};
 use postrider_replication::{Shape, owner_of, slot, source_name};
 use tokio::time::Instant;
@@ -68,7 +67,10 @@ struct Session {
 impl Session {
     async fn new(connection: Connection) -> Result<Rc<Self>> {
         let backend_pid = connection.row("SELECT pg_backend_pid()", &[]).await?.get(0);
-        Ok(Rc::new(Self { connection, backend_pid }))
+        Ok(Rc::new(Self {
+            connection,
+            backend_pid,
+        }))
     }
 
     /// Resolves once the server has had nothing to do for this session for `limit`, though an answer is awaited.
@@ -77,13 +79,27 @@ impl Session {
             "SELECT FROM pg_stat_activity WHERE pid = $1 AND (state_change > now() - $2 * interval '1 second'
             OR state = 'active' AND wait_event_type IS DISTINCT FROM 'Client')";
         let is_at_work = async || {
-            let parameters =
-                [(&self.backend_pid as _, Type::INT4), (&limit.as_secs_f64() as _, Type::FLOAT8)];
-            Ok(!self.connection.sibling().await?.rows(sql, &parameters).await?.is_empty())
+            let parameters = [
+                (&self.backend_pid as _, Type::INT4),
+                (&limit.as_secs_f64() as _, Type::FLOAT8),
+            ];
+            Ok(!self
+                .connection
+                .sibling()
+                .await?
+                .rows(sql, &parameters)
+                .await?
+                .is_empty())
         };
         loop {
             tokio::time::sleep(limit).await;
-            match within(RECONNECT_DEADLINE, "looking at a slow statement", is_at_work()).await {
+            match within(
+                RECONNECT_DEADLINE,
+                "looking at a slow statement",
+                is_at_work(),
+            )
+            .await
+            {
                 Ok(true) => {}
                 // The server is alive, though it has no connection to spare.
                 Err(fault) if fault.is("53300") => {}
@@ -167,12 +183,16 @@ impl<'a> Database<'a> {
                 }
                 let reconnect =
                     async { Session::new(self.lease.reconnect(&session.connection).await?).await };
-                self.session.replace(within(RECONNECT_DEADLINE, "reconnecting", reconnect).await?);
+                self.session
+                    .replace(within(RECONNECT_DEADLINE, "reconnecting", reconnect).await?);
                 reconnects("postgres").increment(1);
             }
             drop(session);
             if self.mode == Mode::Once && started.elapsed() > BATCH_PATIENCE {
-                return Err(Fault { kind: FaultKind::Setup, ..fault });
+                return Err(Fault {
+                    kind: FaultKind::Setup,
+                    ..fault
+                });
             } else if started.elapsed() > PATIENCE {
                 self.obstacle.replace(Some(fault));
             }
@@ -182,23 +202,37 @@ impl<'a> Database<'a> {
 
     async fn next_due(&self, connection: &Connection, from: Bookmark) -> Result<Option<Duration>> {
         let next = leader::next_due(connection, &self.plan.slot, from).await?;
-        self.bookmark
-            .set(next.filter(|(wait, _)| wait.is_zero()).map_or(Bookmark::START, |(_, place)| place));
+        self.bookmark.set(
+            next.filter(|(wait, _)| wait.is_zero())
+                .map_or(Bookmark::START, |(_, place)| place),
+        );
         Ok(next.map(|(wait, _)| wait))
     }
 
     async fn work(&self, connection: &Connection, job: &mut Job) -> Result<Done> {
-        let Self { plan, lease, bookmark, .. } = self;
+        let Self {
+            plan,
+            lease,
+            bookmark,
+            ..
+        } = self;
         Ok(match job {
             Job::Save(save, annex) => {
-                let ids = lease.save(connection, plan, save, annex, || self.is_committing.set(true)).await?;
+                let ids = lease
+                    .save(connection, plan, save, annex, || {
+                        self.is_committing.set(true)
+                    })
+                    .await?;
                 Done::Saved(std::mem::take(save), std::mem::take(annex), ids)
             }
             Job::Fetch(wanted) => Done::Fetched(
                 leader::fetch(connection, &plan.slot, lease.epoch, wanted, bookmark.get()).await?,
                 self.next_due(connection, bookmark.get()).await?,
             ),
-            Job::Probe { has_acknowledged, awaited } => {
+            Job::Probe {
+                has_acknowledged,
+                awaited,
+            } => {
                 lease.check_for_hole(connection, plan).await?;
                 let probe = async {
                     if *has_acknowledged {
@@ -212,7 +246,11 @@ impl<'a> Database<'a> {
                             .and_then(|slot| slot.active_pid),
                         next_due: self.next_due(connection, Bookmark::START).await?,
                         standbys: slot::standby_progress(connection).await?,
-                        deleted: awaited.iter().filter(|(id, _)| missing.contains(id)).copied().collect(),
+                        deleted: awaited
+                            .iter()
+                            .filter(|(id, _)| missing.contains(id))
+                            .copied()
+                            .collect(),
                     })
                 };
                 connection.atomically(probe).await?
@@ -233,7 +271,14 @@ impl<'a> Database<'a> {
                 };
                 Done::Identified(
                     oid,
-                    Some((Arc::new(Relation { table: table.name().into(), source, columns }), is_certain)),
+                    Some((
+                        Arc::new(Relation {
+                            table: table.name().into(),
+                            source,
+                            columns,
+                        }),
+                        is_certain,
+                    )),
                 )
             }
             Job::ReadExisting(from) => {
@@ -245,5 +290,11 @@ impl<'a> Database<'a> {
 
 /// An error's code can't tell, because a trigger may raise any code.
 async fn is_alive(connection: &Connection) -> bool {
-    within(RECONNECT_DEADLINE, "answering a query", connection.run("SELECT")).await.is_ok()
+    within(
+        RECONNECT_DEADLINE,
+        "answering a query",
+        connection.run("SELECT"),
+    )
+    .await
+    .is_ok()
 }

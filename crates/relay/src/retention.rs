@@ -8,7 +8,12 @@ use postrider_postgres::{Target, within};
 
 /// Sweeps on a connection of its own, so that saves never wait for it.
 pub(crate) async fn expire_rows(database: &Target, plan: &Plan) -> Infallible {
-    let Some(shortest) = plan.outboxes.iter().filter_map(|outbox| outbox.retention).min() else {
+    let Some(shortest) = plan
+        .outboxes
+        .iter()
+        .filter_map(|outbox| outbox.retention)
+        .min()
+    else {
         return std::future::pending().await;
     };
     loop {
@@ -28,6 +33,7 @@ pub(crate) async fn expire_rows(database: &Target, plan: &Plan) -> Infallible {
         if let Err(fault) = sweep.await {
             tracing::warn!("can't delete rows past their retention: {fault}");
         }
-        tokio::time::sleep((shortest / 2).clamp(Duration::from_secs(1), Duration::from_secs(60))).await;
+        tokio::time::sleep((shortest / 2).clamp(Duration::from_secs(1), Duration::from_secs(60)))
+            .await;
     }
 }

@@ -11,8 +11,10 @@ use opentelemetry_sdk::{
     propagation::TraceContextPropagator,
     trace::{SdkTracer, Span},
 };
-use postrider_delivery::{  Settings, };
-use postrider_event::{Outcome, Publish, Ticket, Destination, HeaderValue, Message, TRACEPARENT_HEADER, Text};
+use postrider_delivery::Settings;
+use postrider_event::{
+    Destination, HeaderValue, Message, Outcome, Publish, TRACEPARENT_HEADER, Text, Ticket,
+};
 use rustc_hash::FxHashMap;
 
 pub(crate) struct Spans {
@@ -35,14 +37,19 @@ impl Extractor for Headers<'_> {
 
 impl Spans {
     pub(crate) fn new(tracer: SdkTracer, delivery: Arc<Settings>) -> Self {
-        Self { tracer, delivery, open: FxHashMap::default() }
+        Self {
+            tracer,
+            delivery,
+            open: FxHashMap::default(),
+        }
     }
 
     /// Starts the message's span, and hands it on if it is sampled. A context that is not sampled
     /// stays as it is, and so does a message without one.
     pub(crate) fn start(&mut self, mut publish: Publish) -> Publish {
         let message = &*publish.message;
-        let parent = TraceContextPropagator::new().extract_with_context(&Context::new(), &Headers(message));
+        let parent =
+            TraceContextPropagator::new().extract_with_context(&Context::new(), &Headers(message));
         let mut span = self
             .tracer
             .span_builder("send")
@@ -62,25 +69,44 @@ impl Spans {
             ("messaging.operation.name", Some("send")),
             ("messaging.operation.type", Some("send")),
             ("messaging.destination.name", Some(destination)),
-            ("messaging.rabbitmq.destination.routing_key", Some(&message.routing_key)),
+            (
+                "messaging.rabbitmq.destination.routing_key",
+                Some(&message.routing_key),
+            ),
             ("messaging.message.id", Some(&message.properties.message_id)),
-            ("messaging.message.conversation_id", message.properties.correlation_id.as_deref()),
+            (
+                "messaging.message.conversation_id",
+                message.properties.correlation_id.as_deref(),
+            ),
         ];
         span.set_attributes(
-            texts.into_iter().filter_map(|(name, text)| Some(KeyValue::new(name, text?.to_owned()))),
+            texts
+                .into_iter()
+                .filter_map(|(name, text)| Some(KeyValue::new(name, text?.to_owned()))),
         );
-        span.set_attribute(KeyValue::new("messaging.message.body.size", message.body.len() as i64));
+        span.set_attribute(KeyValue::new(
+            "messaging.message.body.size",
+            message.body.len() as i64,
+        ));
         let context = span.span_context();
-        let traceparent =
-            format!("00-{}-{}-{:02x}", context.trace_id(), context.span_id(), context.trace_flags());
-        Arc::make_mut(&mut publish.message)
-            .set_header(Text::from_static(TRACEPARENT_HEADER), HeaderValue::Text(traceparent.into()));
+        let traceparent = format!(
+            "00-{}-{}-{:02x}",
+            context.trace_id(),
+            context.span_id(),
+            context.trace_flags()
+        );
+        Arc::make_mut(&mut publish.message).set_header(
+            Text::from_static(TRACEPARENT_HEADER),
+            HeaderValue::Text(traceparent.into()),
+        );
         self.open.insert(publish.ticket, span);
         publish
     }
 
     pub(crate) fn end(&mut self, ticket: Ticket, outcome: &Outcome) {
-        let Some(mut span) = self.open.remove(&ticket) else { return };
+        let Some(mut span) = self.open.remove(&ticket) else {
+            return;
+        };
         let error = match outcome {
             Outcome::Confirmed => return,
             Outcome::Nacked => "nack",

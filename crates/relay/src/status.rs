@@ -27,8 +27,14 @@ pub enum State {
 
 impl State {
     /// Every state.
-    pub const ALL: [Self; 6] =
-        [Self::Starting, Self::Streaming, Self::Standby, Self::Blocked, Self::Reconnecting, Self::Halted];
+    pub const ALL: [Self; 6] = [
+        Self::Starting,
+        Self::Streaming,
+        Self::Standby,
+        Self::Blocked,
+        Self::Reconnecting,
+        Self::Halted,
+    ];
 
     /// The name that users see.
     pub fn name(self) -> &'static str {
@@ -87,15 +93,24 @@ impl Status {
     /// How long the oldest unsettled event has waited. A stalled relay may not have read it yet, so
     /// for one of those it is at least as long as the stall.
     pub fn oldest_unsettled_seconds(&self) -> f64 {
-        let committed =
-            self.oldest_committed_at.map(|micros| UNIX_EPOCH + Duration::from_micros(micros.max(0) as u64));
+        let committed = self
+            .oldest_committed_at
+            .map(|micros| UNIX_EPOCH + Duration::from_micros(micros.max(0) as u64));
         let earliest = committed.into_iter().chain(self.stalled_since).min();
-        earliest.and_then(|since| since.elapsed().ok()).unwrap_or_default().as_secs_f64()
+        earliest
+            .and_then(|since| since.elapsed().ok())
+            .unwrap_or_default()
+            .as_secs_f64()
     }
 
     /// For when another relay has taken over what this one had read.
     pub(crate) fn forget_window(&mut self) {
-        (self.window_messages, self.window_bytes, self.unconfirmed, self.waiting_on_keys) = (0, 0, 0, 0);
+        (
+            self.window_messages,
+            self.window_bytes,
+            self.unconfirmed,
+            self.waiting_on_keys,
+        ) = (0, 0, 0, 0);
         (self.oldest_committed_at, self.drain) = (None, None);
     }
 }
@@ -129,7 +144,9 @@ impl StatusBoard {
         match (state, reason) {
             (State::Halted, Some(reason)) => tracing::error!(state = state.name(), "{reason}"),
             (_, Some(reason)) => tracing::warn!(state = state.name(), "{reason}"),
-            (State::Standby, None) => tracing::info!(state = state.name(), "another relay holds the slot"),
+            (State::Standby, None) => {
+                tracing::info!(state = state.name(), "another relay holds the slot")
+            }
             (_, None) => tracing::info!(state = state.name(), "relaying"),
         }
     }

@@ -3,11 +3,13 @@
 use std::time::Duration;
 
 use postrider_checkpoint::{
-    AfterPublish, Checkpoint, Lease, Plan,  emit_key, existing, require_known_tables, setup, verify,
+    AfterPublish, Checkpoint, Lease, Plan, emit_key, existing, require_known_tables, setup, verify,
 };
 use postrider_dead_letter::leader;
-use postrider_delivery::{Delivery, Pauses, Producer, };
-use postrider_event::{FaultKind, Progress, Retry, StreamAhead, Column, EMITTED, Fault, Lsn, Relation,  Result, RouteId};
+use postrider_delivery::{Delivery, Pauses, Producer};
+use postrider_event::{
+    Column, EMITTED, Fault, FaultKind, Lsn, Progress, Relation, Result, Retry, RouteId, StreamAhead,
+};
 use postrider_postgres::{Connection, within};
 use postrider_replication::{
     Reader,
@@ -159,7 +161,11 @@ impl Supervisor<'_> {
             }
             self.board.enter(state, Some(&fault));
             let pause = async {
-                if state == State::Halted { tokio::time::sleep(HALT_POLL).await } else { pauses.wait().await }
+                if state == State::Halted {
+                    tokio::time::sleep(HALT_POLL).await
+                } else {
+                    pauses.wait().await
+                }
             };
             self.unless_stopped(pause).await;
         }
@@ -183,15 +189,26 @@ impl Supervisor<'_> {
     /// Returns whether the relay is done.
     async fn attempt(&mut self) -> Result<bool> {
         let stop = self.stop.clone();
-        let Taken { connection, plan, reader, checkpoint: before, circumstances } = tokio::select! {
+        let Taken {
+            connection,
+            plan,
+            reader,
+            checkpoint: before,
+            circumstances,
+        } = tokio::select! {
             biased;
             () = stopped(stop) => return Ok(true),
             taken = self.take_slot() => taken?,
         };
         let config = self.config;
         let mut dispatcher = Dispatcher::for_plan(config, &before, &plan, reader.end_of_wal)?;
-        let Some(lease) =
-            self.unless_stopped(within(STEP_DEADLINE, "taking over", Lease::take(&connection, &plan))).await
+        let Some(lease) = self
+            .unless_stopped(within(
+                STEP_DEADLINE,
+                "taking over",
+                Lease::take(&connection, &plan),
+            ))
+            .await
         else {
             return Ok(true);
         };
@@ -206,30 +223,57 @@ impl Supervisor<'_> {
                 lease.save_column_history(&connection, &history).await?;
             }
             let intake = Intake::new(checkpoint, emitted, reader.end_of_wal, self.until);
-            Ok((intake, leader::holds(&connection, slot).await?, existing::total(&connection, slot).await?))
+            Ok((
+                intake,
+                leader::holds(&connection, slot).await?,
+                existing::total(&connection, slot).await?,
+            ))
         };
         let (intake, holds, existing_rows) = within(STEP_DEADLINE, "taking over", load).await?;
-        let routes: Vec<RouteId> = config.router.routes().map(|(route, _)| route.id.clone()).collect();
-        while within(STEP_DEADLINE, "taking over", leader::replace_bare_names(&connection, slot, &routes))
-            .await?
+        let routes: Vec<RouteId> = config
+            .router
+            .routes()
+            .map(|(route, _)| route.id.clone())
+            .collect();
+        while within(
+            STEP_DEADLINE,
+            "taking over",
+            leader::replace_bare_names(&connection, slot, &routes),
+        )
+        .await?
         {}
         self.has_started = true;
 
-        let cleans_up = plan.outboxes.iter().any(|outbox| outbox.after_publish != AfterPublish::Keep);
+        let cleans_up = plan
+            .outboxes
+            .iter()
+            .any(|outbox| outbox.after_publish != AfterPublish::Keep);
         let producer = Producer {
             // Any change to these makes streams take events again, rather than drop them as repeats.
             name: format!(
                 "postrider/{slot}/{}/{}/{:016x}",
                 checkpoint.incarnation, reader.timeline, config.routing_hash
             ),
-            known_until: checkpoint.progress.sequence.max(std::mem::take(&mut self.recognised_id)),
+            known_until: checkpoint
+                .progress
+                .sequence
+                .max(std::mem::take(&mut self.recognised_id)),
             may_be_restored: checkpoint.was_restarted,
         };
-        let database =
-            within(STEP_DEADLINE, "taking over", Database::new(connection, &plan, &lease, self.mode)).await?;
+        let database = within(
+            STEP_DEADLINE,
+            "taking over",
+            Database::new(connection, &plan, &lease, self.mode),
+        )
+        .await?;
         let term = Term {
             database: &database,
-            core: Core::new(config.limits, cleans_up, self.with_todays_routes(&checkpoint.progress), &holds),
+            core: Core::new(
+                config.limits,
+                cleans_up,
+                self.with_todays_routes(&checkpoint.progress),
+                &holds,
+            ),
             intake,
             dispatcher,
             reader,
@@ -248,29 +292,47 @@ impl Supervisor<'_> {
         let conclude = async |connection: &Connection| match end {
             End::Finished => Ok(true),
             End::Failed(fault) => {
-                let saved =
-                    within(STEP_DEADLINE, "reading the checkpoint", Checkpoint::require(connection, slot))
-                        .await?;
-                let is_fruitless = began.elapsed() > STEP_DEADLINE && saved.progress == checkpoint.progress;
-                self.fruitless_tries = if is_fruitless { self.fruitless_tries + 1 } else { 0 };
+                let saved = within(
+                    STEP_DEADLINE,
+                    "reading the checkpoint",
+                    Checkpoint::require(connection, slot),
+                )
+                .await?;
+                let is_fruitless =
+                    began.elapsed() > STEP_DEADLINE && saved.progress == checkpoint.progress;
+                self.fruitless_tries = if is_fruitless {
+                    self.fruitless_tries + 1
+                } else {
+                    0
+                };
                 Err(fault)
             }
             End::Stuck(fault) => {
                 self.stuck = Some((circumstances, fault.clone()));
                 Err(fault)
             }
-            End::Hole(cause) => {
-                Err(within(STEP_DEADLINE, "recording a hole", lease.record_hole(connection, &cause)).await?)
-            }
+            End::Hole(cause) => Err(within(
+                STEP_DEADLINE,
+                "recording a hole",
+                lease.record_hole(connection, &cause),
+            )
+            .await?),
             End::StreamAhead(StreamAhead::Unknown) => {
                 tracing::warn!(
                     "Postgres was restarted, so streams get again what was not checkpointed; give the RabbitMQ user read permission on them to avoid that"
                 );
-                within(STEP_DEADLINE, "saving the checkpoint", lease.renew(connection)).await.map(|()| false)
+                within(
+                    STEP_DEADLINE,
+                    "saving the checkpoint",
+                    lease.renew(connection),
+                )
+                .await
+                .map(|()| false)
             }
-            End::StreamAhead(StreamAhead::At(id)) => {
-                self.look_for_id(connection, &plan, &lease, id).await.map(|()| false)
-            }
+            End::StreamAhead(StreamAhead::At(id)) => self
+                .look_for_id(connection, &plan, &lease, id)
+                .await
+                .map(|()| false),
             End::Skip(lsn) => {
                 tracing::warn!(%lsn, "skipping WAL that Postgres can't decode, as `reset --accept-gap` allowed");
                 slot::skip_to(connection, slot, lsn).await.map(|()| false)
@@ -283,7 +345,10 @@ impl Supervisor<'_> {
     fn with_todays_routes(&self, saved: &Progress) -> Progress {
         let mut progress = saved.clone();
         for (_, routes) in &mut progress.partly_settled {
-            *routes = routes.iter().filter_map(|stored| self.config.router.unchanged_route(stored)).collect();
+            *routes = routes
+                .iter()
+                .filter_map(|stored| self.config.router.unchanged_route(stored))
+                .collect();
         }
         progress
     }
@@ -297,14 +362,22 @@ impl Supervisor<'_> {
         lease: &Lease,
         id: u64,
     ) -> Result<()> {
-        match self.unless_stopped(survey::has_event_numbered(connection, plan, id)).await {
+        match self
+            .unless_stopped(survey::has_event_numbered(connection, plan, id))
+            .await
+        {
             None => {}
             Some(Ok(true)) => self.recognised_id = id,
             Some(Ok(false)) => {
                 tracing::warn!(
                     "a stream has events that the database lacks, as after a restore; it gets all from the checkpoint on"
                 );
-                within(STEP_DEADLINE, "saving the checkpoint", lease.renew(connection)).await?;
+                within(
+                    STEP_DEADLINE,
+                    "saving the checkpoint",
+                    lease.renew(connection),
+                )
+                .await?;
             }
             // A standby has taken the slot, and looks for itself.
             Some(Err(fault)) if fault.is(SLOT_IN_USE) => {}
@@ -316,11 +389,20 @@ impl Supervisor<'_> {
     async fn take_slot(&mut self) -> Result<Taken> {
         let config = self.config;
         let connection = config.postgres.connect().await?;
-        let mut plan = within(STEP_DEADLINE, "reading the tables", config.plan(&connection)).await?;
+        let mut plan = within(
+            STEP_DEADLINE,
+            "reading the tables",
+            config.plan(&connection),
+        )
+        .await?;
         // A checkpoint that vanishes under a running relay is no first run.
         if !self.was_set_up
-            && !within(STEP_DEADLINE, "reading the checkpoint", setup::is_complete(&connection, &config.slot))
-                .await?
+            && !within(
+                STEP_DEADLINE,
+                "reading the checkpoint",
+                setup::is_complete(&connection, &config.slot),
+            )
+            .await?
         {
             // No deadline: it waits for open transactions, and may copy a large table.
             setup::ensure(&connection, &plan, config.existing_rows).await?;
@@ -341,15 +423,28 @@ impl Supervisor<'_> {
                 require_known_tables(&plan, &checkpoint)?;
                 let circumstances = Circumstances {
                     incarnation: checkpoint.incarnation.clone(),
-                    columns: plan.tables().map(|table| table.relation.columns.clone()).collect(),
+                    columns: plan
+                        .tables()
+                        .map(|table| table.relation.columns.clone())
+                        .collect(),
                     is_two_phase: slot.is_two_phase,
                 };
-                if let Some((_, fault)) = self.stuck.as_ref().filter(|(then, _)| *then == circumstances) {
+                if let Some((_, fault)) = self
+                    .stuck
+                    .as_ref()
+                    .filter(|(then, _)| *then == circumstances)
+                {
                     return Err(fault.clone());
                 }
                 let key = emit_key(&connection, &config.slot).await?;
-                match Reader::start(&connection, &config.slot, &config.publication, key, self.fruitless_tries)
-                    .await
+                match Reader::start(
+                    &connection,
+                    &config.slot,
+                    &config.publication,
+                    key,
+                    self.fruitless_tries,
+                )
+                .await
                 {
                     Err(fault) if fault.is(SLOT_IN_USE) => Ok(None),
                     started => Ok(Some((started?, checkpoint, circumstances))),
@@ -359,7 +454,13 @@ impl Supervisor<'_> {
                 within(STEP_DEADLINE, "taking the slot", look).await?
             {
                 self.stuck = None;
-                return Ok(Taken { connection, plan, reader, checkpoint, circumstances });
+                return Ok(Taken {
+                    connection,
+                    plan,
+                    reader,
+                    checkpoint,
+                    circumstances,
+                });
             } else if self.mode == Mode::Once && !self.has_started && polls >= ONCE_SLOT_POLLS {
                 break;
             }
@@ -368,7 +469,9 @@ impl Supervisor<'_> {
             self.board.write().forget_window();
             tokio::time::sleep(STANDBY_POLL).await;
         }
-        Err(Fault::transient(format!("another relay is reading slot {:?}", config.slot))
-            .with_fix("Stop it, or let it do the work."))
+        Err(
+            Fault::transient(format!("another relay is reading slot {:?}", config.slot))
+                .with_fix("Stop it, or let it do the work."),
+        )
     }
 }

@@ -3,9 +3,9 @@
 use std::ops::ControlFlow;
 
 use postrider_checkpoint::{Checkpoint, Phase, Plan, emit_key, existing};
-use postrider_event::{ReadFailure, Fault, Position, Result};
+use postrider_event::{Fault, Position, ReadFailure, Result};
 use postrider_postgres::Connection;
-use postrider_replication::{ Item, LargeRow, Reader, owner_of};
+use postrider_replication::{Item, LargeRow, Reader, owner_of};
 use rustc_hash::FxHashSet;
 
 use crate::core::Numbering;
@@ -33,7 +33,11 @@ async fn read<T>(
 }
 
 /// Whether the slot or the copy of existing rows holds an event that is not settled.
-pub async fn has_undelivered(connection: &Connection, plan: &Plan, checkpoint: &Checkpoint) -> Result<bool> {
+pub async fn has_undelivered(
+    connection: &Connection,
+    plan: &Plan,
+    checkpoint: &Checkpoint,
+) -> Result<bool> {
     if checkpoint.phase == Phase::Backfilling {
         return Ok(true);
     }
@@ -41,12 +45,18 @@ pub async fn has_undelivered(connection: &Connection, plan: &Plan, checkpoint: &
     let visit = async |item| {
         match item {
             Item::Shape(shape)
-                if owner_of(connection, &plan.publication, plan.tables(), &shape).await?.is_some() =>
+                if owner_of(connection, &plan.publication, plan.tables(), &shape)
+                    .await?
+                    .is_some() =>
             {
                 ours.insert(shape.oid);
             }
             Item::LargeRow(oid, answer) => {
-                let _ = answer.send(if ours.contains(&oid) { LargeRow::Read } else { LargeRow::Skip });
+                let _ = answer.send(if ours.contains(&oid) {
+                    LargeRow::Read
+                } else {
+                    LargeRow::Skip
+                });
             }
             Item::Row(_, oid, _) if !ours.contains(&oid) => {}
             Item::Row(stamp, ..) | Item::Emitted(stamp, _)
@@ -70,7 +80,11 @@ pub async fn has_undelivered(connection: &Connection, plan: &Plan, checkpoint: &
 
 /// Whether this sequence number is that of an event in the slot or among the existing rows, or is no longer
 /// past the checkpoint.
-pub(crate) async fn has_event_numbered(connection: &Connection, plan: &Plan, wanted: u64) -> Result<bool> {
+pub(crate) async fn has_event_numbered(
+    connection: &Connection,
+    plan: &Plan,
+    wanted: u64,
+) -> Result<bool> {
     let checkpoint = Checkpoint::require(connection, &plan.slot).await?;
     let mut numbering = Numbering::resume(&checkpoint.progress);
     let mut frontier = checkpoint.progress.watermark;
@@ -91,8 +105,9 @@ pub(crate) async fn has_event_numbered(connection: &Connection, plan: &Plan, wan
         let mut next = checkpoint.progress.watermark.ordinal;
         while let rows @ [.., last] = &existing::read(connection, &checkpoint, next).await?[..] {
             next = last.position.ordinal + 1;
-            if let ControlFlow::Break(found) =
-                rows.iter().try_for_each(|row| count(row.position, row.committed_at))
+            if let ControlFlow::Break(found) = rows
+                .iter()
+                .try_for_each(|row| count(row.position, row.committed_at))
             {
                 return Ok(found);
             }
@@ -106,7 +121,9 @@ pub(crate) async fn has_event_numbered(connection: &Connection, plan: &Plan, wan
             let _ = answer.send(LargeRow::Skip);
             Ok(ControlFlow::Continue(()))
         }
-        Item::Shape(_) | Item::Boundary(_) | Item::PublicationMissing => Ok(ControlFlow::Continue(())),
+        Item::Shape(_) | Item::Boundary(_) | Item::PublicationMissing => {
+            Ok(ControlFlow::Continue(()))
+        }
     };
     match read(connection, plan, visit).await {
         Ok(found) => Ok(found == Some(true)),

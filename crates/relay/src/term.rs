@@ -4,9 +4,9 @@ use std::{pin::Pin, time::Duration};
 
 use futures_util::future::{LocalBoxFuture, OptionFuture};
 use postrider_checkpoint::Annex;
-use postrider_delivery::{Delivery,  Report, };
-use postrider_event::{ReadFailure, SinkState, StreamAhead, Fault, Lsn, Position,  Result, Sink};
-use postrider_replication::{ Reader};
+use postrider_delivery::{Delivery, Report};
+use postrider_event::{Fault, Lsn, Position, ReadFailure, Result, Sink, SinkState, StreamAhead};
+use postrider_replication::Reader;
 use tokio::time::Instant;
 
 use crate::{
@@ -94,7 +94,11 @@ impl<'a> Term<'a> {
         Ok(run.end.unwrap_or(End::Finished))
     }
 
-    async fn relay(&mut self, run: &mut Run<'a>, mut stop: Pin<&mut impl Future<Output = ()>>) -> Result<()> {
+    async fn relay(
+        &mut self,
+        run: &mut Run<'a>,
+        mut stop: Pin<&mut impl Future<Output = ()>>,
+    ) -> Result<()> {
         let mut stream_ahead = std::pin::pin!(self.delivery.stream_ahead());
         let mut timer = std::pin::pin!(tokio::time::sleep_until(run.started));
         loop {
@@ -104,17 +108,28 @@ impl<'a> Term<'a> {
             {
                 run.end = Some(end);
             }
-            self.instruments.publish(&mut self.core, &self.delivery, now);
+            self.instruments
+                .publish(&mut self.core, &self.delivery, now);
             if self.is_over(run, now) {
                 return Ok(());
             }
             if run.job.is_none() {
-                run.job = self.next_job(run, now).map(|job| (now, Box::pin(self.database.run(job)) as _));
+                run.job = self
+                    .next_job(run, now)
+                    .map(|job| (now, Box::pin(self.database.run(job)) as _));
             }
             self.report(run, now);
 
-            let probe = if run.job.is_none() { run.next_probe } else { now + PROBE_INTERVAL };
-            let deadlines = [self.core.next_deadline(now, run.job.is_none()), run.settle_by, Some(probe)];
+            let probe = if run.job.is_none() {
+                run.next_probe
+            } else {
+                now + PROBE_INTERVAL
+            };
+            let deadlines = [
+                self.core.next_deadline(now, run.job.is_none()),
+                run.settle_by,
+                Some(probe),
+            ];
             let deadline = run.started + deadlines.into_iter().flatten().min().unwrap_or(probe);
             // Waking early is harmless, and cheaper than moving the timer for every batch.
             if timer.is_elapsed() || deadline < timer.deadline() {
@@ -144,7 +159,8 @@ impl<'a> Term<'a> {
     fn wind_down(&mut self, run: &mut Run<'a>, end: End) {
         self.core.stop();
         run.end = Some(end);
-        run.settle_by.get_or_insert(run.started.elapsed() + SETTLE_LIMIT);
+        run.settle_by
+            .get_or_insert(run.started.elapsed() + SETTLE_LIMIT);
     }
 
     fn stream_failed(&mut self, run: &mut Run<'a>, failure: ReadFailure) {
@@ -157,7 +173,10 @@ impl<'a> Term<'a> {
         let (is_accepted, resume_at) = match transaction {
             // Only that transaction is lost. The next commit record starts at least eight bytes on.
             Some(commit) => (commit <= checkpoint.gap_until, Lsn(commit.0 + 8)),
-            None => (self.core.frontier().lsn < checkpoint.gap_until, checkpoint.gap_until),
+            None => (
+                self.core.frontier().lsn < checkpoint.gap_until,
+                checkpoint.gap_until,
+            ),
         };
         run.end = Some(if is_accepted {
             self.core.handle_boundary(resume_at);
@@ -190,20 +209,35 @@ impl<'a> Term<'a> {
             run.next_probe = now + PROBE_INTERVAL;
             self.instruments.flush_log();
             let has_acknowledged = std::mem::take(&mut run.has_acknowledged);
-            return Some(Job::Probe { has_acknowledged, awaited: self.core.poll_awaited() });
+            return Some(Job::Probe {
+                has_acknowledged,
+                awaited: self.core.poll_awaited(),
+            });
         }
         let for_intake = self
             .intake
             .job(&self.core)
             .filter(|_| run.end.is_none() && !self.intake.has_reached_end(&self.core));
-        self.core.handle_sinks(run.links.iter().all(|(_, link)| *link == Some(SinkState::Up)));
-        self.save_job(now).or(for_intake).or_else(|| self.core.poll_fetch(now).map(Job::Fetch))
+        self.core.handle_sinks(
+            run.links
+                .iter()
+                .all(|(_, link)| *link == Some(SinkState::Up)),
+        );
+        self.save_job(now)
+            .or(for_intake)
+            .or_else(|| self.core.poll_fetch(now).map(Job::Fetch))
     }
 
     fn save_job(&mut self, now: Time) -> Option<Job> {
         let save = self.core.poll_save(now)?;
         let labels = self.dispatcher.labels(&save.letters);
-        Some(Job::Save(save, Annex { labels, column_history: self.dispatcher.take_changed_history() }))
+        Some(Job::Save(
+            save,
+            Annex {
+                labels,
+                column_history: self.dispatcher.take_changed_history(),
+            },
+        ))
     }
 
     fn take(&mut self, done: Done, run: &mut Run<'a>) {
@@ -213,18 +247,27 @@ impl<'a> Term<'a> {
             Done::Saved(save, annex, ids) => {
                 self.core.handle_saved(&ids);
                 self.instruments.saved(&save, &annex.labels, &ids);
-                acknowledge = run.acknowledger.saved(self.database.lease.acknowledgeable(&save.progress));
+                acknowledge = run
+                    .acknowledger
+                    .saved(self.database.lease.acknowledgeable(&save.progress));
             }
             Done::Fetched(fetched, next_due) => {
                 let routed = fetched.letters.into_iter().map(|letter| {
                     let dispatches =
-                        self.dispatcher.replay(&letter.record, &letter.route, &letter.other_routes);
+                        self.dispatcher
+                            .replay(&letter.record, &letter.route, &letter.other_routes);
                     (letter, dispatches)
                 });
-                self.core.handle_fetched(routed.collect(), &fetched.missing, now);
+                self.core
+                    .handle_fetched(routed.collect(), &fetched.missing, now);
                 due_in = next_due.map(|wait| wait.max(DUE_RECHECK));
             }
-            Done::Probed { slot_holder, next_due, standbys, deleted } => {
+            Done::Probed {
+                slot_holder,
+                next_due,
+                standbys,
+                deleted,
+            } => {
                 self.core.handle_deleted(deleted.into_iter());
                 (acknowledge, due_in) = (run.acknowledger.probed(standbys), next_due);
                 // What has already arrived is read first, since it may end in Postgres' own reason.
@@ -232,7 +275,9 @@ impl<'a> Term<'a> {
                 if is_lost && run.slot_lost_at.replace(self.core.frontier()) == run.slot_lost_at {
                     self.wind_down(
                         run,
-                        End::Failed(Fault::transient("the replication connection no longer holds the slot")),
+                        End::Failed(Fault::transient(
+                            "the replication connection no longer holds the slot",
+                        )),
                     );
                 }
             }
@@ -246,9 +291,12 @@ impl<'a> Term<'a> {
     fn hear(&mut self, report: Report, run: &mut Run<'a>) {
         match report {
             Report::Outcomes(outcomes) => {
-                self.instruments.settle(&mut self.core, outcomes, run.started.elapsed())
+                self.instruments
+                    .settle(&mut self.core, outcomes, run.started.elapsed())
             }
-            Report::Link(_, SinkState::Down(fault)) if self.until.is_some() && fault.needs_a_person() => {
+            Report::Link(_, SinkState::Down(fault))
+                if self.until.is_some() && fault.needs_a_person() =>
+            {
                 self.wind_down(run, End::Failed(fault));
                 run.settle_by = Some(Time::ZERO);
             }
@@ -270,7 +318,9 @@ impl<'a> Term<'a> {
         loop {
             let now = run.started.elapsed();
             if run.job.is_none() {
-                run.job = self.save_job(now).map(|job| (now, Box::pin(self.database.run(job)) as _));
+                run.job = self
+                    .save_job(now)
+                    .map(|job| (now, Box::pin(self.database.run(job)) as _));
             }
             let Some((_, job)) = &mut run.job else { break };
             match tokio::time::timeout(PROBE_INTERVAL, job).await {
@@ -296,11 +346,15 @@ impl<'a> Term<'a> {
         (status.window_messages, status.window_bytes) = (load.messages, load.bytes);
         (status.unconfirmed, status.waiting_on_keys) = (load.unconfirmed, load.waiting_on_keys);
         status.oldest_committed_at = load.oldest_committed_at.or(self.intake.next_committed_at());
-        let (began, frontier) = (self.database.lease.checkpoint.acknowledgeable(), self.core.frontier());
+        let (began, frontier) = (
+            self.database.lease.checkpoint.acknowledgeable(),
+            self.core.frontier(),
+        );
         status.drain = match self.until {
-            _ if self.intake.is_backfilling() => {
-                Some(Drain { done: frontier.ordinal, total: self.existing_rows })
-            }
+            _ if self.intake.is_backfilling() => Some(Drain {
+                done: frontier.ordinal,
+                total: self.existing_rows,
+            }),
             Some(until) => Some(Drain {
                 done: frontier.lsn.0.saturating_sub(began.0),
                 total: until.0.saturating_sub(began.0),
@@ -311,7 +365,12 @@ impl<'a> Term<'a> {
 }
 
 /// None while a sink is making its first connection.
-fn state(run: &Run<'_>, load: &Load, obstacle: Option<Fault>, now: Time) -> Option<(State, Option<Fault>)> {
+fn state(
+    run: &Run<'_>,
+    load: &Load,
+    obstacle: Option<Fault>,
+    now: Time,
+) -> Option<(State, Option<Fault>)> {
     if obstacle.is_some() {
         return Some((State::Blocked, obstacle));
     }
@@ -321,12 +380,17 @@ fn state(run: &Run<'_>, load: &Load, obstacle: Option<Fault>, now: Time) -> Opti
             SinkState::Down(fault) if !fault.needs_a_person() => {
                 return Some((State::Reconnecting, Some(fault.clone())));
             }
-            SinkState::Down(fault) | SinkState::Blocked(fault) => return Some((State::Blocked, Some(fault.clone()))),
+            SinkState::Down(fault) | SinkState::Blocked(fault) => {
+                return Some((State::Blocked, Some(fault.clone())));
+            }
         }
     }
     let lasts = |since: Option<Time>| since.is_some_and(|since| now > since + PATIENCE);
     let (what, fix) = if load.at_max_held {
-        ("`max_held` dead letters are holding keys", "Replay or discard some: see `postrider dlq summary`.")
+        (
+            "`max_held` dead letters are holding keys",
+            "Replay or discard some: see `postrider dlq summary`.",
+        )
     } else if lasts(load.refused_since) {
         (
             "RabbitMQ keeps refusing messages, as it does when a queue is full or unavailable",

@@ -65,13 +65,25 @@ impl Table {
     /// Finds a table by a name as SQL reads it or, failing that, exactly as it is spelt. Also returns
     /// the spelling under which SQL finds it, or would if it existed.
     pub async fn find(connection: &Connection, name: &str) -> Result<(Option<u32>, String)> {
-        let (verbatim, mut valid) =
-            (name.splitn(2, '.').map(quote_identifier).collect::<Vec<_>>().join("."), None);
+        let (verbatim, mut valid) = (
+            name.splitn(2, '.')
+                .map(quote_identifier)
+                .collect::<Vec<_>>()
+                .join("."),
+            None,
+        );
         for spelling in [name, &verbatim] {
-            match connection.row("SELECT to_regclass($1)::oid", &[(&spelling, Type::TEXT)]).await {
+            match connection
+                .row("SELECT to_regclass($1)::oid", &[(&spelling, Type::TEXT)])
+                .await
+            {
                 Ok(row) if let Some(oid) = row.get(0) => return Ok((Some(oid), spelling.into())),
                 Ok(_) => valid = valid.or(Some(spelling)),
-                Err(fault) if !["42601", "42602", "0A000"].iter().any(|code| fault.is(code)) => {
+                Err(fault)
+                    if !["42601", "42602", "0A000"]
+                        .iter()
+                        .any(|code| fault.is(code)) =>
+                {
                     return Err(fault);
                 }
                 Err(_) => {}
@@ -101,7 +113,9 @@ impl Table {
                 c.relkind = 'v'
             FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid = $1"
         );
-        let Some(table) = connection.prepared_rows(&sql, &this).await?.pop() else { return Ok(None) };
+        let Some(table) = connection.prepared_rows(&sql, &this).await?.pop() else {
+            return Ok(None);
+        };
         let sql = "WITH RECURSIVE typed AS (
                 SELECT attnum, atttypid AS oid FROM pg_attribute WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped
                 UNION ALL SELECT attnum, typbasetype FROM typed JOIN pg_type USING (oid) WHERE typtype = 'd')
@@ -127,12 +141,18 @@ impl Table {
             if row.get(2) {
                 generated.push(row.get(0));
             } else {
-                columns.push(Column { name: row.get(0), kind: column_kind(row.get(1)) });
+                columns.push(Column {
+                    name: row.get(0),
+                    kind: column_kind(row.get(1)),
+                });
             }
         }
         let name = known_as.unwrap_or(table.get(0));
-        let relation =
-            Relation { table: name.into(), source: source_name(connection, name, oid).await?, columns };
+        let relation = Relation {
+            table: name.into(),
+            source: source_name(connection, name, oid).await?,
+            columns,
+        };
         Ok(Some(Self {
             oid,
             former_oids: Vec::new(),
@@ -158,7 +178,13 @@ impl Table {
 
     /// Whether it holds any row. A role that may not look gets an error.
     pub async fn has_rows(&self, connection: &Connection) -> Result<bool> {
-        Ok(connection.row(&format!("SELECT EXISTS (SELECT FROM {})", self.sql_name), &[]).await?.get(0))
+        Ok(connection
+            .row(
+                &format!("SELECT EXISTS (SELECT FROM {})", self.sql_name),
+                &[],
+            )
+            .await?
+            .get(0))
     }
 }
 
@@ -171,7 +197,10 @@ pub async fn source_name(connection: &Connection, table: &str, oid: u32) -> Resu
         WHERE datname = current_database()";
     let database: String = connection.prepared_rows(sql, &[]).await?[0].get(0);
     let unique = xxhash_rust::xxh3::xxh3_64(format!("{database}/{oid}").as_bytes()) as u32;
-    Ok(format!("{}/{table}@{unique:08x}", connection.target().database()))
+    Ok(format!(
+        "{}/{table}@{unique:08x}",
+        connection.target().database()
+    ))
 }
 
 /// Which of `tables` a relation in the stream belongs to, as itself or as a partition, and whether
@@ -180,10 +209,17 @@ pub async fn owner_of<'a>(
     connection: &Connection,
     publication: &str,
     tables: impl Iterator<Item = &'a Table>,
-    &Shape { oid, ref columns, xid }: &Shape,
+    &Shape {
+        oid,
+        ref columns,
+        xid,
+    }: &Shape,
 ) -> Result<Option<(&'a Table, bool)>> {
     let tables: Vec<&Table> = tables.collect();
-    let itself = tables.iter().copied().find(|table| table.oid == oid || table.former_oids.contains(&oid));
+    let itself = tables
+        .iter()
+        .copied()
+        .find(|table| table.oid == oid || table.former_oids.contains(&oid));
     if itself.is_some() || !tables.iter().any(|table| table.is_partitioned) {
         return Ok(itself.map(|table| (table, true)));
     }
@@ -193,14 +229,25 @@ pub async fn owner_of<'a>(
         FROM pg_publication p LEFT JOIN pg_class c ON c.oid = $1
         WHERE pubname = $3 AND (pubviaroot OR relispartition OR age(c.xmin) NOT BETWEEN 0 AND age($2::text::xid) - 1
             AND EXISTS (SELECT FROM pg_publication_tables t WHERE t.pubname = $3 AND tablename = relname))";
-    let parameters = [(&oid as _, Type::OID), (&xid as _, Type::OID), (&publication as _, Type::TEXT)];
-    let ancestors: Option<Vec<u32>> = connection.rows(sql, &parameters).await?.pop().map(|row| row.get(0));
-    let owner = tables.into_iter().filter(|table| table.is_partitioned).find(|table| match &ancestors {
-        Some(ancestors) => ancestors.contains(&table.oid),
-        None => {
-            let own = &table.relation.columns;
-            own.len() == columns.len() && own.iter().all(|column| columns.contains(column))
-        }
-    });
+    let parameters = [
+        (&oid as _, Type::OID),
+        (&xid as _, Type::OID),
+        (&publication as _, Type::TEXT),
+    ];
+    let ancestors: Option<Vec<u32>> = connection
+        .rows(sql, &parameters)
+        .await?
+        .pop()
+        .map(|row| row.get(0));
+    let owner = tables
+        .into_iter()
+        .filter(|table| table.is_partitioned)
+        .find(|table| match &ancestors {
+            Some(ancestors) => ancestors.contains(&table.oid),
+            None => {
+                let own = &table.relation.columns;
+                own.len() == columns.len() && own.iter().all(|column| columns.contains(column))
+            }
+        });
     Ok(owner.map(|table| (table, ancestors.is_some())))
 }

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use pgwire_replication::protocol::PG_EPOCH_MICROS;
-use postrider_event::{ReadFailure, Column, ColumnKind, Lsn, Position, Tuple};
+use postrider_event::{Column, ColumnKind, Lsn, Position, ReadFailure, Tuple};
 use postrider_postgres::Charset;
 use rustc_hash::FxHashMap;
 use tokio::sync::oneshot;
@@ -77,7 +77,14 @@ pub(crate) struct Decoder {
 
 impl Decoder {
     pub(crate) fn new(slot: String, emit_key: EmitKey, charset: Charset) -> Self {
-        Self { slot, emit_key, charset, next: None, domains: FxHashMap::default(), last_commit_time: i64::MAX }
+        Self {
+            slot,
+            emit_key,
+            charset,
+            next: None,
+            domains: FxHashMap::default(),
+            last_commit_time: i64::MAX,
+        }
     }
 
     /// When the transaction last begun committed, by the server's clock and epoch.
@@ -92,7 +99,10 @@ impl Decoder {
 
     pub(crate) fn malformed(&self) -> ReadFailure {
         let cause = "Postgres sent a message that is not valid pgoutput".into();
-        ReadFailure::Undecodable { cause, transaction: self.open_transaction() }
+        ReadFailure::Undecodable {
+            cause,
+            transaction: self.open_transaction(),
+        }
     }
 
     pub(crate) fn keepalive(&self, wal_end: Lsn) -> Option<Item> {
@@ -105,54 +115,84 @@ impl Decoder {
     }
 
     pub(crate) fn decode(&mut self, data: Bytes) -> Result<Option<Item>, ReadFailure> {
-        Ok(match pgoutput::decode(data).ok_or_else(|| self.malformed())? {
-            Message::Begin { final_lsn, commit_time, xid } => {
-                let committed_at = commit_time.saturating_add(PG_EPOCH_MICROS);
-                self.next = Some(Stamp { position: Position::at(final_lsn), committed_at, xid });
-                self.last_commit_time = commit_time;
-                None
-            }
-            Message::Commit { end_lsn } => {
-                self.next = None;
-                Some(Item::Boundary(end_lsn))
-            }
-            Message::Type { oid, name } => {
-                self.domains.insert(oid, column_kind(&name));
-                None
-            }
-            Message::Relation { oid, columns } => {
-                let columns = columns
-                    .into_iter()
-                    .map(|(name, oid)| Column { name: self.charset.name(&name), kind: self.kind(oid) });
-                Some(Item::Shape(Shape {
-                    oid,
-                    columns: columns.collect(),
-                    xid: self.next.ok_or_else(|| self.malformed())?.xid,
-                }))
-            }
-            Message::Insert { oid, tuple } => Some(Item::Row(self.stamp()?, oid, self.charset.tuple(tuple))),
-            Message::Logical { transactional: true, prefix, content } => {
-                let stamp = self.stamp()?;
-                Some(match self.emit_key.open(stamp.xid, &prefix, content) {
-                    Some(tuple) => Item::Emitted(stamp, tuple),
-                    None => Item::Foreign(stamp),
-                })
-            }
-            Message::TwoPhase => return Err(ReadFailure::Unsupported(two_phase_fault(&self.slot))),
-            Message::Logical { transactional: false, .. } | Message::Other => None,
-        })
+        Ok(
+            match pgoutput::decode(data).ok_or_else(|| self.malformed())? {
+                Message::Begin {
+                    final_lsn,
+                    commit_time,
+                    xid,
+                } => {
+                    let committed_at = commit_time.saturating_add(PG_EPOCH_MICROS);
+                    self.next = Some(Stamp {
+                        position: Position::at(final_lsn),
+                        committed_at,
+                        xid,
+                    });
+                    self.last_commit_time = commit_time;
+                    None
+                }
+                Message::Commit { end_lsn } => {
+                    self.next = None;
+                    Some(Item::Boundary(end_lsn))
+                }
+                Message::Type { oid, name } => {
+                    self.domains.insert(oid, column_kind(&name));
+                    None
+                }
+                Message::Relation { oid, columns } => {
+                    let columns = columns.into_iter().map(|(name, oid)| Column {
+                        name: self.charset.name(&name),
+                        kind: self.kind(oid),
+                    });
+                    Some(Item::Shape(Shape {
+                        oid,
+                        columns: columns.collect(),
+                        xid: self.next.ok_or_else(|| self.malformed())?.xid,
+                    }))
+                }
+                Message::Insert { oid, tuple } => {
+                    Some(Item::Row(self.stamp()?, oid, self.charset.tuple(tuple)))
+                }
+                Message::Logical {
+                    transactional: true,
+                    prefix,
+                    content,
+                } => {
+                    let stamp = self.stamp()?;
+                    Some(match self.emit_key.open(stamp.xid, &prefix, content) {
+                        Some(tuple) => Item::Emitted(stamp, tuple),
+                        None => Item::Foreign(stamp),
+                    })
+                }
+                Message::TwoPhase => {
+                    return Err(ReadFailure::Unsupported(two_phase_fault(&self.slot)));
+                }
+                Message::Logical {
+                    transactional: false,
+                    ..
+                }
+                | Message::Other => None,
+            },
+        )
     }
 
     fn stamp(&mut self) -> Result<Stamp, ReadFailure> {
         let stamp = self.next.ok_or_else(|| self.malformed())?;
-        self.next = Some(Stamp { position: stamp.position.next(), ..stamp });
+        self.next = Some(Stamp {
+            position: stamp.position.next(),
+            ..stamp
+        });
         Ok(stamp)
     }
 
     fn kind(&self, type_oid: u32) -> ColumnKind {
         match tokio_postgres::types::Type::from_oid(type_oid) {
             Some(builtin) => column_kind(builtin.name()),
-            None => self.domains.get(&type_oid).copied().unwrap_or(ColumnKind::Text),
+            None => self
+                .domains
+                .get(&type_oid)
+                .copied()
+                .unwrap_or(ColumnKind::Text),
         }
     }
 }

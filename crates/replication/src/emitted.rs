@@ -20,7 +20,10 @@ pub struct EmitKey {
 impl EmitKey {
     /// The key of this slot.
     pub fn new(slot: &str, secret: Vec<u8>) -> Self {
-        Self { prefix: format!("postrider:{slot}"), secret }
+        Self {
+            prefix: format!("postrider:{slot}"),
+            secret,
+        }
     }
 
     /// The event's values, if `postrider.emit` wrote this message in transaction `xid`.

@@ -15,7 +15,10 @@ pub struct Link {
 
 pub(crate) fn reported(error: &[u8]) -> Fault {
     let error = ErrorFields::parse(error);
-    server_fault(&error.code.unwrap_or_default(), &error.message.unwrap_or_default())
+    server_fault(
+        &error.code.unwrap_or_default(),
+        &error.message.unwrap_or_default(),
+    )
 }
 
 impl Link {
@@ -50,24 +53,46 @@ impl Link {
         let watch_client = "DO $$ BEGIN SET client_connection_check_interval = '1s';
             EXCEPTION WHEN invalid_parameter_value THEN NULL; END $$; SELECT 1";
         self.command(watch_client).await?;
-        let options =
-            if server_version >= 17 { "(SNAPSHOT 'export', FAILOVER true)" } else { "EXPORT_SNAPSHOT" };
+        let options = if server_version >= 17 {
+            "(SNAPSHOT 'export', FAILOVER true)"
+        } else {
+            "EXPORT_SNAPSHOT"
+        };
         let slot = quote_identifier(slot);
-        let row = self.command(&format!("CREATE_REPLICATION_SLOT {slot} LOGICAL pgoutput {options}")).await?;
+        let row = self
+            .command(&format!(
+                "CREATE_REPLICATION_SLOT {slot} LOGICAL pgoutput {options}"
+            ))
+            .await?;
         Ok((field(&row, 1)?, field(&row, 2)?))
     }
 
     /// Takes the slot and starts to stream from wherever it stands. `publication` is [`names_option`]'s.
     pub(crate) async fn start(&mut self, slot: &str, publication: &[u8]) -> Result<()> {
-        let start = format!("START_REPLICATION SLOT {} LOGICAL 0/0", quote_identifier(slot));
+        let start = format!(
+            "START_REPLICATION SLOT {} LOGICAL 0/0",
+            quote_identifier(slot)
+        );
         let options = b" (proto_version '1', messages 'true', publication_names '";
-        self.command([start.as_bytes(), options, publication, b"')"].concat()).await.map(drop)
+        self.command([start.as_bytes(), options, publication, b"')"].concat())
+            .await
+            .map(drop)
     }
 
     async fn command(&mut self, command: impl AsRef<[u8]>) -> Result<Vec<String>> {
         let text = command.as_ref();
-        let query = [b"Q", &(text.len() as u32 + 5).to_be_bytes()[..], text, b"\0"].concat();
-        self.socket.write_all(&query).await.and(self.socket.flush().await).or_fault()?;
+        let query = [
+            b"Q",
+            &(text.len() as u32 + 5).to_be_bytes()[..],
+            text,
+            b"\0",
+        ]
+        .concat();
+        self.socket
+            .write_all(&query)
+            .await
+            .and(self.socket.flush().await)
+            .or_fault()?;
         let mut row = Vec::new();
         loop {
             let message = read_backend_message(&mut self.socket).await.or_fault()?;
@@ -89,7 +114,10 @@ pub(crate) async fn names_option(connection: &Connection, publication: &str) -> 
     }
     let encoding = connection.transfer_encoding();
     let parameters = [(&quoted as _, Type::TEXT), (&encoding as _, Type::TEXT)];
-    Ok(connection.row("SELECT convert_to($1, $2)", &parameters).await?.get(0))
+    Ok(connection
+        .row("SELECT convert_to($1, $2)", &parameters)
+        .await?
+        .get(0))
 }
 
 fn data_row(mut row: Bytes) -> Option<Vec<String>> {
@@ -103,7 +131,9 @@ fn data_row(mut row: Bytes) -> Option<Vec<String>> {
 }
 
 fn field<T: std::str::FromStr>(row: &[String], index: usize) -> Result<T> {
-    row.get(index).and_then(|text| text.parse().ok()).ok_or_else(unexpected_answer)
+    row.get(index)
+        .and_then(|text| text.parse().ok())
+        .ok_or_else(unexpected_answer)
 }
 
 fn unexpected_answer() -> Fault {

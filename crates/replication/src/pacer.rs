@@ -31,14 +31,26 @@ pub(crate) struct Pacer {
 
 impl Pacer {
     pub(crate) fn new() -> Self {
-        Self { last_sent: 0, behind: 0, least_delay: i64::MAX, limit: 1_000, last_pause: None }
+        Self {
+            last_sent: 0,
+            behind: 0,
+            least_delay: i64::MAX,
+            limit: 1_000,
+            last_pause: None,
+        }
     }
 
     pub(crate) fn saw_message(&mut self, sent_at: i64, committed_at: i64) {
         if let Some(pause) = self.last_pause.take_if(|pause| sent_at >= pause.end) {
-            let (busy, length) = (self.last_sent.saturating_sub(pause.start), pause.end - pause.start);
-            let limit =
-                if busy >= length * 7 / 8 { self.limit + self.limit / 8 } else { busy.max(self.limit / 2) };
+            let (busy, length) = (
+                self.last_sent.saturating_sub(pause.start),
+                pause.end - pause.start,
+            );
+            let limit = if busy >= length * 7 / 8 {
+                self.limit + self.limit / 8
+            } else {
+                busy.max(self.limit / 2)
+            };
             self.limit = limit.clamp(SHORTEST, LONGEST);
         }
         (self.last_sent, self.behind) = (sent_at, sent_at.saturating_sub(committed_at));
@@ -57,7 +69,10 @@ impl Pacer {
         if self.behind <= BACKLOG || waited > FRESH {
             return None;
         }
-        let (start, length) = (self.last_sent.saturating_add(waited), self.limit.min(self.behind / 10));
+        let (start, length) = (
+            self.last_sent.saturating_add(waited),
+            self.limit.min(self.behind / 10),
+        );
         self.last_pause = Some(start..start.saturating_add(length));
         Some(Duration::from_micros(length as u64))
     }
@@ -73,7 +88,8 @@ mod tests {
         for _ in 0..100 {
             pacer.saw_message(now, now - behind);
             pause = pacer.pause(now).map_or(0, |pause| pause.as_micros() as i64);
-            (1..(pause / 10).min(capacity)).for_each(|n| pacer.saw_message(now + n * 10, now - behind));
+            (1..(pause / 10).min(capacity))
+                .for_each(|n| pacer.saw_message(now + n * 10, now - behind));
             now += pause + 10;
         }
         pause

@@ -57,33 +57,51 @@ pub fn decode(mut input: Bytes) -> Option<Message> {
         },
         b'C' => {
             let (_flags, _commit_lsn) = (input.try_get_u8().ok()?, input.try_get_u64().ok()?);
-            let (end_lsn, _commit_time) = (Lsn(input.try_get_u64().ok()?), input.try_get_i64().ok()?);
+            let (end_lsn, _commit_time) =
+                (Lsn(input.try_get_u64().ok()?), input.try_get_i64().ok()?);
             Message::Commit { end_lsn }
         }
         b'R' => {
             let oid = input.try_get_u32().ok()?;
-            let (_schema, _table, _identity) = (c_string(input)?, c_string(input)?, input.try_get_u8().ok()?);
+            let (_schema, _table, _identity) =
+                (c_string(input)?, c_string(input)?, input.try_get_u8().ok()?);
             let columns = (0..input.try_get_u16().ok()?).map(|_| {
                 let (_flags, name) = (input.try_get_u8().ok()?, c_string(input)?);
                 let (type_oid, _modifier) = (input.try_get_u32().ok()?, input.try_get_i32().ok()?);
                 Some((name, type_oid))
             });
-            Message::Relation { oid, columns: columns.collect::<Option<_>>()? }
+            Message::Relation {
+                oid,
+                columns: columns.collect::<Option<_>>()?,
+            }
         }
         b'Y' => {
             let (oid, _schema) = (input.try_get_u32().ok()?, c_string(input)?);
-            Message::Type { oid, name: String::from_utf8_lossy(&c_string(input)?).into_owned() }
+            Message::Type {
+                oid,
+                name: String::from_utf8_lossy(&c_string(input)?).into_owned(),
+            }
         }
         b'I' => {
             let oid = input.try_get_u32().ok()?;
             input.try_get_u8().ok().filter(|&kind| kind == b'N')?;
-            Message::Insert { oid, tuple: Tuple::take(input)? }
+            Message::Insert {
+                oid,
+                tuple: Tuple::take(input)?,
+            }
         }
         b'M' => {
             let (flags, _lsn) = (input.try_get_u8().ok()?, input.try_get_u64().ok()?);
             let prefix = c_string(input)?;
-            input.try_get_u32().ok().filter(|&length| length as usize == input.len())?;
-            Message::Logical { transactional: flags & 1 == 1, prefix, content: std::mem::take(input) }
+            input
+                .try_get_u32()
+                .ok()
+                .filter(|&length| length as usize == input.len())?;
+            Message::Logical {
+                transactional: flags & 1 == 1,
+                prefix,
+                content: std::mem::take(input),
+            }
         }
         b'b' | b'P' | b'K' | b'r' => Message::TwoPhase,
         tag if carries_no_event(tag) => Message::Other,
@@ -127,7 +145,10 @@ mod tests {
 
     #[test]
     fn an_abort_is_no_event_and_streamed_changes_are_refused() {
-        assert_eq!(decode(Bytes::from_static(b"A\0\0\0\x30\0\0\0\x31")), Some(Message::Other));
+        assert_eq!(
+            decode(Bytes::from_static(b"A\0\0\0\x30\0\0\0\x31")),
+            Some(Message::Other)
+        );
         // Passing over these would send rows that may yet be rolled back.
         for streamed in [b"S", b"E", b"c", b"p"] {
             assert_eq!(decode(Bytes::from_static(streamed)), None);

@@ -45,7 +45,10 @@ pub struct TableMark {
 impl TableMark {
     /// An entry of the first release lacks the words that follow its oid.
     fn still_has(&self, entry: &str) -> bool {
-        let mut rests = self.published_by.iter().filter_map(|own| own.strip_prefix(entry));
+        let mut rests = self
+            .published_by
+            .iter()
+            .filter_map(|own| own.strip_prefix(entry));
         rests.any(|rest| rest.is_empty() || rest.starts_with(' '))
     }
 }
@@ -63,7 +66,10 @@ impl Fingerprint {
         };
         Self {
             publication: None,
-            tables: tables.into_iter().map(|(key, table)| (key.clone(), mark(table))).collect(),
+            tables: tables
+                .into_iter()
+                .map(|(key, table)| (key.clone(), mark(table)))
+                .collect(),
         }
     }
 
@@ -91,15 +97,27 @@ impl Fingerprint {
             FROM pg_publication p LEFT JOIN unnest($2, $3) WITH ORDINALITY wanted(oid, sought_as, place) ON true
             WHERE pubname = $1 AND pubinsert ORDER BY place"
         );
-        let (oids, names): (Vec<u32>, Vec<&str>) =
-            self.tables.values().map(|table| (table.oid, &*table.sought_as)).unzip();
-        let parameters =
-            [(&publication as _, Type::TEXT), (&oids as _, Type::OID_ARRAY), (&names as _, Type::TEXT_ARRAY)];
+        let (oids, names): (Vec<u32>, Vec<&str>) = self
+            .tables
+            .values()
+            .map(|table| (table.oid, &*table.sought_as))
+            .unzip();
+        let parameters = [
+            (&publication as _, Type::TEXT),
+            (&oids as _, Type::OID_ARRAY),
+            (&names as _, Type::TEXT_ARRAY),
+        ];
         let rows = connection.prepared_rows(&sql, &parameters).await?;
-        let mut now = Self { publication: rows.first().map(|row| row.get(0)), tables: self.tables.clone() };
+        let mut now = Self {
+            publication: rows.first().map(|row| row.get(0)),
+            tables: self.tables.clone(),
+        };
         for (n, table) in now.tables.values_mut().enumerate() {
             table.oid = rows.get(n).map_or(table.oid, |row| row.get(1));
-            table.published_by = rows.get(n).and_then(|row| row.get::<_, Option<_>>(2)).unwrap_or_default();
+            table.published_by = rows
+                .get(n)
+                .and_then(|row| row.get::<_, Option<_>>(2))
+                .unwrap_or_default();
         }
         Ok(now)
     }
@@ -107,7 +125,9 @@ impl Fingerprint {
     /// What changed since this was taken that could have made Postgres skip rows.
     pub fn harmful_change(&self, now: &Self, publication: &str) -> Option<String> {
         if now.publication.is_none() {
-            return Some(format!("publication {publication:?} is gone or no longer publishes inserts"));
+            return Some(format!(
+                "publication {publication:?} is gone or no longer publishes inserts"
+            ));
         }
         if now.publication != self.publication {
             return Some(format!(
@@ -153,7 +173,10 @@ impl Fingerprint {
                 "Name the partitioned table in the config instead, or use a publication that has only the partition.",
             )),
             Some(table) => Err(Fault::setup(
-                format!("publication {publication:?} does not include table {}", table.name()),
+                format!(
+                    "publication {publication:?} does not include table {}",
+                    table.name()
+                ),
                 format!("Run: {}", add_table_sql(publication, table)),
             )),
         }
@@ -161,18 +184,27 @@ impl Fingerprint {
 
     /// Whether the publication carries this table's inserts.
     pub fn covers(&self, table: &Table) -> bool {
-        self.tables.values().any(|mark| mark.oid == table.oid && !mark.published_by.is_empty())
+        self.tables
+            .values()
+            .any(|mark| mark.oid == table.oid && !mark.published_by.is_empty())
     }
 }
 
 /// Whether there is a publication with this name.
 pub async fn exists(connection: &Connection, name: &str) -> Result<bool> {
     let sql = "SELECT FROM pg_publication WHERE pubname = $1";
-    Ok(!connection.rows(sql, &[(&name, Type::TEXT)]).await?.is_empty())
+    Ok(!connection
+        .rows(sql, &[(&name, Type::TEXT)])
+        .await?
+        .is_empty())
 }
 
 /// The columns of a table that the publication's column list leaves out.
-pub async fn unlisted_columns(connection: &Connection, name: &str, table: &Table) -> Result<Vec<String>> {
+pub async fn unlisted_columns(
+    connection: &Connection,
+    name: &str,
+    table: &Table,
+) -> Result<Vec<String>> {
     if connection.version() < 15 {
         return Ok(Vec::new());
     }
@@ -180,7 +212,9 @@ pub async fn unlisted_columns(connection: &Connection, name: &str, table: &Table
     let sql = "SELECT DISTINCT attname::text FROM pg_publication p JOIN pg_publication_rel ON prpubid = p.oid
             JOIN pg_attribute ON attrelid = prrelid AND attnum > 0 AND NOT attisdropped AND attnum <> ALL (prattrs::int2[])
         WHERE pubname = $1 AND prattrs IS NOT NULL AND (prrelid = $2 OR NOT pubviaroot AND pg_partition_root(prrelid) = $2)";
-    let rows = connection.rows(sql, &[(&name, Type::TEXT), (&table.oid, Type::OID)]).await?;
+    let rows = connection
+        .rows(sql, &[(&name, Type::TEXT), (&table.oid, Type::OID)])
+        .await?;
     Ok(rows.iter().map(|row| row.get(0)).collect())
 }
 
@@ -204,8 +238,14 @@ pub async fn has_rows_from_before_joining(
                 {by_schema}) changes(changed)
         WHERE pubname = $1 AND age(changed) BETWEEN 0 AND age($3::text::xid) - 1 ORDER BY age(changed) LIMIT 1"
     );
-    let parameters = [(&name as _, Type::TEXT), (&table.oid as _, Type::OID), (&since as _, Type::OID)];
-    let Some(change) = connection.rows(&sql, &parameters).await?.pop() else { return Ok(false) };
+    let parameters = [
+        (&name as _, Type::TEXT),
+        (&table.oid as _, Type::OID),
+        (&since as _, Type::OID),
+    ];
+    let Some(change) = connection.rows(&sql, &parameters).await?.pop() else {
+        return Ok(false);
+    };
     let joined: &str = change.get(0);
     let may_look: bool = change.get(1);
     if !may_look {
@@ -215,23 +255,38 @@ pub async fn has_rows_from_before_joining(
         "SELECT EXISTS (SELECT FROM {} WHERE age(xmin) BETWEEN age($1::xid) + 1 AND age($2::text::xid))",
         table.sql_name
     );
-    Ok(connection.row(&sql, &[(&joined, Type::TEXT), (&since, Type::OID)]).await?.get(0))
+    Ok(connection
+        .row(&sql, &[(&joined, Type::TEXT), (&since, Type::OID)])
+        .await?
+        .get(0))
 }
 
 /// Inserts only: publishing updates or deletes would make them fail on a table without a key.
 pub fn create_sql(name: &str, sql_names: &[&str]) -> String {
-    let tables =
-        if sql_names.is_empty() { String::new() } else { format!(" FOR TABLE {}", sql_names.join(", ")) };
+    let tables = if sql_names.is_empty() {
+        String::new()
+    } else {
+        format!(" FOR TABLE {}", sql_names.join(", "))
+    };
     let name = quote_identifier(name);
-    format!("CREATE PUBLICATION {name}{tables} WITH (publish = 'insert', publish_via_partition_root = true);")
+    format!(
+        "CREATE PUBLICATION {name}{tables} WITH (publish = 'insert', publish_via_partition_root = true);"
+    )
 }
 
 /// The SQL that adds a table.
 pub fn add_table_sql(name: &str, table: &Table) -> String {
-    format!("ALTER PUBLICATION {} ADD TABLE {};", quote_identifier(name), table.sql_name)
+    format!(
+        "ALTER PUBLICATION {} ADD TABLE {};",
+        quote_identifier(name),
+        table.sql_name
+    )
 }
 
 /// The SQL that makes a publication carry inserts again.
 pub fn publish_inserts_sql(name: &str) -> String {
-    format!("ALTER PUBLICATION {} SET (publish = 'insert');", quote_identifier(name))
+    format!(
+        "ALTER PUBLICATION {} SET (publish = 'insert');",
+        quote_identifier(name)
+    )
 }

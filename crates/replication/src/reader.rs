@@ -7,12 +7,12 @@ mod stream;
 
 use std::time::Duration;
 
-use postrider_event::{ReadFailure, Fault, Lsn, Result};
+use postrider_event::{Fault, Lsn, ReadFailure, Result};
 use postrider_postgres::{Connection, OrFault, within};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use self::stream::Stream;
-use crate::{ Item, Link, decoder::Decoder, emitted::EmitKey, link::names_option};
+use crate::{Item, Link, decoder::Decoder, emitted::EmitKey, link::names_option};
 
 const SILENCE_LIMIT: Duration = Duration::from_secs(25);
 
@@ -69,23 +69,37 @@ impl Reader {
                 }
             }
         };
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().or_fault()?;
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .or_fault()?;
         std::thread::Builder::new()
             .name("replication".into())
             .spawn(move || runtime.block_on(run))
             .or_fault()?;
         let ((timeline, end_of_wal), backend_pid) = started.await.map_err(|_| closed())??;
-        Ok(Self { batches, acknowledged, finished, backend_pid, timeline, end_of_wal })
+        Ok(Self {
+            batches,
+            acknowledged,
+            finished,
+            backend_pid,
+            timeline,
+            end_of_wal,
+        })
     }
 
     /// The next items. It is safe to cancel.
     pub async fn next(&mut self) -> Result<Vec<Item>, ReadFailure> {
-        self.batches.recv().await.unwrap_or_else(|| Err(closed().into()))
+        self.batches
+            .recv()
+            .await
+            .unwrap_or_else(|| Err(closed().into()))
     }
 
     /// Lets Postgres forget every transaction that commits before `lsn`. Returns whether that is news.
     pub fn acknowledge(&self, lsn: Lsn) -> bool {
-        self.acknowledged.send_if_modified(|current| std::mem::replace(current, lsn.max(*current)) < lsn)
+        self.acknowledged
+            .send_if_modified(|current| std::mem::replace(current, lsn.max(*current)) < lsn)
     }
 
     /// Sends the last acknowledgement, and waits briefly for Postgres to free the slot.

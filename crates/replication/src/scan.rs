@@ -24,17 +24,28 @@ pub struct Scan<'a> {
 impl Scan<'_> {
     fn rows_wanted(&self) -> String {
         // The line break ends a comment in the condition.
-        format!("FROM {} WHERE ({}\n)", self.table.sql_name, self.condition.as_deref().unwrap_or("true"))
+        format!(
+            "FROM {} WHERE ({}\n)",
+            self.table.sql_name,
+            self.condition.as_deref().unwrap_or("true")
+        )
     }
 
     /// Fails if the condition does not fit the table. Nothing is run.
     pub async fn validate(&self, connection: &Connection) -> Result<()> {
-        connection.prepare(&format!("SELECT {}", self.rows_wanted())).await.map(drop).or_fault()
+        connection
+            .prepare(&format!("SELECT {}", self.rows_wanted()))
+            .await
+            .map(drop)
+            .or_fault()
     }
 
     /// The rows. They are read from the server no faster than they are taken, and the table stays locked
     /// against changes of its definition until the last one is.
-    pub async fn rows(&self, connection: &Connection) -> Result<impl Stream<Item = Result<Tuple>> + use<>> {
+    pub async fn rows(
+        &self,
+        connection: &Connection,
+    ) -> Result<impl Stream<Item = Result<Tuple>> + use<>> {
         let charset = prepare(connection).await?;
         tuples(connection, &self.query(connection), charset).await
     }
@@ -48,17 +59,35 @@ impl Scan<'_> {
         let charset = prepare(connection).await?;
         let declare = async {
             // The condition is the operator's own SQL, but a slip in it should not be able to write.
-            connection.run("SET TRANSACTION READ ONLY; SET LOCAL cursor_tuple_fraction = 1").await?;
             connection
-                .rows(&format!("DECLARE copy SCROLL CURSOR WITH HOLD FOR {}", self.query(connection)), &[])
+                .run("SET TRANSACTION READ ONLY; SET LOCAL cursor_tuple_fraction = 1")
+                .await?;
+            connection
+                .rows(
+                    &format!(
+                        "DECLARE copy SCROLL CURSOR WITH HOLD FOR {}",
+                        self.query(connection)
+                    ),
+                    &[],
+                )
                 .await
         };
         connection.atomically(declare).await?;
-        let count = connection.execute("MOVE FORWARD ALL IN copy", &[]).await.or_fault()?;
+        let count = connection
+            .execute("MOVE FORWARD ALL IN copy", &[])
+            .await
+            .or_fault()?;
         connection.run("MOVE ABSOLUTE 0 IN copy").await?;
         let fetches = stream::iter(0..count.div_ceil(ROWS_PER_FETCH)).then(move |_| {
             let charset = charset.clone();
-            async move { tuples(connection, &format!("FETCH {ROWS_PER_FETCH} FROM copy"), charset).await }
+            async move {
+                tuples(
+                    connection,
+                    &format!("FETCH {ROWS_PER_FETCH} FROM copy"),
+                    charset,
+                )
+                .await
+            }
         });
         Ok((count, fetches.try_flatten()))
     }
@@ -75,7 +104,10 @@ impl Scan<'_> {
                 .iter()
                 .map(|column| format!("{}.{}, ", self.table.sql_name, quote_identifier(column)));
             // The place on disk alone says nothing across partitions, or once a vacuum has freed space.
-            format!("ORDER BY {}age(xmin) DESC, ctid", qualified.collect::<String>())
+            format!(
+                "ORDER BY {}age(xmin) DESC, ctid",
+                qualified.collect::<String>()
+            )
         });
         format!(
             "SELECT {} {} {order} LIMIT {}",
@@ -97,7 +129,10 @@ async fn tuples(
     sql: &str,
     charset: Charset,
 ) -> Result<impl Stream<Item = Result<Tuple>> + use<>> {
-    let rows = connection.query_raw(sql, std::iter::empty::<&dyn ToSql>()).await.or_fault()?;
+    let rows = connection
+        .query_raw(sql, std::iter::empty::<&dyn ToSql>())
+        .await
+        .or_fault()?;
     Ok(rows.map(move |row| {
         let row = row.or_fault()?;
         let values: Vec<Option<&[u8]>> = (0..row.len()).map(|column| row.get(column)).collect();

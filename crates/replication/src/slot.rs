@@ -47,17 +47,21 @@ impl Slot {
                 coalesce(greatest(pg_current_wal_lsn() - restart_lsn, 0), 0)::bigint, safe_wal_size, two_phase
             FROM pg_replication_slots WHERE slot_name = $1"
         );
-        Ok(connection.prepared_rows(&sql, &[(&name, Type::TEXT)]).await?.pop().map(|row| Self {
-            is_usable: row.get(0),
-            active_pid: row.get(1),
-            confirmed: lsn(row.get(2)),
-            is_lost: row.get(3),
-            survives_failover: row.get(4),
-            lag_bytes: row.get::<_, i64>(5) as u64,
-            retained_bytes: row.get::<_, i64>(6) as u64,
-            headroom_bytes: row.get(7),
-            is_two_phase: row.get("two_phase"),
-        }))
+        Ok(connection
+            .prepared_rows(&sql, &[(&name, Type::TEXT)])
+            .await?
+            .pop()
+            .map(|row| Self {
+                is_usable: row.get(0),
+                active_pid: row.get(1),
+                confirmed: lsn(row.get(2)),
+                is_lost: row.get(3),
+                survives_failover: row.get(4),
+                lag_bytes: row.get::<_, i64>(5) as u64,
+                retained_bytes: row.get::<_, i64>(6) as u64,
+                headroom_bytes: row.get(7),
+                is_two_phase: row.get("two_phase"),
+            }))
     }
 }
 
@@ -70,7 +74,9 @@ pub fn two_phase_fault(name: &str) -> Fault {
         )
     };
     Fault::setup(
-        format!("slot {name:?} has two_phase set, so it sends prepared transactions before they commit"),
+        format!(
+            "slot {name:?} has two_phase set, so it sends prepared transactions before they commit"
+        ),
         format!(
             "Replace it with a copy, which loses nothing. Run: {} {}",
             copy(name, "postrider_copy"),
@@ -81,13 +87,28 @@ pub fn two_phase_fault(name: &str) -> Fault {
 
 /// Drops a slot that nothing is reading.
 pub async fn remove(connection: &Connection, name: &str) -> Result<()> {
-    connection.rows("SELECT pg_drop_replication_slot($1)", &[(&name, Type::TEXT)]).await.map(drop)
+    connection
+        .rows(
+            "SELECT pg_drop_replication_slot($1)",
+            &[(&name, Type::TEXT)],
+        )
+        .await
+        .map(drop)
 }
 
 /// Moves a slot that nothing is reading forward, without decoding its changes.
 pub async fn skip_to(connection: &Connection, name: &str, to: Lsn) -> Result<()> {
-    let parameters = [(&name as _, Type::TEXT), (&PgLsn::from(to.0) as _, Type::PG_LSN)];
-    connection.rows("SELECT FROM pg_replication_slot_advance($1, $2)", &parameters).await.map(drop)
+    let parameters = [
+        (&name as _, Type::TEXT),
+        (&PgLsn::from(to.0) as _, Type::PG_LSN),
+    ];
+    connection
+        .rows(
+            "SELECT FROM pg_replication_slot_advance($1, $2)",
+            &parameters,
+        )
+        .await
+        .map(drop)
 }
 
 /// Fails unless the server writes the WAL that logical decoding needs.
@@ -110,13 +131,14 @@ pub async fn standby_progress(connection: &Connection) -> Result<Option<(Lsn, Ls
     let sql = "SELECT pg_current_wal_flush_lsn(), min(coalesce(restart_lsn, '0/0')) FROM pg_replication_slots
         WHERE slot_name = ANY (string_to_array(lower(translate(current_setting('synchronized_standby_slots'), ' \"', '')), ','))";
     let row = connection.row(sql, &[]).await?;
-    Ok(row.get::<_, Option<PgLsn>>(1).map(|replicated| (lsn(row.get(0)), lsn(replicated))))
+    Ok(row
+        .get::<_, Option<PgLsn>>(1)
+        .map(|replicated| (lsn(row.get(0)), lsn(replicated))))
 }
 
 /// Under `synchronous_standby_names = '*'` the relay counts as a standby for the moment in which it
 /// acknowledges, and a real standby's reply in that moment releases no commit. A little WAL brings another.
 pub async fn prompt_standbys(connection: &Connection) -> Result<()> {
-    let sql =
-        "SELECT pg_current_xact_id()::text WHERE current_setting('synchronous_standby_names') LIKE '%*%'";
+    let sql = "SELECT pg_current_xact_id()::text WHERE current_setting('synchronous_standby_names') LIKE '%*%'";
     connection.prepared_rows(sql, &[]).await.map(drop)
 }

@@ -79,8 +79,12 @@ impl Sighting {
                 CASE WHEN c.oid = root OR is_detaching THEN pg_current_snapshot()::text END AS snapshot
             FROM tree JOIN pg_class c USING (oid)";
         let mut sighting = Self::default();
-        for row in
-            connection.prepared_rows(sql, &[(&publication, Type::TEXT), (&tables, Type::OID_ARRAY)]).await?
+        for row in connection
+            .prepared_rows(
+                sql,
+                &[(&publication, Type::TEXT), (&tables, Type::OID_ARRAY)],
+            )
+            .await?
         {
             let table = row.get("root");
             if let Some(types) = row.get("column_types") {
@@ -88,11 +92,17 @@ impl Sighting {
                 sighting.snapshot = row.get("snapshot");
             }
             if row.get("is_leaf") {
-                let whole_until = row.get::<_, bool>("is_detaching").then(|| row.get("snapshot"));
-                sighting
-                    .storage
-                    .leaves
-                    .insert(row.get("oid"), Leaf { table, file: row.get("file"), whole_until });
+                let whole_until = row
+                    .get::<_, bool>("is_detaching")
+                    .then(|| row.get("snapshot"));
+                sighting.storage.leaves.insert(
+                    row.get("oid"),
+                    Leaf {
+                        table,
+                        file: row.get("file"),
+                        whole_until,
+                    },
+                );
             }
         }
         Ok(sighting)
@@ -100,13 +110,26 @@ impl Sighting {
 
     /// Whether any partition is in the middle of being detached.
     pub fn has_pending_detach(&self) -> bool {
-        self.storage.leaves.values().any(|leaf| leaf.whole_until.is_some())
+        self.storage
+            .leaves
+            .values()
+            .any(|leaf| leaf.whole_until.is_some())
     }
 
     /// Leaves the partitions that were already being detached as they were, because they were not looked at.
     fn carry_over_pending(&mut self, earlier: &Self) {
-        for (oid, leaf) in self.storage.leaves.iter_mut().filter(|(_, leaf)| leaf.whole_until.is_some()) {
-            if let Some(known) = earlier.storage.leaves.get(oid).filter(|known| known.whole_until.is_some()) {
+        for (oid, leaf) in self
+            .storage
+            .leaves
+            .iter_mut()
+            .filter(|(_, leaf)| leaf.whole_until.is_some())
+        {
+            if let Some(known) = earlier
+                .storage
+                .leaves
+                .get(oid)
+                .filter(|known| known.whole_until.is_some())
+            {
                 leaf.whole_until.clone_from(&known.whole_until);
             }
         }
@@ -122,13 +145,18 @@ impl Sighting {
         tables: &[Watched<'_>],
         pending: PendingDetaches,
     ) -> Result<Option<String>> {
-        if let Some(name) = rewrite::find_relogged(connection, &earlier.storage, &self.storage).await? {
+        if let Some(name) =
+            rewrite::find_relogged(connection, &earlier.storage, &self.storage).await?
+        {
             return Ok(Some(format!(
                 "table {name} was rewritten with no change of its columns, as when it is made unlogged and logged again"
             )));
         }
         for (&oid, then) in &earlier.storage.leaves {
-            let Some(&watched) = tables.iter().find(|watched| watched.table.oid == then.table) else {
+            let Some(&watched) = tables
+                .iter()
+                .find(|watched| watched.table.oid == then.table)
+            else {
                 continue;
             };
             let is_due = match self.storage.leaves.get(&oid) {
@@ -138,7 +166,8 @@ impl Sighting {
             };
             let since = then.whole_until.as_ref().unwrap_or(&earlier.snapshot);
             if is_due
-                && let Some(name) = detach::find_skipped_rows(connection, source, watched, oid, since).await?
+                && let Some(name) =
+                    detach::find_skipped_rows(connection, source, watched, oid, since).await?
             {
                 return Ok(Some(format!(
                     "partition {name} was detached concurrently while a transaction was writing to it"

@@ -37,8 +37,11 @@ impl Binding {
         let table = &relation.table;
         let names = || relation.columns.iter().map(|column| &*column.name);
         let listed = names().collect::<Vec<_>>().join(", ");
-        let named =
-            |wanted: &str| relation.column(wanted).or_else(|| names().position(|name| alike(name, wanted)));
+        let named = |wanted: &str| {
+            relation
+                .column(wanted)
+                .or_else(|| names().position(|name| alike(name, wanted)))
+        };
         let mut columns = [None; Field::ALL.len()];
         for (field, name) in config.columns.iter().filter(|(_, name)| !name.is_empty()) {
             columns[*field as usize] = Some(named(name).ok_or_else(|| {
@@ -46,13 +49,20 @@ impl Binding {
                     "table {table} has no column {name:?}, which `columns` gives for {}",
                     field.name()
                 );
-                Fault::setup(what, format!("Correct `columns`. The table's rows have: {listed}."))
+                Fault::setup(
+                    what,
+                    format!("Correct `columns`. The table's rows have: {listed}."),
+                )
             })?);
         }
         let mapped = columns;
-        for field in Field::ALL.into_iter().filter(|field| !config.columns.contains_key(field)) {
-            let mut candidates =
-                names().enumerate().filter(|&(n, name)| field.recognises(name) && !mapped.contains(&Some(n)));
+        for field in Field::ALL
+            .into_iter()
+            .filter(|field| !config.columns.contains_key(field))
+        {
+            let mut candidates = names()
+                .enumerate()
+                .filter(|&(n, name)| field.recognises(name) && !mapped.contains(&Some(n)));
             let (first, second) = (candidates.next(), candidates.next());
             if let (Some((_, one)), Some((_, other))) = (first, second) {
                 return Err(Fault::setup(
@@ -60,7 +70,10 @@ impl Binding {
                         "columns {one:?} and {other:?} of table {table} could both be the event's {}",
                         field.name()
                     ),
-                    format!("Choose one under [[outbox]]: columns = {{ {} = {other:?} }}", field.name()),
+                    format!(
+                        "Choose one under [[outbox]]: columns = {{ {} = {other:?} }}",
+                        field.name()
+                    ),
                 ));
             }
             columns[field as usize] = first.map(|(n, _)| n);
@@ -78,7 +91,12 @@ impl Binding {
             column.inspect(|&column| roles[column] |= 1 << field);
         }
         let source = config.source.as_deref().unwrap_or(&relation.source).into();
-        Ok(Self { relation, source, columns, roles })
+        Ok(Self {
+            relation,
+            source,
+            columns,
+            roles,
+        })
     }
 
     /// The name of the column that stands for a field.
@@ -106,7 +124,12 @@ impl Binding {
     pub fn labels(&self, record: &Record) -> EventLabels {
         let values = self.values(record);
         let label = |field| {
-            Some(String::from_utf8_lossy(values.get(field)?).chars().take(LABEL_CHARACTERS).collect())
+            Some(
+                String::from_utf8_lossy(values.get(field)?)
+                    .chars()
+                    .take(LABEL_CHARACTERS)
+                    .collect(),
+            )
         };
         EventLabels {
             id: label(Field::Id).unwrap_or_else(|| record.position.to_sortable()),
@@ -126,12 +149,22 @@ impl Binding {
         let invalid = |field, problem: &str| {
             Failure::new(
                 Reason::Invalid,
-                format!("column {} {problem}", self.column_name(field).unwrap_or_default()),
+                format!(
+                    "column {} {problem}",
+                    self.column_name(field).unwrap_or_default()
+                ),
             )
         };
-        let bytes = |field| values.get(field).map(|value| record.tuple.bytes().slice_ref(value));
+        let bytes = |field| {
+            values
+                .get(field)
+                .map(|value| record.tuple.bytes().slice_ref(value))
+        };
         let text = |field| {
-            bytes(field).map(Text::try_from).transpose().map_err(|_| invalid(field, "is not valid UTF-8"))
+            bytes(field)
+                .map(Text::try_from)
+                .transpose()
+                .map_err(|_| invalid(field, "is not valid UTF-8"))
         };
         let stored = bytes(Field::Payload).unwrap_or_default();
         let (payload, content_type) = match self.kind(Field::Payload) {
@@ -158,11 +191,14 @@ impl Binding {
             traceparent: text(Field::Traceparent)?,
             tracestate: text(Field::Tracestate)?,
             headers: Vec::new(),
-            created_at: values.get(Field::CreatedAt).and_then(microseconds).unwrap_or(record.committed_at),
+            created_at: values
+                .get(Field::CreatedAt)
+                .and_then(microseconds)
+                .unwrap_or(record.committed_at),
         };
         if let Some(json) = text(Field::Headers)? {
-            event.headers =
-                headers::from_json(&json).ok_or_else(|| invalid(Field::Headers, "is not a JSON object"))?;
+            event.headers = headers::from_json(&json)
+                .ok_or_else(|| invalid(Field::Headers, "is not a JSON object"))?;
         }
         headers::gather_trace_context(&mut event);
         Ok(event)
@@ -184,5 +220,9 @@ fn microseconds(timestamp: &[u8]) -> Option<i64> {
 }
 
 pub(crate) fn media_type(text: &[u8]) -> &'static str {
-    if serde_json::from_slice::<serde::de::IgnoredAny>(text).is_ok() { JSON } else { "text/plain" }
+    if serde_json::from_slice::<serde::de::IgnoredAny>(text).is_ok() {
+        JSON
+    } else {
+        "text/plain"
+    }
 }

@@ -12,14 +12,24 @@ use crate::{binding::JSON, json::quoted};
 pub(crate) const CONTENT_TYPE: &str = "application/cloudevents+json";
 
 pub(crate) fn rfc3339(microseconds: i64) -> String {
-    jiff::Timestamp::from_microsecond(microseconds).unwrap_or_default().to_string()
+    jiff::Timestamp::from_microsecond(microseconds)
+        .unwrap_or_default()
+        .to_string()
 }
 
 pub(crate) fn body(event: &Event, source: &str, position: &str) -> Result<Vec<u8>, Failure> {
     let kind = event.kind.as_deref().filter(|kind| !kind.is_empty());
-    let kind = kind
-        .ok_or_else(|| Failure::new(Reason::Invalid, "a CloudEvent needs a type, and the event has none"))?;
-    let id = if event.id.is_empty() { position } else { &event.id };
+    let kind = kind.ok_or_else(|| {
+        Failure::new(
+            Reason::Invalid,
+            "a CloudEvent needs a type, and the event has none",
+        )
+    })?;
+    let id = if event.id.is_empty() {
+        position
+    } else {
+        &event.id
+    };
     let source = uri_reference(source);
     // RFC 3339 has no years before 0000.
     let time = Some(rfc3339(event.created_at)).filter(|time| !time.starts_with('-'));
@@ -41,14 +51,23 @@ pub(crate) fn body(event: &Event, source: &str, position: &str) -> Result<Vec<u8
     let mut body = String::with_capacity(event.payload.len() + 400) + r#"{"specversion":"1.0""#;
     for (name, value) in attributes {
         if let Some(value) = value.filter(|value| !value.is_empty()) {
-            body.extend([",\"", name, "\":", &quoted(&percent_encoded(value, is_forbidden_in_attribute))]);
+            body.extend([
+                ",\"",
+                name,
+                "\":",
+                &quoted(&percent_encoded(value, is_forbidden_in_attribute)),
+            ]);
         }
     }
     match (str::from_utf8(&event.payload), event.content_type) {
         (Ok(""), _) => {}
         (Ok(json), JSON) => body.extend([",\"data\":", json]),
         (Ok(text), "text/plain") => body.extend([",\"data\":", &quoted(text)]),
-        _ => body.extend([",\"data_base64\":\"", &BASE64_STANDARD.encode(&event.payload), "\""]),
+        _ => body.extend([
+            ",\"data_base64\":\"",
+            &BASE64_STANDARD.encode(&event.payload),
+            "\"",
+        ]),
     }
     Ok((body + "}").into_bytes())
 }
@@ -58,10 +77,12 @@ fn uri_reference(source: &str) -> Cow<'_, str> {
     if UriRef::parse(source).is_ok() {
         return Cow::Borrowed(source);
     }
-    let is_in_path =
-        |character: char| character.is_ascii_alphanumeric() || "/-._~!$&'()*+,;=".contains(character);
-    let with_delimiters =
-        percent_encoded(source, |character| !is_in_path(character) && !":@?#%".contains(character));
+    let is_in_path = |character: char| {
+        character.is_ascii_alphanumeric() || "/-._~!$&'()*+,;=".contains(character)
+    };
+    let with_delimiters = percent_encoded(source, |character| {
+        !is_in_path(character) && !":@?#%".contains(character)
+    });
     if UriRef::parse(&*with_delimiters).is_ok() {
         return with_delimiters;
     }
@@ -81,7 +102,10 @@ fn percent_encoded(text: &str, must_encode: impl Fn(char) -> bool) -> Cow<'_, st
     let mut encoded = String::new();
     for character in text.chars() {
         if must_encode(character) {
-            encoded.extend(utf8_percent_encode(character.encode_utf8(&mut [0; 4]), NON_ALPHANUMERIC));
+            encoded.extend(utf8_percent_encode(
+                character.encode_utf8(&mut [0; 4]),
+                NON_ALPHANUMERIC,
+            ));
         } else {
             encoded.push(character);
         }

@@ -21,7 +21,11 @@ impl TableConfig {
     pub fn without_columns_absent_from(&self, relation: &Relation) -> Self {
         let mut config = self.clone();
         config.columns.retain(|_, name| {
-            name.is_empty() || relation.columns.iter().any(|column| alike(&column.name, name))
+            name.is_empty()
+                || relation
+                    .columns
+                    .iter()
+                    .any(|column| alike(&column.name, name))
         });
         config
     }

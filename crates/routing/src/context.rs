@@ -73,7 +73,11 @@ impl Context {
         if self.event.content_type != JSON {
             return self.payload_text();
         }
-        self.payload.get(|| Some(values::from_json(&Text::try_from(self.event.payload.clone()).ok()?)))
+        self.payload.get(|| {
+            Some(values::from_json(
+                &Text::try_from(self.event.payload.clone()).ok()?,
+            ))
+        })
     }
 
     fn payload_text(&self) -> Option<Value> {
@@ -84,14 +88,27 @@ impl Context {
     }
 
     fn headers(&self) -> Option<Value> {
-        let pairs = self.event.headers.iter().map(|(name, value)| (&**name, header(value)));
+        let pairs = self
+            .event
+            .headers
+            .iter()
+            .map(|(name, value)| (&**name, header(value)));
         self.headers.get(|| Some(Value::from_pairs(pairs)))
     }
 
     fn row(&self) -> Option<Value> {
         self.row.get(|| {
-            let columns = self.record.relation.columns.iter().map(|_| Kept::default()).collect();
-            Some(Value::from_object(Row { record: self.record.clone(), columns }))
+            let columns = self
+                .record
+                .relation
+                .columns
+                .iter()
+                .map(|_| Kept::default())
+                .collect();
+            Some(Value::from_object(Row {
+                record: self.record.clone(),
+                columns,
+            }))
         })
     }
 }
@@ -143,8 +160,12 @@ struct Row {
 
 impl Row {
     fn read(&self, column: usize) -> Option<Value> {
-        let Record { relation, tuple, .. } = &*self.record;
-        let Some(value) = tuple.value(column) else { return Some(().into()) };
+        let Record {
+            relation, tuple, ..
+        } = &*self.record;
+        let Some(value) = tuple.value(column) else {
+            return Some(().into());
+        };
         budget::scan(value.len())?;
         let text = Text::try_from(tuple.bytes().slice_ref(value)).ok()?;
         Some(match relation.columns[column].kind {
@@ -164,7 +185,12 @@ impl Object for Row {
 
     fn enumerate(self: &Arc<Self>) -> Enumerator {
         Enumerator::Values(
-            self.record.relation.columns.iter().map(|column| Value::from(&column.name)).collect(),
+            self.record
+                .relation
+                .columns
+                .iter()
+                .map(|column| Value::from(&column.name))
+                .collect(),
         )
     }
 }

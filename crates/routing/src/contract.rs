@@ -15,7 +15,9 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use jsonschema::{Retrieve, ValidationError, ValidationOptions, Validator, error::ValidationErrorKind};
+use jsonschema::{
+    Retrieve, ValidationError, ValidationOptions, Validator, error::ValidationErrorKind,
+};
 use postrider_event::{Event, Failure, Reason};
 use serde_json::Value;
 
@@ -54,14 +56,22 @@ impl Contract {
     /// The schema comes as text, so that its numbers keep the digits that a [`Value`] has no room for.
     pub fn new(kind: String, version: u32, deprecated: bool, text: &str) -> Result<Self, String> {
         let schema: Value = serde_json::from_str(text).map_err(|error| error.to_string())?;
-        let options = jsonschema::options_for::<Payload>().offline().should_validate_formats(true);
+        let options = jsonschema::options_for::<Payload>()
+            .offline()
+            .should_validate_formats(true);
         let options = options.with_content_media_type(JSON, |text| json::valid(text).is_some());
         let options = numbers::compare_exactly(options, &schema, text.trim());
         let options = patterns::limit_backtracking(options, &schema);
         let validator = options
             .build(&schema)
             .map_err(|error| format!("it must be valid and have no remote references: {error}"))?;
-        Ok(Self { kind, version, deprecated, validator, steps_per_name: patterns::steps_per_name(&schema) })
+        Ok(Self {
+            kind,
+            version,
+            deprecated,
+            validator,
+            steps_per_name: patterns::steps_per_name(&schema),
+        })
     }
 
     pub(crate) fn applies_to(&self, event: &Event) -> bool {
@@ -86,7 +96,8 @@ impl Contract {
         let steps = budget::STEPS + text.len() * STEPS_PER_BYTE;
         let is_valid = budget::run(steps, || {
             let tree = Tree::new(text);
-            self.validator.is_valid(Instance::root(&tree, self.steps_per_name, &Cell::default()))
+            self.validator
+                .is_valid(Instance::root(&tree, self.steps_per_name, &Cell::default()))
         })?;
         Ok((!is_valid).then(|| self.explain(text, steps)))
     }
@@ -98,8 +109,10 @@ impl Contract {
         let outcome = budget::run(steps, || {
             let tree = Tree::new(text);
             let found_error = Cell::default();
-            let error =
-                self.validator.validate(Instance::root(&tree, self.steps_per_name, &found_error)).err();
+            let error = self
+                .validator
+                .validate(Instance::root(&tree, self.steps_per_name, &found_error))
+                .err();
             if let Some(error) = error.filter(|_| found_error.get() || budget::is_left()) {
                 explanation.get_or_init(|| describe(&error));
             }
@@ -114,8 +127,13 @@ impl Contract {
 fn describe(error: &ValidationError<'_>) -> String {
     let what = match error.kind() {
         // The validator's own text counts the items in a copy of the array, and `Instance` makes none.
-        ValidationErrorKind::AdditionalItems { limit } => format!("value has more than {limit} items"),
+        ValidationErrorKind::AdditionalItems { limit } => {
+            format!("value has more than {limit} items")
+        }
         _ => error.masked().to_string(),
     };
-    format!("payload{}: {what}", error.instance_path()).chars().take(PROBLEM_CHARACTERS).collect()
+    format!("payload{}: {what}", error.instance_path())
+        .chars()
+        .take(PROBLEM_CHARACTERS)
+        .collect()
 }

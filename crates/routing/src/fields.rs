@@ -76,7 +76,9 @@ impl Field {
 /// Whether two names differ only in letter case and underscores.
 pub(crate) fn alike(one: &str, other: &str) -> bool {
     fn letters(name: &str) -> impl Iterator<Item = char> {
-        name.chars().filter(|&letter| letter != '_').flat_map(char::to_lowercase)
+        name.chars()
+            .filter(|&letter| letter != '_')
+            .flat_map(char::to_lowercase)
     }
     letters(one).eq(letters(other))
 }

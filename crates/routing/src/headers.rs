@@ -21,8 +21,10 @@ pub(crate) fn adds_routes(name: &str) -> bool {
 /// Whether consumers or the broker write this header on a message that was rejected. An import believes
 /// such notes, and replays the message to the queue that they name, so a row must not forge them.
 pub(crate) fn is_note(name: &str) -> bool {
-    matches!(name, "postrider-rejected-by" | "postrider-error" | FIRST_ROUTING_KEY | "x-death")
-        || name.starts_with("x-first-death-")
+    matches!(
+        name,
+        "postrider-rejected-by" | "postrider-error" | FIRST_ROUTING_KEY | "x-death"
+    ) || name.starts_with("x-first-death-")
         || name.starts_with("x-last-death-")
 }
 
@@ -41,7 +43,11 @@ pub(crate) fn from_json(text: &str) -> Option<Vec<(Text, HeaderValue)>> {
     }
     let members = budget::run(budget::STEPS, || json::members(text, value)).ok()??;
     let allowed = members.into_iter().filter(|(name, _)| !adds_routes(name));
-    Some(allowed.filter_map(|(name, value)| Some((Text::from(&*name), value?))).collect())
+    Some(
+        allowed
+            .filter_map(|(name, value)| Some((Text::from(&*name), value?)))
+            .collect(),
+    )
 }
 
 /// Strings, booleans and integers keep their type. Other values keep their JSON text.
@@ -59,8 +65,9 @@ fn value(text: &str) -> Option<HeaderValue> {
 pub(crate) fn gather_trace_context(event: &mut Event) {
     if let Some(properties) = event.traceparent.take_if(|text| text.contains(['=', '\n'])) {
         let property = |wanted| {
-            let value =
-                properties.lines().find_map(|line| line.trim().strip_prefix(wanted)?.strip_prefix('='))?;
+            let value = properties
+                .lines()
+                .find_map(|line| line.trim().strip_prefix(wanted)?.strip_prefix('='))?;
             Some(Text::from(value.replace('\\', "")))
         };
         event.traceparent = property(TRACEPARENT);

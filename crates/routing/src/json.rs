@@ -50,13 +50,19 @@ pub(crate) fn unquoted(string: &str) -> Cow<'_, str> {
     if !string.contains('\\') {
         return Cow::Borrowed(string.trim_matches('"'));
     }
-    Cow::Owned(serde_json::Deserializer::from_str(string).deserialize_bytes(Unescaped).unwrap_or_default())
+    Cow::Owned(
+        serde_json::Deserializer::from_str(string)
+            .deserialize_bytes(Unescaped)
+            .unwrap_or_default(),
+    )
 }
 
 /// What `make` makes of the text of each item of an array. None if the budget runs out.
 pub(crate) fn items<'a, T>(array: &'a str, make: impl FnMut(&'a str) -> T) -> Option<Vec<T>> {
     budget::scan(array.len())?;
-    serde_json::Deserializer::from_str(array).deserialize_seq(Items(make)).ok()
+    serde_json::Deserializer::from_str(array)
+        .deserialize_seq(Items(make))
+        .ok()
 }
 
 /// The same for the members of an object, sorted by name. Of two with one name the last counts, as in `jsonb`.
@@ -65,7 +71,9 @@ pub(crate) fn members<'a, T>(
     make: impl FnMut(&'a str) -> T,
 ) -> Option<Vec<(Cow<'a, str>, T)>> {
     budget::scan(object.len())?;
-    let mut members = serde_json::Deserializer::from_str(object).deserialize_map(Members(make)).ok()?;
+    let mut members = serde_json::Deserializer::from_str(object)
+        .deserialize_map(Members(make))
+        .ok()?;
     members.reverse();
     members.sort_by(|(one, _), (other, _)| one.cmp(other));
     members.dedup_by(|(one, _), (other, _)| one == other);
@@ -147,18 +155,29 @@ mod tests {
     fn escapes_are_read_and_half_a_surrogate_pair_is_replaced() {
         assert_eq!(unquoted(r#""plain""#), "plain");
         assert_eq!(unquoted(r#""\"a\n\ud83d\ude00\"""#), "\"a\n😀\"");
-        assert_eq!(unquoted(r#""a\ud83db\ude00\ud83d""#), "a\u{fffd}b\u{fffd}\u{fffd}");
+        assert_eq!(
+            unquoted(r#""a\ud83db\ude00\ud83d""#),
+            "a\u{fffd}b\u{fffd}\u{fffd}"
+        );
     }
 
     #[test]
     fn members_are_sorted_and_the_last_of_a_name_counts() {
-        let read = budget::run(100, || members(r#"{"b": 1, "a": [ 1e999 ], "\u0062": 2}"#, |text| text));
-        assert_eq!(read, Ok(Some(vec![("a".into(), "[ 1e999 ]"), ("b".into(), "2")])));
+        let read = budget::run(100, || {
+            members(r#"{"b": 1, "a": [ 1e999 ], "\u0062": 2}"#, |text| text)
+        });
+        assert_eq!(
+            read,
+            Ok(Some(vec![("a".into(), "[ 1e999 ]"), ("b".into(), "2")]))
+        );
     }
 
     #[test]
     fn only_one_whole_value_is_valid() {
-        assert_eq!(valid(" [1e999, \"\\ud800\"]\n"), Some("[1e999, \"\\ud800\"]"));
+        assert_eq!(
+            valid(" [1e999, \"\\ud800\"]\n"),
+            Some("[1e999, \"\\ud800\"]")
+        );
         for text in ["", "[1,]", "1 2", "NaN", "01"] {
             assert_eq!(valid(text), None, "{text}");
         }

@@ -15,6 +15,8 @@ mod router;
 mod template;
 
 pub use binding::Binding;
-pub use config::{ExchangeType, Format, HeaderConfig, PropertiesConfig, RouteConfig, TableConfig, Target};
+pub use config::{
+    ExchangeType, Format, HeaderConfig, PropertiesConfig, RouteConfig, TableConfig, Target,
+};
 pub use fields::Field;
 pub use router::Router;

@@ -67,19 +67,28 @@ pub(crate) struct Subject<'a> {
 impl Subject<'_> {
     /// A CloudEvent must have a source, so one that is configured as empty gives way to the table's own.
     fn cloudevents_source(&self) -> &str {
-        if self.source.is_empty() { &self.record.relation.source } else { self.source }
+        if self.source.is_empty() {
+            &self.record.relation.source
+        } else {
+            self.source
+        }
     }
 
     fn context(&self) -> &Value {
-        self.context.get_or_init(|| Context::value(self.event, self.record, self.source))
+        self.context
+            .get_or_init(|| Context::value(self.event, self.record, self.source))
     }
 }
 
 /// An integer where it is one, so that consumers can compare it.
 pub(crate) fn version(event: &Event) -> HeaderValue {
-    event.version.as_ref().map_or(HeaderValue::Integer(1), |text| {
-        text.parse().map_or_else(|_| HeaderValue::Text(text.clone()), HeaderValue::Integer)
-    })
+    event
+        .version
+        .as_ref()
+        .map_or(HeaderValue::Integer(1), |text| {
+            text.parse()
+                .map_or_else(|_| HeaderValue::Text(text.clone()), HeaderValue::Integer)
+        })
 }
 
 impl Route {
@@ -91,11 +100,18 @@ impl Route {
         streams: usize,
         environment: &mut Environment<'static>,
     ) -> Result<Self, String> {
-        let mut compiler = Compiler { environment, route: name, columns: Vec::new() };
+        let mut compiler = Compiler {
+            environment,
+            route: name,
+            columns: Vec::new(),
+        };
         let (address, target) = address(config, streams, &mut compiler)?;
         let mut headers = Vec::new();
         for (header, value) in &config.headers {
-            if headers::adds_routes(header) || header == headers::POSITION || header.len() > SHORT_TEXT_MAX {
+            if headers::adds_routes(header)
+                || header == headers::POSITION
+                || header.len() > SHORT_TEXT_MAX
+            {
                 return Err(format!("the header {header:?} is reserved or too long"));
             }
             let value = match value {
@@ -117,7 +133,11 @@ impl Route {
             name: name.into(),
             id: name.into(),
             index,
-            sink: if matches!(address, Address::Stream(_)) { Sink::Stream } else { Sink::Amqp },
+            sink: if matches!(address, Address::Stream(_)) {
+                Sink::Stream
+            } else {
+                Sink::Amqp
+            },
             ordering: config.ordering.unwrap_or_default(),
             unroutable: config.unroutable.unwrap_or_default(),
         };
@@ -125,7 +145,11 @@ impl Route {
             policy: Arc::new(policy),
             target,
             continues: config.continues,
-            when: config.when.as_deref().map(|source| compiler.condition(source)).transpose()?,
+            when: config
+                .when
+                .as_deref()
+                .map(|source| compiler.condition(source))
+                .transpose()?,
             address,
             routing_key: config
                 .routing_key
@@ -144,7 +168,9 @@ impl Route {
     }
 
     pub(crate) fn matches(&self, subject: &Subject<'_>) -> Result<bool, Failure> {
-        self.when.as_ref().map_or(Ok(true), |when| when.holds(subject.context()))
+        self.when
+            .as_ref()
+            .map_or(Ok(true), |when| when.holds(subject.context()))
     }
 
     pub(crate) fn message(
@@ -171,7 +197,10 @@ impl Route {
                 Address::Exchange(template) => Destination::Exchange(render(template)?),
                 Address::Stream(number) => Destination::Stream(*number),
             },
-            routing_key: self.routing_key.as_ref().map_or_else(|| Ok(default_routing_key(event)), render)?,
+            routing_key: self
+                .routing_key
+                .as_ref()
+                .map_or_else(|| Ok(default_routing_key(event)), render)?,
             properties: Properties {
                 message_id: event.id.clone(),
                 app_id: subject.source.clone(),
@@ -189,7 +218,13 @@ impl Route {
         {
             return Err(Failure::new(Reason::Template, "`exchange` came out empty"));
         }
-        message.headers.extend(event.headers.iter().filter(|(name, _)| !headers::is_note(name)).cloned());
+        message.headers.extend(
+            event
+                .headers
+                .iter()
+                .filter(|(name, _)| !headers::is_note(name))
+                .cloned(),
+        );
         let texts = [
             (postrider_event::KEY_HEADER, event.key.as_ref()),
             (headers::POSITION, Some(subject.position)),
@@ -235,7 +270,8 @@ fn address(
     compiler: &mut Compiler<'_>,
 ) -> Result<(Address, Target), String> {
     let declare = config.declare.unwrap_or(true);
-    if config.super_stream.is_none() && config.partitions.is_some() || config.partitions == Some(0) {
+    if config.super_stream.is_none() && config.partitions.is_some() || config.partitions == Some(0)
+    {
         return Err("`partitions` needs `super_stream`, and must be at least 1".into());
     }
     let (name, partitions) = match (&config.exchange, &config.stream, &config.super_stream) {
@@ -262,7 +298,14 @@ fn address(
     if config.exchange_type.is_some() || config.unroutable.is_some() || config.ordering.is_some() {
         return Err("`exchange_type`, `unroutable` and `ordering` do not apply to streams".into());
     }
-    Ok((Address::Stream(streams), Target::Stream { name: name.clone(), partitions, declare }))
+    Ok((
+        Address::Stream(streams),
+        Target::Stream {
+            name: name.clone(),
+            partitions,
+            declare,
+        },
+    ))
 }
 
 fn properties(
@@ -282,14 +325,26 @@ fn properties(
         })
     };
     let all: [(&str, Option<String>, SetProperty); 9] = [
-        ("message_id", given.message_id.clone(), |p, text| put(&mut p.message_id, text)),
-        ("app_id", given.app_id.clone(), |p, text| put(&mut p.app_id, text)),
-        ("content_type", given.content_type.clone(), |p, text| put(&mut p.content_type, text)),
-        ("content_encoding", given.content_encoding.clone(), |p, text| {
-            put(&mut p.content_encoding, Some(text))
+        ("message_id", given.message_id.clone(), |p, text| {
+            put(&mut p.message_id, text)
         }),
-        ("type", given.kind.clone(), |p, text| put(&mut p.kind, Some(text))),
-        ("correlation_id", given.correlation_id.clone(), |p, text| put(&mut p.correlation_id, Some(text))),
+        ("app_id", given.app_id.clone(), |p, text| {
+            put(&mut p.app_id, text)
+        }),
+        ("content_type", given.content_type.clone(), |p, text| {
+            put(&mut p.content_type, text)
+        }),
+        (
+            "content_encoding",
+            given.content_encoding.clone(),
+            |p, text| put(&mut p.content_encoding, Some(text)),
+        ),
+        ("type", given.kind.clone(), |p, text| {
+            put(&mut p.kind, Some(text))
+        }),
+        ("correlation_id", given.correlation_id.clone(), |p, text| {
+            put(&mut p.correlation_id, Some(text))
+        }),
         ("reply_to", given.reply_to.clone(), |p, text| match &*text {
             "amq.rabbitmq.reply-to" => {
                 Err("`reply_to` can't be amq.rabbitmq.reply-to, since the relay takes no replies")
@@ -297,14 +352,23 @@ fn properties(
             _ => put(&mut p.reply_to, Some(text)),
         }),
         ("expiration", text(&given.expiration), |p, text| {
-            let valid = text.parse().ok().filter(|&milliseconds| milliseconds <= LONGEST_EXPIRATION);
+            let valid = text
+                .parse()
+                .ok()
+                .filter(|&milliseconds| milliseconds <= LONGEST_EXPIRATION);
             put(
                 &mut p.expiration,
                 Some(valid.ok_or("`expiration` is not a number of milliseconds up to ten years")?),
             )
         }),
         ("priority", text(&given.priority), |p, text| {
-            put(&mut p.priority, Some(text.parse().map_err(|_| "`priority` is not a number from 0 to 255")?))
+            put(
+                &mut p.priority,
+                Some(
+                    text.parse()
+                        .map_err(|_| "`priority` is not a number from 0 to 255")?,
+                ),
+            )
         }),
     ];
     let mut compiled = Vec::new();

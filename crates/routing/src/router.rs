@@ -4,8 +4,8 @@ use std::{cell::OnceCell, sync::Arc};
 
 use minijinja::Environment;
 use postrider_event::{
-    Dispatch, Failure, Fault, KeyId, Message, Reason, Record, Relation, Result, RouteId, RoutePolicy, Sink,
-    Text,
+    Dispatch, Failure, Fault, KeyId, Message, Reason, Record, Relation, Result, RouteId,
+    RoutePolicy, Sink, Text,
 };
 
 use crate::{
@@ -30,19 +30,36 @@ pub struct Router {
 impl Router {
     /// Compiles the routes. With none, there is the default one.
     pub fn new(configs: &[RouteConfig]) -> Result<Self> {
-        let default = [RouteConfig { name: Some("default".into()), ..RouteConfig::default() }];
-        let configs = if configs.is_empty() { &default } else { configs };
+        let default = [RouteConfig {
+            name: Some("default".into()),
+            ..RouteConfig::default()
+        }];
+        let configs = if configs.is_empty() {
+            &default
+        } else {
+            configs
+        };
         let (mut environment, mut routes) = (template::environment(), Vec::<Route>::new());
         for (index, config) in configs.iter().enumerate() {
-            let name = config.name.clone().unwrap_or_else(|| format!("route-{}", index + 1));
-            let streams = routes.iter().filter(|route| route.policy.sink == Sink::Stream).count();
-            let compiled = if name.is_empty() || routes.iter().any(|route| route.policy.name == name) {
-                Err("its name is empty or is used twice".into())
-            } else {
-                Route::compile(config, &name, index, streams, &mut environment)
-            };
+            let name = config
+                .name
+                .clone()
+                .unwrap_or_else(|| format!("route-{}", index + 1));
+            let streams = routes
+                .iter()
+                .filter(|route| route.policy.sink == Sink::Stream)
+                .count();
+            let compiled =
+                if name.is_empty() || routes.iter().any(|route| route.policy.name == name) {
+                    Err("its name is empty or is used twice".into())
+                } else {
+                    Route::compile(config, &name, index, streams, &mut environment)
+                };
             let mut route = compiled.map_err(|problem| {
-                Fault::setup(format!("route {name:?}: {problem}"), "Correct it in the config file.")
+                Fault::setup(
+                    format!("route {name:?}: {problem}"),
+                    "Correct it in the config file.",
+                )
             })?;
             let id = RouteId::new(&name, identity::traits(configs, index, route.policy.sink));
             Arc::make_mut(&mut route.policy).id = id;
@@ -85,7 +102,9 @@ impl Router {
 
     /// Each route, with what it publishes to.
     pub fn routes(&self) -> impl Iterator<Item = (&RoutePolicy, &Target)> {
-        self.routes.iter().map(|route| (&*route.policy, &route.target))
+        self.routes
+            .iter()
+            .map(|route| (&*route.policy, &route.target))
     }
 
     fn policies(&self) -> impl Iterator<Item = &RoutePolicy> + Clone {
@@ -104,17 +123,25 @@ impl Router {
                 let same = self.conditions[earlier.policy.index] == self.conditions[index];
                 !earlier.continues && (!earlier.is_conditional() || same)
             };
-            Some((&*route.policy.name, &*self.routes[..index].iter().find(takes_all)?.policy.name))
+            Some((
+                &*route.policy.name,
+                &*self.routes[..index].iter().find(takes_all)?.policy.name,
+            ))
         })
     }
 
     /// Fails if a template reads a column that none of the tables has.
     pub fn check_columns(&self, tables: &[&Relation]) -> Result<()> {
         for route in &self.routes {
-            if let Some(column) =
-                route.columns.iter().find(|name| tables.iter().all(|table| table.column(name).is_none()))
+            if let Some(column) = route
+                .columns
+                .iter()
+                .find(|name| tables.iter().all(|table| table.column(name).is_none()))
             {
-                let names = tables.iter().flat_map(|table| &table.columns).map(|column| &*column.name);
+                let names = tables
+                    .iter()
+                    .flat_map(|table| &table.columns)
+                    .map(|column| &*column.name);
                 return Err(Fault::setup(
                     format!(
                         "route {:?} reads the column {column:?}, which no outbox table has",
@@ -141,11 +168,20 @@ impl Router {
         let values = binding.values(record);
         let mut dispatch = |route: &Arc<RoutePolicy>, message| {
             let aggregate = values.get(Field::Aggregate).unwrap_or_default();
-            let lane = values.get(Field::Key).map(|key| KeyId::of(route.sink, aggregate, key));
-            dispatches.push(Dispatch { route: route.clone(), lane, message });
+            let lane = values
+                .get(Field::Key)
+                .map(|key| KeyId::of(route.sink, aggregate, key));
+            dispatches.push(Dispatch {
+                route: route.clone(),
+                lane,
+                message,
+            });
         };
         if record.relation.table == IMPORTED {
-            dispatch(&self.imported, imported::message(binding, record).map(Arc::new));
+            dispatch(
+                &self.imported,
+                imported::message(binding, record).map(Arc::new),
+            );
             return None;
         }
         let position = &Text::from(record.position.to_sortable());
@@ -156,17 +192,26 @@ impl Router {
                 return None;
             }
         };
-        let contract = self.contracts.iter().find(|contract| contract.applies_to(&event));
+        let contract = self
+            .contracts
+            .iter()
+            .find(|contract| contract.applies_to(&event));
         let kept = contract.map_or(Ok(()), |contract| contract.check(&event));
-        let subject =
-            Subject { event: &event, record, source: &binding.source, position, context: OnceCell::new() };
+        let subject = Subject {
+            event: &event,
+            record,
+            source: &binding.source,
+            position,
+            context: OnceCell::new(),
+        };
         let mut matched = false;
         for route in &self.routes {
             let message = match route.matches(&subject) {
                 Ok(false) => continue,
-                Ok(true) => {
-                    kept.clone().and_then(|()| route.message(&subject, &self.environment)).map(Arc::new)
-                }
+                Ok(true) => kept
+                    .clone()
+                    .and_then(|()| route.message(&subject, &self.environment))
+                    .map(Arc::new),
                 Err(failure) if route.continues => Err(failure),
                 Err(failure) => {
                     fail_everywhere(
@@ -184,14 +229,21 @@ impl Router {
             }
         }
         if !matched {
-            dispatch(&self.unmatched, Err(Failure::new(Reason::NoRoute, "no route's `when` matched")));
+            dispatch(
+                &self.unmatched,
+                Err(Failure::new(Reason::NoRoute, "no route's `when` matched")),
+            );
         }
         contract
     }
 
     /// A record that can't be routed at all.
     pub fn reject(&self, failure: Failure) -> Dispatch {
-        Dispatch { route: self.unmatched.clone(), lane: None, message: Err(failure) }
+        Dispatch {
+            route: self.unmatched.clone(),
+            lane: None,
+            message: Err(failure),
+        }
     }
 
     /// What a dead letter becomes today: the messages of every route but those that already have its
@@ -206,28 +258,41 @@ impl Router {
         let mut dispatches = Vec::new();
         self.route(binding, record, &mut dispatches);
         let today = |stored: &RouteId| identity::successor(self.policies(), stored);
-        let still_owed = identity::unchanged(self.policies(), route).filter(|_| route.traits().is_some());
-        let served: Vec<_> =
-            other_routes.iter().filter_map(today).filter(|&other| Some(other) != still_owed).collect();
+        let still_owed =
+            identity::unchanged(self.policies(), route).filter(|_| route.traits().is_some());
+        let served: Vec<_> = other_routes
+            .iter()
+            .filter_map(today)
+            .filter(|&other| Some(other) != still_owed)
+            .collect();
         // Where the event also took the other sink, that sink has its own message or letter.
         let sink = |stored: &RouteId| match stored.traits() {
             Some(traits) => Some(traits.sink),
             None => today(stored).map(|route| route.sink),
         };
-        let only = sink(route).filter(|&own| other_routes.iter().filter_map(sink).any(|other| other != own));
-        let is_its_own =
-            |policy: &RoutePolicy| policy.name.is_empty() || only.is_none_or(|own| policy.sink == own);
-        let (own, others): (Vec<_>, Vec<_>) = dispatches
-            .into_iter()
-            .partition(|dispatch| !served.contains(&&*dispatch.route) && is_its_own(&dispatch.route));
+        let only = sink(route).filter(|&own| {
+            other_routes
+                .iter()
+                .filter_map(sink)
+                .any(|other| other != own)
+        });
+        let is_its_own = |policy: &RoutePolicy| {
+            policy.name.is_empty() || only.is_none_or(|own| policy.sink == own)
+        };
+        let (own, others): (Vec<_>, Vec<_>) = dispatches.into_iter().partition(|dispatch| {
+            !served.contains(&&*dispatch.route) && is_its_own(&dispatch.route)
+        });
         if !own.is_empty() {
             return own;
         }
         // With nothing to send, the letter would count as delivered.
-        let failure = others.into_iter().find_map(|dispatch| dispatch.message.err());
-        vec![self.reject(
-            failure.unwrap_or(Failure::new(Reason::NoRoute, "only routes that already have it match")),
-        )]
+        let failure = others
+            .into_iter()
+            .find_map(|dispatch| dispatch.message.err());
+        vec![self.reject(failure.unwrap_or(Failure::new(
+            Reason::NoRoute,
+            "only routes that already have it match",
+        )))]
     }
 }
 

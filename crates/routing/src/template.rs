@@ -93,11 +93,19 @@ pub(crate) struct Compiler<'a> {
 
 impl Compiler<'_> {
     pub(crate) fn template(&mut self, setting: &str, source: &str) -> Result<Template, String> {
-        if !["{{", "{%", "{#"].iter().any(|opening| source.contains(opening)) {
+        if !["{{", "{%", "{#"]
+            .iter()
+            .any(|opening| source.contains(opening))
+        {
             return Ok(Template::Fixed(source.into()));
         }
-        let invalid = |error: Error| format!("`{setting}` is not a valid template: {}", describe(&error));
-        let used = self.environment.template_from_str(source).map_err(invalid)?.undeclared_variables(false);
+        let invalid =
+            |error: Error| format!("`{setting}` is not a valid template: {}", describe(&error));
+        let used = self
+            .environment
+            .template_from_str(source)
+            .map_err(invalid)?
+            .undeclared_variables(false);
         self.check_names(setting, used)?;
         self.check_tokens(setting, source, Syntax::Template)?;
         let program = Program::new(source, Syntax::Template).map_err(invalid)?;
@@ -105,20 +113,33 @@ impl Compiler<'_> {
     }
 
     pub(crate) fn condition(&mut self, source: &str) -> Result<Compiled, String> {
-        let invalid = |error: Error| format!("`when` is not a valid expression: {}", describe(&error));
-        let used = self.environment.compile_expression(source).map_err(invalid)?.undeclared_variables(false);
+        let invalid =
+            |error: Error| format!("`when` is not a valid expression: {}", describe(&error));
+        let used = self
+            .environment
+            .compile_expression(source)
+            .map_err(invalid)?
+            .undeclared_variables(false);
         self.check_names("when", used)?;
         self.check_tokens("when", source, Syntax::Expression)?;
         // `not` makes an undefined result an error instead of false.
-        let program = Program::new(&format!("not not ({source})"), Syntax::Expression).map_err(invalid)?;
+        let program =
+            Program::new(&format!("not not ({source})"), Syntax::Expression).map_err(invalid)?;
         Ok(self.named("when", program))
     }
 
     fn named(&self, setting: &str, program: Program) -> Compiled {
-        Compiled { name: format!("`{setting}` of route {:?}", self.route), program }
+        Compiled {
+            name: format!("`{setting}` of route {:?}", self.route),
+            program,
+        }
     }
 
-    fn check_names(&self, setting: &str, used: impl IntoIterator<Item = String>) -> Result<(), String> {
+    fn check_names(
+        &self,
+        setting: &str,
+        used: impl IntoIterator<Item = String>,
+    ) -> Result<(), String> {
         let is_known = |name: &str| {
             NAMES.contains(&name) || self.environment.globals().any(|(global, _)| global == name)
         };
@@ -133,31 +154,57 @@ impl Compiler<'_> {
 
     /// The engine itself looks a filter or test up only when an event reaches it.
     fn check_tokens(&mut self, setting: &str, source: &str, syntax: Syntax) -> Result<(), String> {
-        let tokens = tokenize(source, syntax == Syntax::Expression, SyntaxConfig::default());
+        let tokens = tokenize(
+            source,
+            syntax == Syntax::Expression,
+            SyntaxConfig::default(),
+        );
         let tokens: Vec<_> = tokens.flatten().map(|(token, _)| token).collect();
         let mut state = self.environment.empty_state();
         for start in 0..tokens.len() {
             let is_attribute = start > 0 && matches!(tokens[start - 1], Token::Dot);
             let (name, error) = match &tokens[start..] {
-                [Token::Pipe, Token::Ident(name), ..] => (name, state.apply_filter(name, &[]).err()),
-                [Token::Ident("is"), Token::Ident("not"), Token::Ident(name), ..]
-                | [Token::Ident("is"), Token::Ident(name), ..] => (name, state.perform_test(name, &[]).err()),
+                [Token::Pipe, Token::Ident(name), ..] => {
+                    (name, state.apply_filter(name, &[]).err())
+                }
+                [
+                    Token::Ident("is"),
+                    Token::Ident("not"),
+                    Token::Ident(name),
+                    ..,
+                ]
+                | [Token::Ident("is"), Token::Ident(name), ..] => {
+                    (name, state.perform_test(name, &[]).err())
+                }
                 [Token::Ident("row"), Token::Dot, Token::Ident(column), ..]
-                | [Token::Ident("row"), Token::BracketOpen, Token::Str(column), Token::BracketClose, ..]
-                    if !is_attribute =>
-                {
+                | [
+                    Token::Ident("row"),
+                    Token::BracketOpen,
+                    Token::Str(column),
+                    Token::BracketClose,
+                    ..,
+                ] if !is_attribute => {
                     self.columns.push(column.to_string());
                     continue;
                 }
                 // These parse only if another crate in the build turns them on in the engine.
-                [Token::BlockStart, Token::Ident(name @ ("macro" | "call" | "block")), ..] => {
+                [
+                    Token::BlockStart,
+                    Token::Ident(name @ ("macro" | "call" | "block")),
+                    ..,
+                ] => {
                     return Err(format!("`{setting}` uses the unknown statement `{name}`"));
                 }
                 _ => continue,
             };
             let kind = error.map(|error| error.kind());
-            if matches!(kind, Some(ErrorKind::UnknownFilter | ErrorKind::UnknownTest)) {
-                return Err(format!("`{setting}` uses the unknown filter or test `{name}`"));
+            if matches!(
+                kind,
+                Some(ErrorKind::UnknownFilter | ErrorKind::UnknownTest)
+            ) {
+                return Err(format!(
+                    "`{setting}` uses the unknown filter or test `{name}`"
+                ));
             }
         }
         Ok(())
@@ -175,7 +222,9 @@ impl Template {
             Self::Fixed(text) => Ok(text.clone()),
             Self::Compiled(compiled) => {
                 let context = context();
-                compiled.run(|| compiled.program.render(environment, context)).map(Text::from)
+                compiled
+                    .run(|| compiled.program.render(environment, context))
+                    .map(Text::from)
             }
         }
     }
@@ -196,10 +245,16 @@ impl Compiled {
             Ok(Err(error)) => describe(&error),
             Err(limit) => format!("it went past {limit}"),
         };
-        Err(Failure::new(Reason::Template, format!("{} failed: {problem}", self.name)))
+        Err(Failure::new(
+            Reason::Template,
+            format!("{} failed: {problem}", self.name),
+        ))
     }
 }
 
 fn describe(error: &Error) -> String {
-    error.detail().map_or_else(|| error.kind().to_string(), |detail| format!("{}: {detail}", error.kind()))
+    error.detail().map_or_else(
+        || error.kind().to_string(),
+        |detail| format!("{}: {detail}", error.kind()),
+    )
 }

@@ -27,7 +27,10 @@ pub struct Audit {
 impl Audit {
     /// The same, for where repeats are allowed.
     pub fn but_for_repeats(self) -> Self {
-        Self { repeated: 0, ..self }
+        Self {
+            repeated: 0,
+            ..self
+        }
     }
 }
 
@@ -56,10 +59,15 @@ impl Expected {
     /// From a query that gives id, key and payload as text, with each key's events in commit order.
     pub async fn from_query(sql: &Sql, query: &str) -> Result<Self> {
         let mut expected = Self::default();
-        let mut rows = std::pin::pin!(sql.query_raw(query, std::iter::empty::<&dyn ToSql>()).await?);
+        let mut rows = std::pin::pin!(
+            sql.query_raw(query, std::iter::empty::<&dyn ToSql>())
+                .await?
+        );
         while let Some(row) = rows.try_next().await? {
-            let (key, body) =
-                (row.get::<_, Option<&str>>(1), row.get::<_, Option<&str>>(2).unwrap_or_default());
+            let (key, body) = (
+                row.get::<_, Option<&str>>(1),
+                row.get::<_, Option<&str>>(2).unwrap_or_default(),
+            );
             let event = Committed {
                 rank: expected.events.len(),
                 key: key.map(|key| hash(key.as_bytes())),
@@ -79,7 +87,11 @@ impl Expected {
 
     /// Takes the next arrival.
     pub fn see(&mut self, id: &str, body: &[u8]) {
-        match self.events.get_mut(id).filter(|event| event.body == hash(body)) {
+        match self
+            .events
+            .get_mut(id)
+            .filter(|event| event.body == hash(body))
+        {
             None => self.audit.unexpected += 1,
             Some(event) if event.arrived => self.audit.repeated += 1,
             Some(event) => {
@@ -96,7 +108,9 @@ impl Expected {
 
     /// The verdict after these further arrivals.
     pub fn audit(&mut self, arrivals: &[Received]) -> Audit {
-        arrivals.iter().for_each(|message| self.see(message.id(), &message.body));
+        arrivals
+            .iter()
+            .for_each(|message| self.see(message.id(), &message.body));
         self.audit
     }
 }
@@ -107,16 +121,42 @@ mod tests {
 
     #[test]
     fn each_kind_of_fault_is_counted() {
-        let event =
-            |rank| (format!("e{rank}"), Committed { rank, key: Some(1), body: hash(b"x"), arrived: false });
+        let event = |rank| {
+            (
+                format!("e{rank}"),
+                Committed {
+                    rank,
+                    key: Some(1),
+                    body: hash(b"x"),
+                    arrived: false,
+                },
+            )
+        };
         let mut expected = Expected {
             events: (0..4).map(event).collect(),
-            audit: Audit { lost: 4, ..Audit::default() },
+            audit: Audit {
+                lost: 4,
+                ..Audit::default()
+            },
             ..Expected::default()
         };
-        [("e1", "x"), ("e0", "x"), ("e1", "x"), ("e2", "altered"), ("e9", "x")]
-            .into_iter()
-            .for_each(|(id, body)| expected.see(id, body.as_bytes()));
-        assert_eq!(expected.audit(&[]), Audit { lost: 2, repeated: 1, out_of_order: 1, unexpected: 2 });
+        [
+            ("e1", "x"),
+            ("e0", "x"),
+            ("e1", "x"),
+            ("e2", "altered"),
+            ("e9", "x"),
+        ]
+        .into_iter()
+        .for_each(|(id, body)| expected.see(id, body.as_bytes()));
+        assert_eq!(
+            expected.audit(&[]),
+            Audit {
+                lost: 2,
+                repeated: 1,
+                out_of_order: 1,
+                unexpected: 2
+            }
+        );
     }
 }

@@ -8,7 +8,8 @@ use lapin::{
     BasicProperties, Channel, Connection, ConnectionProperties, ExchangeKind,
     message::Delivery,
     options::{
-        BasicAckOptions, BasicConsumeOptions, BasicQosOptions, ExchangeDeclareOptions, QueueDeclareOptions,
+        BasicAckOptions, BasicConsumeOptions, BasicQosOptions, ExchangeDeclareOptions,
+        QueueDeclareOptions,
     },
     types::{AMQPValue, FieldTable},
 };
@@ -28,15 +29,26 @@ pub struct Received {
 
 impl From<Delivery> for Received {
     fn from(delivery: Delivery) -> Self {
-        let (exchange, routing_key) = (delivery.exchange.to_string(), delivery.routing_key.to_string());
-        Self { exchange, routing_key, properties: delivery.properties, body: delivery.data }
+        let (exchange, routing_key) = (
+            delivery.exchange.to_string(),
+            delivery.routing_key.to_string(),
+        );
+        Self {
+            exchange,
+            routing_key,
+            properties: delivery.properties,
+            body: delivery.data,
+        }
     }
 }
 
 impl Received {
     /// Its message id.
     pub fn id(&self) -> &str {
-        self.properties.message_id().as_ref().map_or("", |id| id.as_str())
+        self.properties
+            .message_id()
+            .as_ref()
+            .map_or("", |id| id.as_str())
     }
 
     /// Its body as text.
@@ -46,12 +58,14 @@ impl Received {
 
     /// A header as text, whatever its type.
     pub fn header(&self, name: &str) -> Option<String> {
-        Some(match self.properties.headers().as_ref()?.inner().get(name)? {
-            AMQPValue::LongString(text) => text.to_string(),
-            AMQPValue::LongLongInt(integer) => integer.to_string(),
-            AMQPValue::Boolean(boolean) => boolean.to_string(),
-            other => format!("{other:?}"),
-        })
+        Some(
+            match self.properties.headers().as_ref()?.inner().get(name)? {
+                AMQPValue::LongString(text) => text.to_string(),
+                AMQPValue::LongLongInt(integer) => integer.to_string(),
+                AMQPValue::Boolean(boolean) => boolean.to_string(),
+                other => format!("{other:?}"),
+            },
+        )
     }
 }
 
@@ -61,7 +75,9 @@ pub struct Amqp(Connection);
 impl Amqp {
     /// Connects.
     pub async fn connect(url: &str) -> Result<Self> {
-        Ok(Self(Connection::connect(url, ConnectionProperties::default()).await?))
+        Ok(Self(
+            Connection::connect(url, ConnectionProperties::default()).await?,
+        ))
     }
 
     /// A new channel.
@@ -75,7 +91,10 @@ impl Amqp {
         for &(name, value) in arguments {
             table.insert(
                 name.into(),
-                value.parse().map_or_else(|_| AMQPValue::LongString(value.into()), AMQPValue::LongLongInt),
+                value.parse().map_or_else(
+                    |_| AMQPValue::LongString(value.into()),
+                    AMQPValue::LongLongInt,
+                ),
             );
         }
         Ok(self
@@ -88,19 +107,38 @@ impl Amqp {
 
     /// Declares a topic exchange, and binds a queue to it.
     pub async fn bind(&self, queue: &str, exchange: &str, key: &str) -> Result<()> {
-        let (channel, durable) =
-            (self.channel().await?, ExchangeDeclareOptions { durable: true, ..Default::default() });
+        let (channel, durable) = (
+            self.channel().await?,
+            ExchangeDeclareOptions {
+                durable: true,
+                ..Default::default()
+            },
+        );
         channel
-            .exchange_declare(exchange.into(), ExchangeKind::Topic, durable, FieldTable::default())
+            .exchange_declare(
+                exchange.into(),
+                ExchangeKind::Topic,
+                durable,
+                FieldTable::default(),
+            )
             .await?;
         Ok(channel
-            .queue_bind(queue.into(), exchange.into(), key.into(), Default::default(), FieldTable::default())
+            .queue_bind(
+                queue.into(),
+                exchange.into(),
+                key.into(),
+                Default::default(),
+                FieldTable::default(),
+            )
             .await?)
     }
 
     /// How many messages a queue holds.
     pub async fn depth(&self, queue: &str) -> Result<usize> {
-        let passive = QueueDeclareOptions { passive: true, ..Default::default() };
+        let passive = QueueDeclareOptions {
+            passive: true,
+            ..Default::default()
+        };
         Ok(self
             .channel()
             .await?
@@ -110,13 +148,30 @@ impl Amqp {
     }
 
     /// Starts to consume. A stream is read from its first message.
-    pub async fn subscribe(&self, queue: &str, prefetch: u16, is_stream: bool) -> Result<lapin::Consumer> {
+    pub async fn subscribe(
+        &self,
+        queue: &str,
+        prefetch: u16,
+        is_stream: bool,
+    ) -> Result<lapin::Consumer> {
         let (channel, mut arguments) = (self.channel().await?, FieldTable::default());
         if is_stream {
-            arguments.insert("x-stream-offset".into(), AMQPValue::LongString("first".into()));
+            arguments.insert(
+                "x-stream-offset".into(),
+                AMQPValue::LongString("first".into()),
+            );
         }
-        channel.basic_qos(prefetch, BasicQosOptions::default()).await?;
-        Ok(channel.basic_consume(queue.into(), "".into(), BasicConsumeOptions::default(), arguments).await?)
+        channel
+            .basic_qos(prefetch, BasicQosOptions::default())
+            .await?;
+        Ok(channel
+            .basic_consume(
+                queue.into(),
+                "".into(),
+                BasicConsumeOptions::default(),
+                arguments,
+            )
+            .await?)
     }
 
     /// Takes the messages that a queue holds now, and shows each to `take`.
@@ -124,8 +179,9 @@ impl Amqp {
         let count = self.depth(queue).await?;
         let (channel, consume) = (self.channel().await?, BasicConsumeOptions::default());
         channel.basic_qos(2000, BasicQosOptions::default()).await?;
-        let mut consumer =
-            channel.basic_consume(queue.into(), "".into(), consume, FieldTable::default()).await?;
+        let mut consumer = channel
+            .basic_consume(queue.into(), "".into(), consume, FieldTable::default())
+            .await?;
         for left in (0..count).rev() {
             let delivery = tokio::time::timeout(Duration::from_secs(60), consumer.next())
                 .await?
@@ -141,16 +197,28 @@ impl Amqp {
     /// Takes the messages that a queue holds now.
     pub async fn drain(&self, queue: &str) -> Result<Vec<Received>> {
         let mut all = Vec::new();
-        self.drain_into(queue, |message| all.push(message)).await.map(|()| all)
+        self.drain_into(queue, |message| all.push(message))
+            .await
+            .map(|()| all)
     }
 
     /// Shows `take` all that a stream holds. It appends an end mark, which it leaves out.
-    pub async fn read_stream_into(&self, stream: &str, mut take: impl FnMut(Received)) -> Result<()> {
+    pub async fn read_stream_into(
+        &self,
+        stream: &str,
+        mut take: impl FnMut(Received),
+    ) -> Result<()> {
         let mark = format!("end of stream {}", fastrand::u64(..));
         let mut consumer = self.subscribe(stream, 2000, true).await?;
         let channel = self.channel().await?;
         channel
-            .basic_publish("".into(), stream.into(), Default::default(), mark.as_bytes(), Default::default())
+            .basic_publish(
+                "".into(),
+                stream.into(),
+                Default::default(),
+                mark.as_bytes(),
+                Default::default(),
+            )
             .await?;
         for n in 1_u64.. {
             let delivery = tokio::time::timeout(Duration::from_secs(60), consumer.next())
@@ -171,6 +239,8 @@ impl Amqp {
     /// All that a stream holds.
     pub async fn read_stream(&self, stream: &str) -> Result<Vec<Received>> {
         let mut all = Vec::new();
-        self.read_stream_into(stream, |message| all.push(message)).await.map(|()| all)
+        self.read_stream_into(stream, |message| all.push(message))
+            .await
+            .map(|()| all)
     }
 }

@@ -27,17 +27,25 @@ struct Package {
 
 fn on_path(program: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
-    std::env::split_paths(&path).map(|folder| folder.join(program)).find(|file| file.is_file())
+    std::env::split_paths(&path)
+        .map(|folder| folder.join(program))
+        .find(|file| file.is_file())
 }
 
 /// A program that the system has, where its packages put it.
 pub fn installed(program: &str) -> Option<PathBuf> {
-    let versions = std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
+    let versions = std::fs::read_dir("/usr/lib/postgresql")
+        .into_iter()
+        .flatten()
+        .flatten();
     let mut folders: Vec<PathBuf> = versions.map(|version| version.path().join("bin")).collect();
     folders.sort_by(|one, other| other.cmp(one));
     // The wrapper on the PATH would switch to the system's rabbitmq user.
     folders.push("/usr/lib/rabbitmq/bin".into());
-    let packaged = folders.into_iter().map(|folder| folder.join(program)).find(|file| file.is_file());
+    let packaged = folders
+        .into_iter()
+        .map(|folder| folder.join(program))
+        .find(|file| file.is_file());
     // Debian leaves this folder off the PATH of ordinary users.
     let in_sbin = || Some(Path::new("/usr/sbin").join(program)).filter(|file| file.is_file());
     packaged.or_else(|| on_path(program)).or_else(in_sbin)
@@ -66,7 +74,9 @@ impl Package {
     fn find(&self) -> Result<PathBuf> {
         let versions = std::env::var(SERVERS_VARIABLE).unwrap_or_default();
         let pinned = matches!(&*versions, "oldest" | "newest")
-            && self.conda.is_some_and(|(_, [oldest, newest])| oldest != newest);
+            && self
+                .conda
+                .is_some_and(|(_, [oldest, newest])| oldest != newest);
         if !pinned && let Some(found) = installed(self.program) {
             return Ok(found);
         }
@@ -75,12 +85,22 @@ impl Package {
         if let Some((package, [oldest, newest])) = self.conda {
             let version = if versions == "oldest" { oldest } else { newest };
             let prefix = cache()?.join(format!("{package}-{}", version.replace('*', "any")));
-            let (program, complete) = (prefix.join("bin").join(self.program), prefix.join("complete"));
+            let (program, complete) = (
+                prefix.join("bin").join(self.program),
+                prefix.join("complete"),
+            );
             if !complete.exists()
                 && let Some(micromamba) = on_path("micromamba")
             {
-                let arguments =
-                    ["create", "--yes", "--quiet", "--override-channels", "-c", "conda-forge", "-p"];
+                let arguments = [
+                    "create",
+                    "--yes",
+                    "--quiet",
+                    "--override-channels",
+                    "-c",
+                    "conda-forge",
+                    "-p",
+                ];
                 run(Command::new(micromamba)
                     .args(arguments)
                     .arg(&prefix)
@@ -100,11 +120,21 @@ impl Package {
 
     fn install_system_package(&self) -> Result<PathBuf> {
         let is_root = Uid::effective().is_root();
-        let may_sudo =
-            || Command::new("sudo").args(["-n", "true"]).output().is_ok_and(|output| output.status.success());
+        let may_sudo = || {
+            Command::new("sudo")
+                .args(["-n", "true"])
+                .output()
+                .is_ok_and(|output| output.status.success())
+        };
         let as_root = |script: &str, package: &str| {
-            let mut command = if is_root { Command::new("sh") } else { Command::new("sudo") };
-            command.args((!is_root).then_some("sh")).args(["-c", script, "sh", package]);
+            let mut command = if is_root {
+                Command::new("sh")
+            } else {
+                Command::new("sudo")
+            };
+            command
+                .args((!is_root).then_some("sh"))
+                .args(["-c", script, "sh", package]);
             eprintln!("Installing the system's package {package}");
             ensure!(command.status()?.success(), "can't install {package}");
             Ok(())
@@ -116,9 +146,18 @@ impl Package {
         } else if on_path("dnf").is_some() && (is_root || may_sudo()) {
             as_root(r#"dnf install -y "$1""#, self.fedora)?;
         } else {
-            let Self { program, debian, fedora, homebrew, .. } = self;
-            let rootless =
-                if self.conda.is_some() { "\n  or, without root, put micromamba on the PATH" } else { "" };
+            let Self {
+                program,
+                debian,
+                fedora,
+                homebrew,
+                ..
+            } = self;
+            let rootless = if self.conda.is_some() {
+                "\n  or, without root, put micromamba on the PATH"
+            } else {
+                ""
+            };
             bail!(
                 "{program} is not installed. Run one of:\n  sudo apt-get install {debian}\n  sudo dnf install {fedora}\n  brew install {homebrew}{rootless}"
             );
@@ -139,19 +178,44 @@ pub fn postgres() -> Result<PathBuf> {
         homebrew: "postgresql",
     }
     .find()?;
-    Ok(found.canonicalize()?.parent().context("initdb has no folder")?.into())
+    Ok(found
+        .canonicalize()?
+        .parent()
+        .context("initdb has no folder")?
+        .into())
 }
 
 /// The folder with RabbitMQ's own scripts, and the one to find Erlang in.
 pub fn rabbitmq() -> Result<(PathBuf, PathBuf)> {
-    let (program, conda) = ("rabbitmq-server", Some(("rabbitmq-server", ["3.10", "4.2"])));
-    let found = Package { program, conda, debian: program, fedora: program, homebrew: "rabbitmq" }.find()?;
+    let (program, conda) = (
+        "rabbitmq-server",
+        Some(("rabbitmq-server", ["3.10", "4.2"])),
+    );
+    let found = Package {
+        program,
+        conda,
+        debian: program,
+        fedora: program,
+        homebrew: "rabbitmq",
+    }
+    .find()?;
     let folder = found.parent().context("rabbitmq-server has no folder")?;
     let conda_scripts = folder.join("../lib/rabbitmq/sbin");
-    Ok((if conda_scripts.is_dir() { conda_scripts } else { folder.into() }, folder.into()))
+    Ok((
+        if conda_scripts.is_dir() {
+            conda_scripts
+        } else {
+            folder.into()
+        },
+        folder.into(),
+    ))
 }
 
-fn tool(program: &'static str, package: &'static str, conda: Option<&'static str>) -> Result<PathBuf> {
+fn tool(
+    program: &'static str,
+    package: &'static str,
+    conda: Option<&'static str>,
+) -> Result<PathBuf> {
     Package {
         program,
         conda: conda.map(|name| (name, ["*", "*"])),
@@ -205,7 +269,11 @@ pub fn chromium() -> Result<PathBuf> {
 
 /// The repository's root.
 pub fn repository() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("the crate is two folders deep").into()
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .ancestors()
+        .nth(2)
+        .expect("the crate is two folders deep")
+        .into()
 }
 
 #[cfg(test)]
@@ -240,7 +308,10 @@ mod tests {
             .current_dir(machine.path())
             .env("PATH", machine.path())
             .status()?;
-        Ok((status.success(), std::fs::read_to_string(machine.path().join("enabled"))?))
+        Ok((
+            status.success(),
+            std::fs::read_to_string(machine.path().join("enabled"))?,
+        ))
     }
 
     #[test]

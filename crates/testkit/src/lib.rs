@@ -46,7 +46,10 @@ pub async fn within(
         if matches!(outcome, Ok(true)) {
             return Ok(());
         }
-        anyhow::ensure!(Instant::now() < deadline, "waited {seconds} s for {what}; last saw {outcome:?}");
+        anyhow::ensure!(
+            Instant::now() < deadline,
+            "waited {seconds} s for {what}; last saw {outcome:?}"
+        );
         tokio::time::sleep(Duration::from_millis(25)).await;
     }
 }

@@ -22,7 +22,10 @@ impl PgBouncer {
     /// Starts it, with these lines added to its settings.
     pub async fn start(postgres: &Postgres, settings: &str) -> Result<Self> {
         let port = free_port();
-        let users = postgres.write_private("users", format!("\"postgres\" \"{}\"\n", Postgres::PASSWORD))?;
+        let users = postgres.write_private(
+            "users",
+            format!("\"postgres\" \"{}\"\n", Postgres::PASSWORD),
+        )?;
         let config = format!(
             "[databases]\n* = host=127.0.0.1 port={}\n[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}
 unix_socket_dir =\nauth_type = scram-sha-256\nauth_file = {}\n{settings}\n",
@@ -31,11 +34,20 @@ unix_socket_dir =\nauth_type = scram-sha-256\nauth_file = {}\n{settings}\n",
         );
         let config = postgres.write_private(&format!("pgbouncer-{port}.ini"), config)?;
         let mut command = postgres.command(&install::pgbouncer()?.to_string_lossy());
-        let daemon = Daemon::start(command.arg(&config), config.with_extension("log"), Signal::SIGKILL)?;
-        eventually("PgBouncer to listen", async || Ok(TcpStream::connect(("127.0.0.1", port)).is_ok()))
-            .await
-            .with_context(|| daemon.log())?;
-        Ok(Self { port, _daemon: daemon })
+        let daemon = Daemon::start(
+            command.arg(&config),
+            config.with_extension("log"),
+            Signal::SIGKILL,
+        )?;
+        eventually("PgBouncer to listen", async || {
+            Ok(TcpStream::connect(("127.0.0.1", port)).is_ok())
+        })
+        .await
+        .with_context(|| daemon.log())?;
+        Ok(Self {
+            port,
+            _daemon: daemon,
+        })
     }
 }
 
@@ -56,11 +68,18 @@ impl OptionsDropper {
         let alive = Arc::new(());
         let owner = Arc::downgrade(&alive);
         std::thread::spawn(move || {
-            for client in listener.incoming().flatten().take_while(|_| Weak::strong_count(&owner) > 0) {
+            for client in listener
+                .incoming()
+                .flatten()
+                .take_while(|_| Weak::strong_count(&owner) > 0)
+            {
                 std::thread::spawn(move || pass_on(client, server_port, marker));
             }
         });
-        Ok(Self { port, _alive: alive })
+        Ok(Self {
+            port,
+            _alive: alive,
+        })
     }
 }
 

@@ -69,7 +69,9 @@ impl Postgres {
             "--pwfile",
         ];
         checked(server.command("initdb").args(options).arg(password))?;
-        server.configure(&format!("wal_level = logical\nfsync = off\nshared_buffers = 32MB\n{settings}"))?;
+        server.configure(&format!(
+            "wal_level = logical\nfsync = off\nshared_buffers = 32MB\n{settings}"
+        ))?;
         server.resume().await?;
         Ok(server)
     }
@@ -77,8 +79,18 @@ impl Postgres {
     /// Copies this server and starts the copy as its standby, on a physical slot called `standby`.
     pub async fn standby(&self, settings: &str) -> Result<Self> {
         let mut standby = Self::prepare()?;
-        let options =
-            ["-D", "data", "-R", "-C", "-S", "standby", "--checkpoint=fast", "--no-sync", "-d", &self.url()];
+        let options = [
+            "-D",
+            "data",
+            "-R",
+            "-C",
+            "-S",
+            "standby",
+            "--checkpoint=fast",
+            "--no-sync",
+            "-d",
+            &self.url(),
+        ];
         checked(standby.command("pg_basebackup").args(options))?;
         standby.configure(settings)?;
         standby.resume().await?;
@@ -86,10 +98,9 @@ impl Postgres {
     }
 
     fn hand_over(&self, path: &Path) -> Result<()> {
-        Ok(self
-            .owner
-            .as_ref()
-            .map_or(Ok(()), |owner| nix::unistd::chown(path, Some(owner.uid), Some(owner.gid)))?)
+        Ok(self.owner.as_ref().map_or(Ok(()), |owner| {
+            nix::unistd::chown(path, Some(owner.uid), Some(owner.gid))
+        })?)
     }
 
     /// Writes a file that only the server's user can read, beside or under `data`.
@@ -103,9 +114,14 @@ impl Postgres {
     pub fn configure(&self, settings: &str) -> Result<()> {
         let before = std::fs::read_to_string(self.folder().join("data/postgresql.conf"))?;
         let (port, sockets) = (self.port, self.folder().display());
-        let address =
-            format!("port = {port}\nlisten_addresses = '127.0.0.1'\nunix_socket_directories = '{sockets}'");
-        self.write_private("data/postgresql.conf", format!("{before}\n{address}\n{settings}\n")).map(drop)
+        let address = format!(
+            "port = {port}\nlisten_addresses = '127.0.0.1'\nunix_socket_directories = '{sockets}'"
+        );
+        self.write_private(
+            "data/postgresql.conf",
+            format!("{before}\n{address}\n{settings}\n"),
+        )
+        .map(drop)
     }
 
     /// The folder with its Unix socket and its `data`.
@@ -129,8 +145,12 @@ impl Postgres {
 
     /// Shifts the server's clock from its next start on, by an offset such as `-10m`.
     pub fn set_clock(&mut self, offset: &str) -> Result<()> {
-        let library =
-            checked(Command::new(install::faketime()?).args(["-f", "+0", "printenv", "LD_PRELOAD"]))?;
+        let library = checked(Command::new(install::faketime()?).args([
+            "-f",
+            "+0",
+            "printenv",
+            "LD_PRELOAD",
+        ]))?;
         self.clock = vec![
             ("LD_PRELOAD", library.trim().into()),
             ("FAKETIME", offset.into()),
@@ -142,7 +162,9 @@ impl Postgres {
     /// Starts the server, and waits until it takes connections.
     pub async fn resume(&mut self) -> Result<()> {
         let daemon = Daemon::start(
-            self.command("postgres").args(["-D", "data"]).envs(self.clock.clone()),
+            self.command("postgres")
+                .args(["-D", "data"])
+                .envs(self.clock.clone()),
             self.folder().join("log"),
             Signal::SIGQUIT,
         )?;
@@ -150,9 +172,11 @@ impl Postgres {
         let state = self.folder().join("data/postmaster.pid");
         let is_ready =
             |text: String| text.contains("ready") && text.starts_with(&format!("{}\n", self.pid()));
-        eventually("Postgres to start", async || Ok(is_ready(std::fs::read_to_string(&state)?)))
-            .await
-            .with_context(|| self.log())
+        eventually("Postgres to start", async || {
+            Ok(is_ready(std::fs::read_to_string(&state)?))
+        })
+        .await
+        .with_context(|| self.log())
     }
 
     /// Stops the server: SIGINT is a fast shutdown, and SIGQUIT a crash.
@@ -164,7 +188,9 @@ impl Postgres {
 
     /// The postmaster.
     pub fn pid(&self) -> i32 {
-        self.daemon.as_ref().map_or(0, |daemon| daemon.pid().as_raw())
+        self.daemon
+            .as_ref()
+            .map_or(0, |daemon| daemon.pid().as_raw())
     }
 
     /// The server's log.
@@ -179,7 +205,10 @@ impl Postgres {
 
     /// The same on another port, such as a proxy's.
     pub fn url_at(port: u16) -> String {
-        format!("postgres://postgres:{}@127.0.0.1:{port}/postgres", Self::PASSWORD)
+        format!(
+            "postgres://postgres:{}@127.0.0.1:{port}/postgres",
+            Self::PASSWORD
+        )
     }
 
     /// A superuser's session.
@@ -189,10 +218,17 @@ impl Postgres {
 }
 
 pub(crate) fn checked(command: &mut Command) -> Result<String> {
-    let output = command.output().with_context(|| format!("can't run {command:?}"))?;
-    let (printed, complained) =
-        (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
-    ensure!(output.status.success(), "{command:?} failed: {printed}{complained}");
+    let output = command
+        .output()
+        .with_context(|| format!("can't run {command:?}"))?;
+    let (printed, complained) = (
+        String::from_utf8_lossy(&output.stdout),
+        String::from_utf8_lossy(&output.stderr),
+    );
+    ensure!(
+        output.status.success(),
+        "{command:?} failed: {printed}{complained}"
+    );
     Ok(printed.into_owned())
 }
 
@@ -214,23 +250,33 @@ impl Sql {
 
     /// Runs statements.
     pub async fn run(&self, sql: &str) -> Result<()> {
-        self.0.batch_execute(sql).await.with_context(|| sql.chars().take(300).collect::<String>())
+        self.0
+            .batch_execute(sql)
+            .await
+            .with_context(|| sql.chars().take(300).collect::<String>())
     }
 
     /// The first column of a query, as text.
     pub async fn column(&self, sql: &str) -> Result<Vec<String>> {
-        let rows = self.0.simple_query(sql).await.with_context(|| sql.to_owned())?.into_iter().filter_map(
-            |message| match message {
+        let rows = self
+            .0
+            .simple_query(sql)
+            .await
+            .with_context(|| sql.to_owned())?
+            .into_iter()
+            .filter_map(|message| match message {
                 SimpleQueryMessage::Row(row) => Some(row.get(0).unwrap_or_default().to_owned()),
                 _ => None,
-            },
-        );
+            });
         Ok(rows.collect())
     }
 
     /// The one value of a query, as text.
     pub async fn text(&self, sql: &str) -> Result<String> {
-        self.column(sql).await?.pop().with_context(|| format!("no row from {sql}"))
+        self.column(sql)
+            .await?
+            .pop()
+            .with_context(|| format!("no row from {sql}"))
     }
 
     /// The one value of a query, as a number.

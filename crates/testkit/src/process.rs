@@ -27,8 +27,17 @@ struct Janitor(Child);
 impl Janitor {
     fn hire(script: &str, argument: impl AsRef<OsStr>) -> Result<Self> {
         let mut shell = Command::new("sh");
-        shell.args(["-c", &format!("read _; {script}"), "sh"]).arg(argument).process_group(0);
-        Ok(Self(shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?))
+        shell
+            .args(["-c", &format!("read _; {script}"), "sh"])
+            .arg(argument)
+            .process_group(0);
+        Ok(Self(
+            shell
+                .stdin(Stdio::piped())
+                .stdout(Stdio::null())
+                .stderr(Stdio::null())
+                .spawn()?,
+        ))
     }
 }
 
@@ -47,9 +56,14 @@ pub struct Scratch {
 impl Scratch {
     /// Makes one. Its path is short enough for a Unix socket.
     pub fn new() -> Result<Self> {
-        let folder = tempfile::Builder::new().prefix("postrider-").tempdir_in("/tmp")?;
+        let folder = tempfile::Builder::new()
+            .prefix("postrider-")
+            .tempdir_in("/tmp")?;
         std::fs::set_permissions(folder.path(), std::fs::Permissions::from_mode(0o755))?;
-        Ok(Self { _janitor: Janitor::hire(r#"sleep 1; rm -rf "$1""#, folder.path())?, folder })
+        Ok(Self {
+            _janitor: Janitor::hire(r#"sleep 1; rm -rf "$1""#, folder.path())?,
+            folder,
+        })
     }
 
     /// The folder.
@@ -77,11 +91,24 @@ impl Daemon {
     /// Starts it. `last_signal` is what ends it in the end.
     pub fn start(command: &mut Command, log: PathBuf, last_signal: Signal) -> Result<Self> {
         let output = File::options().create(true).append(true).open(&log)?;
-        let command =
-            command.process_group(0).stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output);
-        let child = command.spawn().with_context(|| format!("can't start {:?}", command.get_program()))?;
-        let janitor = Janitor::hire(&format!("kill -{} -$1", last_signal as i32), child.id().to_string())?;
-        Ok(Self { child, log, last_signal, janitor: Some(janitor) })
+        let command = command
+            .process_group(0)
+            .stdin(Stdio::null())
+            .stdout(output.try_clone()?)
+            .stderr(output);
+        let child = command
+            .spawn()
+            .with_context(|| format!("can't start {:?}", command.get_program()))?;
+        let janitor = Janitor::hire(
+            &format!("kill -{} -$1", last_signal as i32),
+            child.id().to_string(),
+        )?;
+        Ok(Self {
+            child,
+            log,
+            last_signal,
+            janitor: Some(janitor),
+        })
     }
 
     /// The first process.
@@ -103,7 +130,10 @@ impl Daemon {
 
     /// Waits at most `seconds` for it to end.
     pub async fn wait(&mut self, seconds: u64) -> Result<ExitStatus> {
-        crate::within(seconds, "a process to end", async || Ok(self.ended()?.is_some())).await?;
+        crate::within(seconds, "a process to end", async || {
+            Ok(self.ended()?.is_some())
+        })
+        .await?;
         Ok(self.child.wait()?)
     }
 
@@ -132,13 +162,18 @@ const PORTS_PER_BLOCK: u16 = 1000;
 /// other test processes out of it, also while a server of ours is down.
 static BLOCK: LazyLock<(u16, TcpListener)> = LazyLock::new(|| {
     let claim = |first| Some((first, TcpListener::bind(("127.0.0.1", first)).ok()?));
-    (10_000..32_000).step_by(PORTS_PER_BLOCK.into()).find_map(claim).expect("some block of ports is free")
+    (10_000..32_000)
+        .step_by(PORTS_PER_BLOCK.into())
+        .find_map(claim)
+        .expect("some block of ports is free")
 });
 
 /// A loopback port that nothing listens on.
 pub fn free_port() -> u16 {
     static NEXT: AtomicU16 = AtomicU16::new(0);
-    let mut candidates =
-        (0..PORTS_PER_BLOCK).map(|_| BLOCK.0 + NEXT.fetch_add(1, Ordering::Relaxed) % PORTS_PER_BLOCK);
-    candidates.find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok()).expect("some port is free")
+    let mut candidates = (0..PORTS_PER_BLOCK)
+        .map(|_| BLOCK.0 + NEXT.fetch_add(1, Ordering::Relaxed) % PORTS_PER_BLOCK);
+    candidates
+        .find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok())
+        .expect("some port is free")
 }

@@ -18,10 +18,14 @@ pub struct Prometheus {
 impl Prometheus {
     /// Starts `program`.
     pub fn start(program: &Path, relay_port: u16) -> Result<Self> {
-        let (scratch, port, rules) =
-            (Scratch::new()?, free_port(), install::repository().join("deploy/prometheus/alerts.yml"));
-        let scrape =
-            format!("{{ job_name: postrider, static_configs: [{{ targets: ['127.0.0.1:{relay_port}'] }}] }}");
+        let (scratch, port, rules) = (
+            Scratch::new()?,
+            free_port(),
+            install::repository().join("deploy/prometheus/alerts.yml"),
+        );
+        let scrape = format!(
+            "{{ job_name: postrider, static_configs: [{{ targets: ['127.0.0.1:{relay_port}'] }}] }}"
+        );
         scratch.write(
             "prometheus.yml",
             format!(

@@ -45,7 +45,11 @@ impl Proxy {
         let (port, shared) = (crate::free_port(), Arc::<Shared>::default());
         let (listener, state) = (TcpListener::bind(("127.0.0.1", port))?, shared.clone());
         std::thread::spawn(move || {
-            for client in listener.incoming().flatten().take_while(|_| !state.dropped.load(Relaxed)) {
+            for client in listener
+                .incoming()
+                .flatten()
+                .take_while(|_| !state.dropped.load(Relaxed))
+            {
                 if !state.refusing.load(Relaxed)
                     && let Ok(server) = TcpStream::connect(("127.0.0.1", target))
                 {
@@ -55,7 +59,9 @@ impl Proxy {
                         greeting: Mutex::default(),
                     });
                     state.pairs.lock().unwrap().push(pair.clone());
-                    [0, 1].into_iter().for_each(|from| forward(pair.clone(), from, delay));
+                    [0, 1]
+                        .into_iter()
+                        .for_each(|from| forward(pair.clone(), from, delay));
                 }
             }
         });
@@ -64,15 +70,22 @@ impl Proxy {
 
     /// Closes every open connection.
     pub fn cut(&self) {
-        self.shared.pairs.lock().unwrap().drain(..).for_each(|pair| pair.close());
+        self.shared
+            .pairs
+            .lock()
+            .unwrap()
+            .drain(..)
+            .for_each(|pair| pair.close());
     }
 
     /// From now on, drops all that is sent on the open connections whose first bytes contain `marker`,
     /// and tells neither end. New connections work.
     pub fn silence(&self, marker: &str) {
         for pair in self.shared.pairs.lock().unwrap().iter() {
-            pair.silenced
-                .fetch_or(String::from_utf8_lossy(&pair.greeting.lock().unwrap()).contains(marker), Relaxed);
+            pair.silenced.fetch_or(
+                String::from_utf8_lossy(&pair.greeting.lock().unwrap()).contains(marker),
+                Relaxed,
+            );
         }
     }
 
@@ -103,7 +116,9 @@ impl Proxy {
 
 impl Pair {
     fn close(&self) {
-        self.sockets.iter().for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
+        self.sockets
+            .iter()
+            .for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
     }
 }
 
@@ -114,7 +129,9 @@ fn forward(pair: Arc<Pair>, from: usize, delay: Duration) {
     std::thread::spawn(move || {
         for (due, bytes) in receive {
             std::thread::sleep(due.saturating_duration_since(Instant::now()));
-            if !writer.silenced.load(Relaxed) && (&writer.sockets[1 - from]).write_all(&bytes).is_err() {
+            if !writer.silenced.load(Relaxed)
+                && (&writer.sockets[1 - from]).write_all(&bytes).is_err()
+            {
                 break;
             }
         }
@@ -131,7 +148,10 @@ fn forward(pair: Arc<Pair>, from: usize, delay: Duration) {
             {
                 greeting.extend(&buffer[..read]);
             }
-            if send.send((Instant::now() + delay, buffer[..read].to_vec())).is_err() {
+            if send
+                .send((Instant::now() + delay, buffer[..read].to_vec()))
+                .is_err()
+            {
                 break;
             }
         }

@@ -59,21 +59,45 @@ impl RabbitMq {
     pub async fn cluster(nodes: usize, settings: &str) -> Result<Vec<Self>> {
         let ((scripts, erlang), home, port_mapper_port) =
             (install::rabbitmq()?, Scratch::new()?, free_port());
-        let path = format!("{}:{}", erlang.display(), std::env::var("PATH").unwrap_or_default());
+        let path = format!(
+            "{}:{}",
+            erlang.display(),
+            std::env::var("PATH").unwrap_or_default()
+        );
         let mut mapper = Command::new("epmd");
-        mapper.env("PATH", &path).args(["-address", "127.0.0.1", "-port", &port_mapper_port.to_string()]);
-        let _port_mapper = Daemon::start(&mut mapper, home.path().join("epmd.log"), Signal::SIGKILL)?;
+        mapper.env("PATH", &path).args([
+            "-address",
+            "127.0.0.1",
+            "-port",
+            &port_mapper_port.to_string(),
+        ]);
+        let _port_mapper =
+            Daemon::start(&mut mapper, home.path().join("epmd.log"), Signal::SIGKILL)?;
         eventually("the port mapper", async || {
             Ok(std::net::TcpStream::connect(("127.0.0.1", port_mapper_port)).is_ok())
         })
         .await?;
-        let cluster = Arc::new(Cluster { _port_mapper, port_mapper_port, scripts, path, home });
+        let cluster = Arc::new(Cluster {
+            _port_mapper,
+            port_mapper_port,
+            scripts,
+            path,
+            home,
+        });
         let mut started: Vec<Self> = Vec::new();
         for number in 0..nodes {
-            let [port, stream_port, management_port, distribution_port] = [(); 4].map(|()| free_port());
-            let (name, scratch, password) =
-                (format!("node{number}@localhost"), Scratch::new()?, Self::PASSWORD);
-            let peers = started.iter().map(|node| &node.name).chain([&name]).zip(1..);
+            let [port, stream_port, management_port, distribution_port] =
+                [(); 4].map(|()| free_port());
+            let (name, scratch, password) = (
+                format!("node{number}@localhost"),
+                Scratch::new()?,
+                Self::PASSWORD,
+            );
+            let peers = started
+                .iter()
+                .map(|node| &node.name)
+                .chain([&name])
+                .zip(1..);
             let peers: String = peers
                 .map(|(peer, n)| format!("cluster_formation.classic_config.nodes.{n} = {peer}\n"))
                 .collect();
@@ -130,21 +154,35 @@ impl RabbitMq {
             ("MNESIA_BASE", "data"),
             ("LOG_BASE", "logs"),
         ];
-        command.envs(files.map(|(setting, file)| (format!("RABBITMQ_{setting}"), folder.join(file))));
+        command
+            .envs(files.map(|(setting, file)| (format!("RABBITMQ_{setting}"), folder.join(file))));
         command
     }
 
     /// Starts the node, and waits until it takes connections.
     pub async fn resume(&mut self) -> Result<()> {
         let log = self.scratch.write("log", "")?;
-        let daemon =
-            self.daemon.insert(Daemon::start(&mut self.command("rabbitmq-server"), log, Signal::SIGKILL)?);
+        let daemon = self.daemon.insert(Daemon::start(
+            &mut self.command("rabbitmq-server"),
+            log,
+            Signal::SIGKILL,
+        )?);
         let ports = [self.port, self.stream_port, self.management_port];
-        let settled = async || Ok(daemon.ended()?.is_some() || daemon.log().contains("startup complete"));
-        eventually("RabbitMQ to start", settled).await.with_context(|| daemon.log())?;
-        ensure!(daemon.ended()?.is_none(), "RabbitMQ did not start: {}", daemon.log());
+        let settled =
+            async || Ok(daemon.ended()?.is_some() || daemon.log().contains("startup complete"));
+        eventually("RabbitMQ to start", settled)
+            .await
+            .with_context(|| daemon.log())?;
+        ensure!(
+            daemon.ended()?.is_none(),
+            "RabbitMQ did not start: {}",
+            daemon.log()
+        );
         let listens = |port| std::net::TcpStream::connect(("127.0.0.1", port)).is_ok();
-        eventually("RabbitMQ to listen", async || Ok(ports.into_iter().all(listens))).await
+        eventually("RabbitMQ to listen", async || {
+            Ok(ports.into_iter().all(listens))
+        })
+        .await
     }
 
     /// Ends the node with SIGKILL.
@@ -154,7 +192,9 @@ impl RabbitMq {
 
     /// The script that the Erlang VM runs under.
     pub fn pid(&self) -> i32 {
-        self.daemon.as_ref().map_or(0, |daemon| daemon.pid().as_raw())
+        self.daemon
+            .as_ref()
+            .map_or(0, |daemon| daemon.pid().as_raw())
     }
 
     /// The node's log since it last started.
@@ -169,17 +209,27 @@ impl RabbitMq {
 
     /// Raises or clears the memory alarm.
     pub fn set_alarm(&self, raised: bool) -> Result<()> {
-        self.control(&["set_vm_memory_high_watermark", if raised { "0.000001" } else { "0.6" }]).map(drop)
+        self.control(&[
+            "set_vm_memory_high_watermark",
+            if raised { "0.000001" } else { "0.6" },
+        ])
+        .map(drop)
     }
 
     /// Calls the management API.
     pub fn manage(&self, method: &str, path: &str, body: &Value) -> Result<String> {
         let request = ureq::http::Request::builder()
             .method(method)
-            .uri(format!("http://127.0.0.1:{}/api/{path}", self.management_port))
+            .uri(format!(
+                "http://127.0.0.1:{}/api/{path}",
+                self.management_port
+            ))
             .header(
                 "authorization",
-                format!("Basic {}", BASE64_STANDARD.encode(format!("app:{}", Self::PASSWORD))),
+                format!(
+                    "Basic {}",
+                    BASE64_STANDARD.encode(format!("app:{}", Self::PASSWORD))
+                ),
             )
             .header("content-type", "application/json");
         let response = crate::relay::agent().run(request.body(body.to_string())?)?;
@@ -192,7 +242,8 @@ impl RabbitMq {
     pub(crate) fn new_vhost(&self) -> Result<String> {
         static NEXT: AtomicU32 = AtomicU32::new(0);
         let name = format!("vhost{}", NEXT.fetch_add(1, Ordering::Relaxed));
-        self.manage("PUT", &format!("vhosts/{name}"), &json!({})).map(|_| name)
+        self.manage("PUT", &format!("vhosts/{name}"), &json!({}))
+            .map(|_| name)
     }
 
     /// The URL of a virtual host on a port, such as a node's or a proxy's.

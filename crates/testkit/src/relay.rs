@@ -14,14 +14,24 @@ use serde_json::Value;
 use crate::{Daemon, Scratch, eventually, free_port};
 
 pub(crate) fn agent() -> ureq::Agent {
-    let config = ureq::Agent::config_builder().proxy(None).http_status_as_error(false);
-    config.timeout_global(Some(Duration::from_secs(30))).build().into()
+    let config = ureq::Agent::config_builder()
+        .proxy(None)
+        .http_status_as_error(false);
+    config
+        .timeout_global(Some(Duration::from_secs(30)))
+        .build()
+        .into()
 }
 
 /// The status and body of a page on a loopback port.
 pub fn http_get(port: u16, path: &str) -> Result<(u16, String)> {
-    let response = agent().get(format!("http://127.0.0.1:{port}{path}")).call()?;
-    Ok((response.status().as_u16(), response.into_body().read_to_string()?))
+    let response = agent()
+        .get(format!("http://127.0.0.1:{port}{path}"))
+        .call()?;
+    Ok((
+        response.status().as_u16(),
+        response.into_body().read_to_string()?,
+    ))
 }
 
 /// A command that has ended.
@@ -38,15 +48,26 @@ pub struct Finished {
 impl Finished {
     /// Runs a command with this standard input, for at most two minutes.
     pub async fn run(mut command: Command, input: &str) -> Result<Self> {
-        let mut child =
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()?;
         // A command that takes no input may have ended already.
-        let _ = child.stdin.take().context("no standard input")?.write_all(input.as_bytes());
+        let _ = child
+            .stdin
+            .take()
+            .context("no standard input")?
+            .write_all(input.as_bytes());
         let pid = nix::unistd::Pid::from_raw(child.id() as i32);
         let mut waiting = tokio::task::spawn_blocking(move || child.wait_with_output());
         let output = match tokio::time::timeout(Duration::from_secs(120), &mut waiting).await {
             Ok(output) => output??,
-            Err(_) => nix::sys::signal::kill(pid, Signal::SIGKILL).map(|()| waiting)?.await??,
+            Err(_) => {
+                nix::sys::signal::kill(pid, Signal::SIGKILL)
+                    .map(|()| waiting)?
+                    .await??
+            }
         };
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         Ok(Self {
@@ -115,8 +136,12 @@ impl Relay {
             status = self.status()?;
             Ok(status["state"] == state)
         };
-        eventually(state, reached).await.with_context(|| self.log())?;
-        Ok(["reason", "fix"].map(|part| status[part].as_str().unwrap_or_default()).join(" "))
+        eventually(state, reached)
+            .await
+            .with_context(|| self.log())?;
+        Ok(["reason", "fix"]
+            .map(|part| status[part].as_str().unwrap_or_default())
+            .join(" "))
     }
 
     /// How many messages the broker has confirmed to it.
@@ -126,16 +151,22 @@ impl Relay {
 
     /// Waits until the broker has confirmed at least this many.
     pub async fn publishes(&self, count: u64) -> Result<()> {
-        eventually(&format!("{count} confirms"), async || Ok(self.published()? >= count))
-            .await
-            .with_context(|| self.log())
+        eventually(&format!("{count} confirms"), async || {
+            Ok(self.published()? >= count)
+        })
+        .await
+        .with_context(|| self.log())
     }
 
     /// The value of a series, written as `/metrics` writes it.
     pub fn metric(&self, series: &str) -> Result<f64> {
         let text = http_get(self.port, "/metrics")?.1;
-        let value = text.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' '));
-        Ok(value.with_context(|| format!("no series {series}"))?.parse()?)
+        let value = text
+            .lines()
+            .find_map(|line| line.strip_prefix(series)?.strip_prefix(' '));
+        Ok(value
+            .with_context(|| format!("no series {series}"))?
+            .parse()?)
     }
 
     /// Sends SIGTERM. Fails unless it ends cleanly within the promised ten seconds.

@@ -20,7 +20,10 @@ impl FirstRelease {
     /// Builds it, unless that was done before. It takes a few minutes.
     pub fn build() -> Result<Self> {
         let folder = install::repository().join("target/first-release");
-        let release = Self { source: folder.join("source"), binary: folder.join("postrider") };
+        let release = Self {
+            source: folder.join("source"),
+            binary: folder.join("postrider"),
+        };
         std::fs::create_dir_all(&release.source)?;
         let lock = File::create(folder.join("lock"))?;
         lock.lock()?;
@@ -36,12 +39,22 @@ impl FirstRelease {
                 .arg(&archive),
         )
         .context("the upgrade tests need a clone with its history: run `git fetch --unshallow`")?;
-        checked(Command::new("tar").arg("-xf").arg(&archive).current_dir(&release.source))?;
+        checked(
+            Command::new("tar")
+                .arg("-xf")
+                .arg(&archive)
+                .current_dir(&release.source),
+        )?;
         let built = folder.join("build");
         let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
-        cargo.current_dir(&release.source).args(["build", "--locked", "--package", "postrider"]);
+        cargo
+            .current_dir(&release.source)
+            .args(["build", "--locked", "--package", "postrider"]);
         // It relays few events, so the time to build it counts for more than its speed.
-        cargo.args(["--config", r#"profile.dev.package."*".opt-level=0"#]).arg("--target-dir").arg(&built);
+        cargo
+            .args(["--config", r#"profile.dev.package."*".opt-level=0"#])
+            .arg("--target-dir")
+            .arg(&built);
         checked(&mut cargo)?;
         std::fs::rename(built.join("debug/postrider"), &release.binary)?;
         std::fs::remove_dir_all(built)?;

@@ -52,7 +52,10 @@ impl Stack {
         queue: &[(&str, &str)],
     ) -> Result<Self> {
         let (postgres, vhost) = (Postgres::start(settings).await?, broker.new_vhost()?);
-        let (sql, amqp_url) = (postgres.connect().await?, RabbitMq::url_at(broker.port, &vhost));
+        let (sql, amqp_url) = (
+            postgres.connect().await?,
+            RabbitMq::url_at(broker.port, &vhost),
+        );
         sql.run(OUTBOX).await?;
         let amqp = Amqp::connect(&amqp_url).await?;
         amqp.declare_queue(QUEUE, queue).await?;
@@ -87,7 +90,10 @@ impl Stack {
 
     /// The binary with these arguments, and nothing of the caller's environment.
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let (mut command, config) = (Command::new(&self.binary), self.files.path().join("postrider.toml"));
+        let (mut command, config) = (
+            Command::new(&self.binary),
+            self.files.path().join("postrider.toml"),
+        );
         command
             .args(arguments)
             .current_dir(self.files.path())
@@ -130,9 +136,14 @@ impl Stack {
 
     /// Inserts events over this many keys, in one transaction.
     pub async fn insert(&self, events: usize, keys: usize) -> Result<()> {
-        let rows =
-            format!("SELECT n % {keys}, json_build_object('n', n) FROM generate_series(1, {events}) n");
-        self.sql.run(&format!("INSERT INTO outbox (aggregate_id, payload) {rows}")).await
+        let rows = format!(
+            "SELECT n % {keys}, json_build_object('n', n) FROM generate_series(1, {events}) n"
+        );
+        self.sql
+            .run(&format!(
+                "INSERT INTO outbox (aggregate_id, payload) {rows}"
+            ))
+            .await
     }
 
     /// Inserts events over this many keys, each in a transaction of its own.
@@ -141,7 +152,9 @@ impl Stack {
             "INSERT INTO outbox (aggregate_id, payload) VALUES (n % {keys}, json_build_object('n', n))"
         );
         self.sql
-            .run(&format!("DO $$ BEGIN FOR n IN 1..{events} LOOP {insert}; COMMIT; END LOOP; END $$"))
+            .run(&format!(
+                "DO $$ BEGIN FOR n IN 1..{events} LOOP {insert}; COMMIT; END LOOP; END $$"
+            ))
             .await
     }
 
@@ -156,7 +169,9 @@ impl Stack {
     /// Empties the queue, and compares it with the rows that meet a condition.
     pub async fn audit_where(&self, condition: &str) -> Result<Audit> {
         let mut expected = self.expected(condition).await?;
-        self.amqp.drain_into(QUEUE, |message| expected.see(message.id(), &message.body)).await?;
+        self.amqp
+            .drain_into(QUEUE, |message| expected.see(message.id(), &message.body))
+            .await?;
         Ok(expected.audit(&[]))
     }
 
@@ -170,7 +185,11 @@ impl Stack {
         // An event of its own makes the relay save at once, where an idle one would wait.
         let last = "INSERT INTO outbox (aggregate_id, payload) VALUES ('last', '{}') RETURNING pg_current_wal_insert_lsn()";
         let lsn = self.sql.text(last).await?;
-        self.sql.until(&format!("SELECT bool_and(lsn > '{lsn}') FROM postrider.checkpoints")).await
+        self.sql
+            .until(&format!(
+                "SELECT bool_and(lsn > '{lsn}') FROM postrider.checkpoints"
+            ))
+            .await
     }
 
     /// Each dead letter as `event id:state:reason`, oldest first.
@@ -192,14 +211,22 @@ impl Writers {
     pub fn start(url: &str, writers: u64, pause: Duration) -> Self {
         let stop = Arc::<AtomicBool>::default();
         let writer = |number: u64| {
-            let (url, stop, mut random) = (url.to_owned(), stop.clone(), fastrand::Rng::with_seed(number));
+            let (url, stop, mut random) = (
+                url.to_owned(),
+                stop.clone(),
+                fastrand::Rng::with_seed(number),
+            );
             tokio::spawn(async move {
                 let mut session = None;
                 while !stop.load(Relaxed) {
                     let (first, rows, end) = (
                         random.u32(..50),
                         random.u32(..10),
-                        if random.u8(..10) == 0 { "ROLLBACK" } else { "COMMIT" },
+                        if random.u8(..10) == 0 {
+                            "ROLLBACK"
+                        } else {
+                            "COMMIT"
+                        },
                     );
                     let transaction = format!(
                         "BEGIN; INSERT INTO outbox (aggregate_id, payload) SELECT 'w{number}-' || ({first} + n / 2), json_build_object('r', random())
@@ -209,12 +236,19 @@ impl Writers {
                         None => Sql::connect(&url).await.ok(),
                         Some(sql) => Sql::run(&sql, &transaction).await.is_ok().then_some(sql),
                     };
-                    tokio::time::sleep(if session.is_some() { pause } else { Duration::from_millis(100) })
-                        .await;
+                    tokio::time::sleep(if session.is_some() {
+                        pause
+                    } else {
+                        Duration::from_millis(100)
+                    })
+                    .await;
                 }
             })
         };
-        Self { tasks: (0..writers).map(writer).collect(), stop }
+        Self {
+            tasks: (0..writers).map(writer).collect(),
+            stop,
+        }
     }
 
     /// Lets their last transactions end.

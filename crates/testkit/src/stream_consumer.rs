@@ -37,16 +37,27 @@ pub struct Streamed {
 
 impl From<&Message> for Streamed {
     fn from(message: &Message) -> Self {
-        let id = message.properties().and_then(|properties| properties.message_id.clone()?.try_into().ok());
+        let id = message
+            .properties()
+            .and_then(|properties| properties.message_id.clone()?.try_into().ok());
         let text = |value: &SimpleValue| match value {
             SimpleValue::String(text) => text.clone(),
             SimpleValue::Long(integer) => integer.to_string(),
             SimpleValue::Boolean(boolean) => boolean.to_string(),
             other => format!("{other:?}"),
         };
-        let headers = message.application_properties().into_iter().flat_map(|headers| headers.iter());
-        let headers = headers.map(|(name, value)| (name.clone(), text(value))).collect();
-        Self { id: id.unwrap_or_default(), headers, body: message.data().unwrap_or_default().into() }
+        let headers = message
+            .application_properties()
+            .into_iter()
+            .flat_map(|headers| headers.iter());
+        let headers = headers
+            .map(|(name, value)| (name.clone(), text(value)))
+            .collect();
+        Self {
+            id: id.unwrap_or_default(),
+            headers,
+            body: message.data().unwrap_or_default().into(),
+        }
     }
 }
 
@@ -54,8 +65,13 @@ fn receive(socket: &mut TcpStream) -> Result<ResponseKind> {
     let mut size = [0; 4];
     socket.read_exact(&mut size)?;
     let mut frame = size.to_vec();
-    socket.take(u32::from_be_bytes(size).into()).read_to_end(&mut frame)?;
-    Ok(Response::decode(&frame).map_err(|error| anyhow!("{error:?}"))?.1.kind())
+    socket
+        .take(u32::from_be_bytes(size).into())
+        .read_to_end(&mut frame)?;
+    Ok(Response::decode(&frame)
+        .map_err(|error| anyhow!("{error:?}"))?
+        .1
+        .kind())
 }
 
 impl RabbitMq {
@@ -66,16 +82,29 @@ impl RabbitMq {
         let requests: [Request; 6] = [
             PeerPropertiesCommand::new(0, HashMap::new()).into(),
             SaslHandshakeCommand::new(1).into(),
-            SaslAuthenticateCommand::new(2, "PLAIN".into(), format!("\0app\0{}", Self::PASSWORD).into())
-                .into(),
+            SaslAuthenticateCommand::new(
+                2,
+                "PLAIN".into(),
+                format!("\0app\0{}", Self::PASSWORD).into(),
+            )
+            .into(),
             TunesCommand::new(1 << 20, 60).into(),
             OpenCommand::new(3, vhost.into()).into(),
-            SubscribeCommand::new(4, 0, stream.into(), OffsetSpecification::First, 10_000, HashMap::new())
-                .into(),
+            SubscribeCommand::new(
+                4,
+                0,
+                stream.into(),
+                OffsetSpecification::First,
+                10_000,
+                HashMap::new(),
+            )
+            .into(),
         ];
         for (request, has_answer) in requests.iter().zip([true, true, true, true, true, false]) {
             let mut bytes = Vec::new();
-            request.encode(&mut bytes).map_err(|error| anyhow!("{error:?}"))?;
+            request
+                .encode(&mut bytes)
+                .map_err(|error| anyhow!("{error:?}"))?;
             socket.write_all(&bytes)?;
             has_answer.then(|| receive(&mut socket)).transpose()?;
         }

@@ -46,16 +46,25 @@ impl TlsSettings {
             Some(Roots::System) => Some(rustls_native_certs::load_native_certs().certs),
             Some(Roots::File(path)) => Some(certificates(path)?),
         };
-        let verifier =
-            verifier::Verifier::new(roots, self.verify_name, provider.signature_verification_algorithms);
+        let verifier = verifier::Verifier::new(
+            roots,
+            self.verify_name,
+            provider.signature_verification_algorithms,
+        );
         let builder = ClientConfig::builder_with_provider(provider.clone())
             .with_safe_default_protocol_versions()
             .map_err(|error| Fault::transient(error.to_string()))?
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(verifier));
-        let Some((chain, key_path)) = &self.identity else { return Ok(builder.with_no_client_auth()) };
-        let key = PrivateKeyDer::from_pem_file(key_path).map_err(|error| unreadable(key_path, error))?;
-        let key = provider.key_provider.load_private_key(key).map_err(|error| unreadable(key_path, error))?;
+        let Some((chain, key_path)) = &self.identity else {
+            return Ok(builder.with_no_client_auth());
+        };
+        let key =
+            PrivateKeyDer::from_pem_file(key_path).map_err(|error| unreadable(key_path, error))?;
+        let key = provider
+            .key_provider
+            .load_private_key(key)
+            .map_err(|error| unreadable(key_path, error))?;
         // `with_client_auth_cert` would refuse the version 1 certificates that servers accept.
         let identity = SingleCertAndKey::from(CertifiedKey::new(certificates(chain)?, key));
         Ok(builder.with_client_cert_resolver(Arc::new(identity)))
@@ -68,9 +77,14 @@ pub fn crypto_provider() -> Arc<rustls::crypto::CryptoProvider> {
 }
 
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let found: Vec<_> =
-        CertificateDer::pem_file_iter(path).and_then(Iterator::collect).map_err(|e| unreadable(path, e))?;
-    if found.is_empty() { Err(unreadable(path, "it holds no certificate")) } else { Ok(found) }
+    let found: Vec<_> = CertificateDer::pem_file_iter(path)
+        .and_then(Iterator::collect)
+        .map_err(|e| unreadable(path, e))?;
+    if found.is_empty() {
+        Err(unreadable(path, "it holds no certificate"))
+    } else {
+        Ok(found)
+    }
 }
 
 fn unreadable(path: &Path, error: impl std::fmt::Display) -> Fault {
@@ -82,14 +96,19 @@ fn unreadable(path: &Path, error: impl std::fmt::Display) -> Fault {
 
 /// Whether a connection failed in TLS itself, as over a certificate, rather than on the network.
 pub fn is_refusal(error: &std::io::Error) -> bool {
-    error.get_ref().is_some_and(|inner| inner.is::<rustls::Error>())
+    error
+        .get_ref()
+        .is_some_and(|inner| inner.is::<rustls::Error>())
 }
 
 /// Whether TLS failed in a way that may be a limit of this library, such as an algorithm that it lacks.
 ///
 /// That is every failure but the plain verdicts on a certificate, which OpenSSL would reach too.
 pub fn may_be_our_limit(error: &std::io::Error) -> bool {
-    match error.get_ref().and_then(|inner| inner.downcast_ref::<rustls::Error>()) {
+    match error
+        .get_ref()
+        .and_then(|inner| inner.downcast_ref::<rustls::Error>())
+    {
         None => false,
         Some(rustls::Error::InvalidCertificate(verdict)) => !matches!(
             verdict,
@@ -117,9 +136,17 @@ pub fn end_point_hash(certificate: &CertificateDer<'_>) -> Option<Vec<u8>> {
     use sha2::{Digest, Sha256, Sha384, Sha512};
     use x509_parser::oid_registry as oid;
 
-    let algorithm = x509_parser::parse_x509_certificate(certificate).ok()?.1.signature_algorithm.algorithm;
+    let algorithm = x509_parser::parse_x509_certificate(certificate)
+        .ok()?
+        .1
+        .signature_algorithm
+        .algorithm;
     let is = |candidates: &[oid::Oid<'_>]| candidates.contains(&algorithm);
-    if is(&[oid::OID_PKCS1_SHA1WITHRSA, oid::OID_PKCS1_SHA256WITHRSA, oid::OID_SIG_ECDSA_WITH_SHA256]) {
+    if is(&[
+        oid::OID_PKCS1_SHA1WITHRSA,
+        oid::OID_PKCS1_SHA256WITHRSA,
+        oid::OID_SIG_ECDSA_WITH_SHA256,
+    ]) {
         Some(Sha256::digest(certificate).to_vec())
     } else if is(&[oid::OID_PKCS1_SHA384WITHRSA, oid::OID_SIG_ECDSA_WITH_SHA384]) {
         Some(Sha384::digest(certificate).to_vec())

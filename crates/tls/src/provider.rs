@@ -10,7 +10,10 @@ use p521::{
 };
 use rustls::{
     Error, NamedGroup, PeerMisbehaved, SignatureScheme,
-    crypto::{ActiveKeyExchange, CryptoProvider, SharedSecret, SupportedKxGroup, WebPkiSupportedAlgorithms},
+    crypto::{
+        ActiveKeyExchange, CryptoProvider, SharedSecret, SupportedKxGroup,
+        WebPkiSupportedAlgorithms,
+    },
     pki_types::{AlgorithmIdentifier, InvalidSignature, SignatureVerificationAlgorithm, alg_id},
 };
 use sha2::{Digest, Sha256, Sha384, Sha512};
@@ -27,7 +30,10 @@ pub(crate) fn provider() -> CryptoProvider {
     provider
 }
 
-#[allow(deprecated, reason = "ring lacks post-quantum key exchange, but needs only a C compiler to build")]
+#[allow(
+    deprecated,
+    reason = "ring lacks post-quantum key exchange, but needs only a C compiler to build"
+)]
 fn ring_provider() -> CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
@@ -50,11 +56,17 @@ fn signature_algorithms() -> WebPkiSupportedAlgorithms {
         mapping.push((scheme, algorithms.leak()));
     }
     mapping.push((SignatureScheme::ECDSA_NISTP521_SHA512, &[&Ecdsa::Sha512]));
-    WebPkiSupportedAlgorithms { all: all.leak(), mapping: mapping.leak() }
+    WebPkiSupportedAlgorithms {
+        all: all.leak(),
+        mapping: mapping.leak(),
+    }
 }
 
 /// Whether `issuer` has a P-521 key that signed `certificate`. rustls can't be asked about one of version 1.
-pub(crate) fn signed_with_p521(issuer: &X509Certificate<'_>, certificate: &X509Certificate<'_>) -> bool {
+pub(crate) fn signed_with_p521(
+    issuer: &X509Certificate<'_>,
+    certificate: &X509Certificate<'_>,
+) -> bool {
     let algorithm = match &certificate.signature_algorithm.algorithm {
         named if *named == oid::OID_SIG_ECDSA_WITH_SHA256 => Ecdsa::Sha256,
         named if *named == oid::OID_SIG_ECDSA_WITH_SHA384 => Ecdsa::Sha384,
@@ -63,7 +75,9 @@ pub(crate) fn signed_with_p521(issuer: &X509Certificate<'_>, certificate: &X509C
     };
     let key = &issuer.public_key().subject_public_key.data;
     let signed_part = certificate.tbs_certificate.as_ref();
-    algorithm.verify_signature(key, signed_part, &certificate.signature_value.data).is_ok()
+    algorithm
+        .verify_signature(key, signed_part, &certificate.signature_value.data)
+        .is_ok()
 }
 
 /// Signatures by a P-521 key over each of these hashes.
@@ -75,7 +89,12 @@ enum Ecdsa {
 }
 
 impl SignatureVerificationAlgorithm for Ecdsa {
-    fn verify_signature(&self, key: &[u8], message: &[u8], signature: &[u8]) -> Result<(), InvalidSignature> {
+    fn verify_signature(
+        &self,
+        key: &[u8],
+        message: &[u8],
+        signature: &[u8],
+    ) -> Result<(), InvalidSignature> {
         let key = VerifyingKey::from_sec1_bytes(key).map_err(|_| InvalidSignature)?;
         let signature = Signature::from_der(signature).map_err(|_| InvalidSignature)?;
         let hash = match self {
@@ -83,7 +102,8 @@ impl SignatureVerificationAlgorithm for Ecdsa {
             Self::Sha384 => Sha384::digest(message).to_vec(),
             Self::Sha512 => Sha512::digest(message).to_vec(),
         };
-        key.verify_prehash(&hash, &signature).map_err(|_| InvalidSignature)
+        key.verify_prehash(&hash, &signature)
+            .map_err(|_| InvalidSignature)
     }
 
     fn public_key_alg_id(&self) -> AlgorithmIdentifier {
@@ -126,8 +146,11 @@ impl ActiveKeyExchange for KeyExchange {
         if peer_key.first() != Some(&UNCOMPRESSED) {
             return Err(PeerMisbehaved::InvalidKeyShare.into());
         }
-        let peer_key = PublicKey::from_sec1_bytes(peer_key).map_err(|_| PeerMisbehaved::InvalidKeyShare)?;
-        Ok(SharedSecret::from(&self.secret.diffie_hellman(&peer_key).raw_secret_bytes()[..]))
+        let peer_key =
+            PublicKey::from_sec1_bytes(peer_key).map_err(|_| PeerMisbehaved::InvalidKeyShare)?;
+        Ok(SharedSecret::from(
+            &self.secret.diffie_hellman(&peer_key).raw_secret_bytes()[..],
+        ))
     }
 
     fn pub_key(&self) -> &[u8] {

@@ -33,12 +33,18 @@ impl Verifier {
             store.add_parsable_certificates(certificates.iter().cloned());
             (certificates, store)
         });
-        Self { roots, verify_name, algorithms }
+        Self {
+            roots,
+            verify_name,
+            algorithms,
+        }
     }
 }
 
 fn parse<'a>(der: &'a CertificateDer<'_>) -> Result<X509Certificate<'a>, Error> {
-    Ok(X509Certificate::from_der(der).map_err(|_| CertificateError::BadEncoding)?.1)
+    Ok(X509Certificate::from_der(der)
+        .map_err(|_| CertificateError::BadEncoding)?
+        .1)
 }
 
 /// Whether `root` itself signed `leaf`, and is entitled to without any condition.
@@ -47,7 +53,8 @@ fn issued(root: &X509Certificate<'_>, leaf: &X509Certificate<'_>) -> bool {
         && matches!(root.name_constraints(), Ok(None))
         && root.validity().is_valid()
         && root.subject() == leaf.issuer()
-        && (leaf.verify_signature(Some(root.public_key())).is_ok() || provider::signed_with_p521(root, leaf))
+        && (leaf.verify_signature(Some(root.public_key())).is_ok()
+            || provider::signed_with_p521(root, leaf))
 }
 
 /// Why no path to a root was found. If a root has the name of an issuer in the chain, OpenSSL may find a
@@ -57,10 +64,20 @@ fn no_path(
     leaf: &CertificateDer<'_>,
     intermediates: &[CertificateDer<'_>],
 ) -> Error {
-    let chain: Vec<_> = intermediates.iter().chain([leaf]).filter_map(|der| parse(der).ok()).collect();
+    let chain: Vec<_> = intermediates
+        .iter()
+        .chain([leaf])
+        .filter_map(|der| parse(der).ok())
+        .collect();
     let mut roots = roots.iter().filter_map(|der| parse(der).ok());
-    if roots.any(|root| chain.iter().any(|certificate| certificate.issuer() == root.subject())) {
-        Error::General("the server's certificate names a trusted issuer, but can't be verified".into())
+    if roots.any(|root| {
+        chain
+            .iter()
+            .any(|certificate| certificate.issuer() == root.subject())
+    }) {
+        Error::General(
+            "the server's certificate names a trusted issuer, but can't be verified".into(),
+        )
     } else {
         CertificateError::UnknownIssuer.into()
     }
@@ -75,9 +92,14 @@ fn names_host(leaf: &X509Certificate<'_>, host: &ServerName<'_>) -> bool {
     };
     let alternatives = leaf.subject_alternative_name().ok().flatten();
     let mut has_name_of_kind = false;
-    for name in alternatives.iter().flat_map(|extension| &extension.value.general_names) {
+    for name in alternatives
+        .iter()
+        .flat_map(|extension| &extension.value.general_names)
+    {
         let (of_kind, found) = match (name, host) {
-            (GeneralName::DNSName(name), _) => (matches!(host, ServerName::DnsName(_)), matches(name)),
+            (GeneralName::DNSName(name), _) => {
+                (matches!(host, ServerName::DnsName(_)), matches(name))
+            }
             (GeneralName::IPAddress(octets), ServerName::IpAddress(address)) => match address {
                 rustls::pki_types::IpAddr::V4(address) => (true, address.as_ref() == *octets),
                 rustls::pki_types::IpAddr::V6(address) => (true, address.as_ref() == *octets),
@@ -89,7 +111,11 @@ fn names_host(leaf: &X509Certificate<'_>, host: &ServerName<'_>) -> bool {
         }
         has_name_of_kind |= of_kind;
     }
-    let common_name = leaf.subject().iter_common_name().next().and_then(|name| name.as_str().ok());
+    let common_name = leaf
+        .subject()
+        .iter_common_name()
+        .next()
+        .and_then(|name| name.as_str().ok());
     !has_name_of_kind && common_name.is_some_and(matches)
 }
 
@@ -102,7 +128,9 @@ impl ServerCertVerifier for Verifier {
         _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        let Some((roots, store)) = &self.roots else { return Ok(ServerCertVerified::assertion()) };
+        let Some((roots, store)) = &self.roots else {
+            return Ok(ServerCertVerified::assertion());
+        };
         let leaf = parse(der)?;
         if !leaf.validity().is_valid() {
             return Err(CertificateError::Expired.into());
@@ -110,7 +138,11 @@ impl ServerCertVerifier for Verifier {
         if leaf.subject() == leaf.issuer() && roots.contains(der) {
             // It is its own root.
         } else if leaf.version() == X509Version::V1 {
-            if !roots.iter().filter_map(|root| parse(root).ok()).any(|root| issued(&root, &leaf)) {
+            if !roots
+                .iter()
+                .filter_map(|root| parse(root).ok())
+                .any(|root| issued(&root, &leaf))
+            {
                 return Err(no_path(roots, der, intermediates));
             }
         } else {
@@ -144,10 +176,18 @@ impl ServerCertVerifier for Verifier {
     ) -> Result<HandshakeSignatureValid, Error> {
         let leaf = parse(der)?;
         let key = &leaf.public_key().subject_public_key.data;
-        let for_scheme = self.algorithms.mapping.iter().filter(|(scheme, _)| *scheme == signed.scheme);
+        let for_scheme = self
+            .algorithms
+            .mapping
+            .iter()
+            .filter(|(scheme, _)| *scheme == signed.scheme);
         for_scheme
             .flat_map(|(_, algorithms)| *algorithms)
-            .any(|algorithm| algorithm.verify_signature(key, message, signed.signature()).is_ok())
+            .any(|algorithm| {
+                algorithm
+                    .verify_signature(key, message, signed.signature())
+                    .is_ok()
+            })
             .then(HandshakeSignatureValid::assertion)
             .ok_or(CertificateError::BadSignature.into())
     }

@@ -32,7 +32,12 @@ async fn show(binary: &Path, seconds: Option<u64>) -> Result<()> {
         .sql
         .run("DROP TABLE outbox; CREATE TABLE orders (id bigint PRIMARY KEY, paid boolean); CREATE TABLE ledger (order_id text, event text)")
         .await?;
-    stack.amqp.channel().await?.queue_delete(postrider_testkit::QUEUE.into(), Default::default()).await?;
+    stack
+        .amqp
+        .channel()
+        .await?
+        .queue_delete(postrider_testkit::QUEUE.into(), Default::default())
+        .await?;
     stack.configure(CONFIG)?;
     stack.setup().await?;
     let relay = stack.relay().await?;
@@ -43,7 +48,9 @@ async fn show(binary: &Path, seconds: Option<u64>) -> Result<()> {
     let prometheus = install::installed("prometheus")
         .map(|program| Prometheus::start(&program, relay.port))
         .transpose()?;
-    prometheus.iter().for_each(|prometheus| println!("  Prometheus   http://127.0.0.1:{}/", prometheus.port));
+    prometheus
+        .iter()
+        .for_each(|prometheus| println!("  Prometheus   http://127.0.0.1:{}/", prometheus.port));
     println!(
         "  Postgres     {}\n  RabbitMQ     {}\n\nPress Ctrl-C to stop.\n",
         stack.postgres_url, stack.amqp_url
@@ -93,7 +100,12 @@ async fn billing(stack: &Stack) -> Result<()> {
     let run = consumer.run(
         async || Sql::client(&stack.postgres_url).await,
         async |transaction, event| {
-            transaction.execute("INSERT INTO ledger VALUES ($1, $2)", &[&event.key(), &event.kind()]).await?;
+            transaction
+                .execute(
+                    "INSERT INTO ledger VALUES ($1, $2)",
+                    &[&event.key(), &event.kind()],
+                )
+                .await?;
             println!(
                 "billing got {:12} order {:4} {}",
                 event.kind(),

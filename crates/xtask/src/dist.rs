@@ -11,13 +11,23 @@ use postrider_testkit::install;
 
 use crate::run;
 
-const FROM_REPOSITORY: [&str; 7] =
-    ["README.md", "CHANGELOG.md", "LICENSE-MIT", "LICENSE-APACHE", "docs", "deploy", "examples"];
+const FROM_REPOSITORY: [&str; 7] = [
+    "README.md",
+    "CHANGELOG.md",
+    "LICENSE-MIT",
+    "LICENSE-APACHE",
+    "docs",
+    "deploy",
+    "examples",
+];
 
 /// Packs the release build under `target`, and returns the archive.
 pub(crate) fn pack(target: &Path) -> Result<PathBuf> {
     let (arch, os) = (std::env::consts::ARCH, std::env::consts::OS);
-    let (name, dist) = (format!("postrider-{}-{arch}-{os}", env!("CARGO_PKG_VERSION")), target.join("dist"));
+    let (name, dist) = (
+        format!("postrider-{}-{arch}-{os}", env!("CARGO_PKG_VERSION")),
+        target.join("dist"),
+    );
     let (folder, archive) = (dist.join(&name), dist.join(format!("{name}.tar.gz")));
     if folder.exists() {
         std::fs::remove_dir_all(&folder)?;
@@ -25,11 +35,25 @@ pub(crate) fn pack(target: &Path) -> Result<PathBuf> {
     std::fs::create_dir_all(folder.join("completions"))?;
     let binary = folder.join("postrider");
     std::fs::copy(target.join("release/postrider"), &binary)?;
-    for (shell, file) in [("bash", "postrider.bash"), ("zsh", "_postrider"), ("fish", "postrider.fish")] {
+    for (shell, file) in [
+        ("bash", "postrider.bash"),
+        ("zsh", "_postrider"),
+        ("fish", "postrider.fish"),
+    ] {
         let script = File::create(folder.join("completions").join(file))?;
-        run(Command::new(&binary).args(["completions", shell]).stdout(script))?;
+        run(Command::new(&binary)
+            .args(["completions", shell])
+            .stdout(script))?;
     }
-    run(Command::new("cp").current_dir(install::repository()).arg("-R").args(FROM_REPOSITORY).arg(&folder))?;
-    run(Command::new("tar").current_dir(&dist).arg("-czf").arg(&archive).arg(&name))?;
+    run(Command::new("cp")
+        .current_dir(install::repository())
+        .arg("-R")
+        .args(FROM_REPOSITORY)
+        .arg(&folder))?;
+    run(Command::new("tar")
+        .current_dir(&dist)
+        .arg("-czf")
+        .arg(&archive)
+        .arg(&name))?;
     Ok(archive)
 }

@@ -63,13 +63,19 @@ fn run(command: &mut Command) -> Result<()> {
 }
 
 fn target_folder() -> Result<PathBuf> {
-    Ok(std::env::current_exe()?.ancestors().nth(2).context("xtask is not in a target folder")?.into())
+    Ok(std::env::current_exe()?
+        .ancestors()
+        .nth(2)
+        .context("xtask is not in a target folder")?
+        .into())
 }
 
 /// Builds the workspace, and returns the folder with its programs.
 fn build(release: bool) -> Result<PathBuf> {
-    run(cargo(&["build", "--locked", "--workspace", "--exclude", "xtask"])
-        .args(release.then_some("--release")))?;
+    run(
+        cargo(&["build", "--locked", "--workspace", "--exclude", "xtask"])
+            .args(release.then_some("--release")),
+    )?;
     Ok(target_folder()?.join(if release { "release" } else { "debug" }))
 }
 
@@ -77,15 +83,27 @@ fn build(release: bool) -> Result<PathBuf> {
 async fn main() -> Result<()> {
     match Task::parse() {
         Task::Demo { seconds } => demo::run(&build(false)?.join("postrider"), seconds).await,
-        Task::Soak { duration, seed } => soak::run(&build(true)?.join("postrider"), duration, seed).await,
+        Task::Soak { duration, seed } => {
+            soak::run(&build(true)?.join("postrider"), duration, seed).await
+        }
         Task::Dist => {
-            run(&mut cargo(&["build", "--locked", "--release", "--package", "postrider"]))?;
+            run(&mut cargo(&[
+                "build",
+                "--locked",
+                "--release",
+                "--package",
+                "postrider",
+            ]))?;
             dist::pack(&target_folder()?).map(|archive| println!("{}", archive.display()))
         }
         Task::Bench { arguments } => {
             run(Command::new(build(true)?.join("postrider-benches")).args(arguments))
         }
-        Task::Test { servers, schedules, filter } => {
+        Task::Test {
+            servers,
+            schedules,
+            filter,
+        } => {
             // A test would build it too, but would take the CPU from others that have deadlines.
             if filter.is_none() {
                 FirstRelease::build()?;

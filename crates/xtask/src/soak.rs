@@ -30,29 +30,43 @@ enum Fault {
 pub(crate) async fn run(binary: &Path, duration: Duration, seed: u64) -> Result<()> {
     let mut broker = RabbitMq::start("").await?;
     let mut stack = Stack::start(binary, &broker, "", &[("x-queue-type", "quorum")]).await?;
-    let (database_proxy, broker_proxy, direct) =
-        (Proxy::to(stack.postgres.port)?, Proxy::to(broker.port)?, stack.amqp_url.clone());
-    (stack.postgres_url, stack.amqp_url) =
-        (Postgres::url_at(database_proxy.port), RabbitMq::url_at(broker_proxy.port, &stack.vhost));
+    let (database_proxy, broker_proxy, direct) = (
+        Proxy::to(stack.postgres.port)?,
+        Proxy::to(broker.port)?,
+        stack.amqp_url.clone(),
+    );
+    (stack.postgres_url, stack.amqp_url) = (
+        Postgres::url_at(database_proxy.port),
+        RabbitMq::url_at(broker_proxy.port, &stack.vhost),
+    );
     stack.setup().await?;
     let mut relays = vec![stack.spawn()?, stack.spawn()?];
     let writers = Writers::start(&stack.postgres.url(), 3, Duration::from_millis(50));
-    let (started, mut random, mut injected) =
-        (Instant::now(), fastrand::Rng::with_seed(seed), BTreeMap::<Fault, u32>::new());
+    let (started, mut random, mut injected) = (
+        Instant::now(),
+        fastrand::Rng::with_seed(seed),
+        BTreeMap::<Fault, u32>::new(),
+    );
     while started.elapsed() < duration {
         sleep(Duration::from_millis(random.u64(500..8000))).await;
         let faults = Fault::value_variants();
-        let (fault, outage) =
-            (faults[random.usize(..faults.len())], Duration::from_millis(random.u64(100..14_000)));
-        let leader =
-            relays.iter().position(|relay| relay.is("standby").is_ok_and(|standby| !standby)).unwrap_or(0);
+        let (fault, outage) = (
+            faults[random.usize(..faults.len())],
+            Duration::from_millis(random.u64(100..14_000)),
+        );
+        let leader = relays
+            .iter()
+            .position(|relay| relay.is("standby").is_ok_and(|standby| !standby))
+            .unwrap_or(0);
         println!("{:4} s  {fault:?}", started.elapsed().as_secs());
         *injected.entry(fault).or_default() += 1;
         match fault {
             Fault::KillRelay => relays[leader] = stack.spawn()?,
-            Fault::TerminateRelay => {
-                drop(std::mem::replace(&mut relays[leader], stack.spawn()?).terminate().await?)
-            }
+            Fault::TerminateRelay => drop(
+                std::mem::replace(&mut relays[leader], stack.spawn()?)
+                    .terminate()
+                    .await?,
+            ),
             Fault::FreezeRelay => {
                 relays[leader].signal(Signal::SIGSTOP)?;
                 sleep(outage).await;
@@ -60,12 +74,21 @@ pub(crate) async fn run(binary: &Path, duration: Duration, seed: u64) -> Result<
             }
             Fault::CutPostgres => database_proxy.cut(),
             Fault::CutBroker => broker_proxy.cut(),
-            Fault::SilencePostgres => database_proxy.silence(if random.bool() { "replication" } else { "" }),
+            Fault::SilencePostgres => {
+                database_proxy.silence(if random.bool() { "replication" } else { "" })
+            }
             Fault::SilenceBroker => broker_proxy.silence(""),
             Fault::CrashPostgres | Fault::RestartPostgres => {
                 stack
                     .postgres
-                    .stop(if fault == Fault::CrashPostgres { Signal::SIGQUIT } else { Signal::SIGINT }, 30)
+                    .stop(
+                        if fault == Fault::CrashPostgres {
+                            Signal::SIGQUIT
+                        } else {
+                            Signal::SIGINT
+                        },
+                        30,
+                    )
                     .await?;
                 stack.postgres.resume().await?;
                 stack.sql = stack.postgres.connect().await?;
@@ -82,7 +105,11 @@ pub(crate) async fn run(binary: &Path, duration: Duration, seed: u64) -> Result<
             Fault::HugeTransaction => stack.insert(20_000, 1000).await?,
         }
         for relay in &mut relays {
-            ensure!(relay.ended()?.is_none(), "a relay ended by itself:\n{}", relay.log());
+            ensure!(
+                relay.ended()?.is_none(),
+                "a relay ended by itself:\n{}",
+                relay.log()
+            );
         }
     }
     writers.stop().await?;
@@ -100,6 +127,9 @@ pub(crate) async fn run(binary: &Path, duration: Duration, seed: u64) -> Result<
         "\n{} faults: {injected:?}\n{sent} events, {letters} dead letters, {audit:?}",
         injected.values().sum::<u32>()
     );
-    ensure!(audit.but_for_repeats() == Audit::default() && letters == 0, "a promise was broken");
+    ensure!(
+        audit.but_for_repeats() == Audit::default() && letters == 0,
+        "a promise was broken"
+    );
     Ok(())
 }

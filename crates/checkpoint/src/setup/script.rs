@@ -16,16 +16,28 @@ pub async fn administrator_sql(
     choice: Option<ExistingRows>,
     role: Option<&str>,
 ) -> Result<String> {
-    let mut sql = format!("BEGIN;\n{}", schema::pending_sql(schema::version(connection).await?));
+    let mut sql = format!(
+        "BEGIN;\n{}",
+        schema::pending_sql(schema::version(connection).await?)
+    );
     let mut after_commit = String::new();
     let publication = quote_identifier(&plan.publication);
     let mut unpublished: Vec<&str> = new_tables.iter().map(String::as_str).collect();
-    new_tables.iter().for_each(|table| sql += &(create_table_sql(table) + "\n"));
+    new_tables
+        .iter()
+        .for_each(|table| sql += &(create_table_sql(table) + "\n"));
     if publication::exists(connection, &plan.publication).await? {
         let fingerprint = plan.fingerprint(connection).await?;
-        unpublished
-            .extend(plan.tables().filter(|table| !fingerprint.covers(table)).map(|table| &*table.sql_name));
-        if fingerprint.tables.values().any(|table| table.published_by.iter().any(|entry| entry == "all")) {
+        unpublished.extend(
+            plan.tables()
+                .filter(|table| !fingerprint.covers(table))
+                .map(|table| &*table.sql_name),
+        );
+        if fingerprint
+            .tables
+            .values()
+            .any(|table| table.published_by.iter().any(|entry| entry == "all"))
+        {
             unpublished.clear();
         }
     }
@@ -44,10 +56,15 @@ pub async fn administrator_sql(
         sql += &first.sql(plan);
         if first.existing_rows == ExistingRows::Skip {
             if first.owns_slot {
-                let failover = if connection.version() >= 17 { ", failover => true" } else { "" };
+                let failover = if connection.version() >= 17 {
+                    ", failover => true"
+                } else {
+                    ""
+                };
                 let slot = quote_literal(&plan.slot);
-                after_commit +=
-                    &format!("SELECT pg_create_logical_replication_slot({slot}, 'pgoutput'{failover});\n");
+                after_commit += &format!(
+                    "SELECT pg_create_logical_replication_slot({slot}, 'pgoutput'{failover});\n"
+                );
             }
             after_commit += &format!(
                 "UPDATE postrider.checkpoints SET start_lsn = confirmed_flush_lsn FROM pg_replication_slots WHERE slot = {} AND slot_name = slot;\n",
@@ -55,8 +72,7 @@ pub async fn administrator_sql(
             );
             after_commit += &emit_key_sql(&plan.slot);
         } else {
-            after_commit +=
-                "-- The relay's first run creates the slot, and sends the rows that exist by then.\n";
+            after_commit += "-- The relay's first run creates the slot, and sends the rows that exist by then.\n";
         }
     }
     unpublished
@@ -79,8 +95,14 @@ fn grants(plan: &Plan, new_tables: &[String], role: &str) -> String {
             (AfterPublish::Mark, Some(_)) => "SELECT, UPDATE, DELETE",
             (AfterPublish::Delete, _) => "SELECT, DELETE",
         };
-        sql += &format!("GRANT USAGE ON SCHEMA {} TO {role};\n", outbox.table.sql_schema);
-        sql += &format!("GRANT {privileges} ON {} TO {role};\n", outbox.table.sql_name);
+        sql += &format!(
+            "GRANT USAGE ON SCHEMA {} TO {role};\n",
+            outbox.table.sql_schema
+        );
+        sql += &format!(
+            "GRANT {privileges} ON {} TO {role};\n",
+            outbox.table.sql_name
+        );
     }
     new_tables
         .iter()

@@ -14,22 +14,28 @@ impl Settings {
         let is_fanout = self.exchanges.get(exchange) == Some(&Some("fanout"));
         self.queues.iter().any(|queue| match exchange {
             "" => *queue.name == *message.routing_key,
-            _ => queue
-                .bindings
-                .iter()
-                .any(|binding| binding.exchange == exchange && (is_fanout || takes(binding, message))),
+            _ => queue.bindings.iter().any(|binding| {
+                binding.exchange == exchange && (is_fanout || takes(binding, message))
+            }),
         })
     }
 }
 
 fn takes(binding: &Binding, message: &Message) -> bool {
-    let mut wanted = binding.arguments.iter().filter(|(name, _)| *name != "x-match").peekable();
+    let mut wanted = binding
+        .arguments
+        .iter()
+        .filter(|(name, _)| *name != "x-match")
+        .peekable();
     if wanted.peek().is_none() {
         let pattern: Vec<&str> = binding.routing_key.split('.').collect();
         return binding.routing_key.is_empty() || matches_topic(&pattern, &message.routing_key);
     }
     let has = |(name, value): (&String, &Value)| {
-        message.headers.iter().any(|(header, own)| header == name.as_str() && is_same(own, value))
+        message
+            .headers
+            .iter()
+            .any(|(header, own)| header == name.as_str() && is_same(own, value))
     };
     match binding.arguments.get("x-match").and_then(Value::as_str) {
         Some("any" | "any-with-x") => wanted.any(has),
@@ -68,10 +74,16 @@ mod tests {
 
     #[test]
     fn topic_patterns_match_as_rabbitmqs_do() {
-        let matches = |pattern: &str, key| matches_topic(&pattern.split('.').collect::<Vec<_>>(), key);
-        for (pattern, key) in
-            [("#", ""), ("#", "a.b"), ("a.*", "a.b"), ("a.#", "a"), ("#.c.#", "a.b.c"), ("a", "a")]
-        {
+        let matches =
+            |pattern: &str, key| matches_topic(&pattern.split('.').collect::<Vec<_>>(), key);
+        for (pattern, key) in [
+            ("#", ""),
+            ("#", "a.b"),
+            ("a.*", "a.b"),
+            ("a.#", "a"),
+            ("#.c.#", "a.b.c"),
+            ("a", "a"),
+        ] {
             assert!(matches(pattern, key), "{pattern} {key}");
         }
         for (pattern, key) in [("a.*", "a"), ("a.*", "a.b.c"), ("#.c", "c.a"), ("a", "b")] {

@@ -50,13 +50,18 @@ impl Broker {
 
     async fn connect_to(node: &Node) -> Result<Self> {
         let socket = node.open_socket().await?;
-        let guard =
-            SocketGuard(socket2::SockRef::from(&socket).try_clone().map_err(|error| io_fault(&error))?);
+        let guard = SocketGuard(
+            socket2::SockRef::from(&socket)
+                .try_clone()
+                .map_err(|error| io_fault(&error))?,
+        );
         let mut stream = AsyncTcpStream::Plain(Compat::new(socket));
         if let Some(tls) = &node.tls {
             let connector = tls.client_config()?.into();
-            stream =
-                stream.into_rustls(&connector, node.server_name()).await.map_err(|error| io_fault(&error))?;
+            stream = stream
+                .into_rustls(&connector, node.server_name())
+                .await
+                .map_err(|error| io_fault(&error))?;
         }
         let stream = Mutex::new(Some(stream));
         let hand_over = async move |_, _| {
@@ -66,7 +71,10 @@ impl Broker {
         let properties = ConnectionProperties::default().with_connection_name("postrider".into());
         let runtime = async_rs::Runtime::tokio_current();
         match Connection::connector(node.uri.clone(), runtime, hand_over, properties).await {
-            Ok(connection) => Ok(Self { connection, _socket: guard }),
+            Ok(connection) => Ok(Self {
+                connection,
+                _socket: guard,
+            }),
             Err(error) => Err(reply(&error).map_or_else(
                 || fault(&error),
                 |reply| login_fault(reply.get_id(), reply.get_message().as_str()),
@@ -76,7 +84,9 @@ impl Broker {
 
     /// Opens a channel.
     pub async fn channel(&self) -> Result<Channel> {
-        call(self.connection.create_channel()).await?.map_err(|error| fault(&error))
+        call(self.connection.create_channel())
+            .await?
+            .map_err(|error| fault(&error))
     }
 
     /// Says goodbye, so that the broker logs no warning.
@@ -104,9 +114,10 @@ pub(crate) fn reply(error: &lapin::Error) -> Option<&AMQPError> {
 /// For a broker that closes the connection during the login.
 pub(crate) fn login_fault(code: u16, text: &str) -> Fault {
     match code {
-        ACCESS_REFUSED => {
-            Fault::setup("it refused the login", "Correct the user or password in the RabbitMQ URL.")
-        }
+        ACCESS_REFUSED => Fault::setup(
+            "it refused the login",
+            "Correct the user or password in the RabbitMQ URL.",
+        ),
         // The same code also says that a limit on connections is reached.
         NOT_ALLOWED if !text.contains("limit") => Fault::setup(
             text,
@@ -120,10 +131,14 @@ pub(crate) fn login_fault(code: u16, text: &str) -> Fault {
 pub(crate) fn reply_fault(code: u16, text: &str) -> Fault {
     let what = format!("RabbitMQ says: {text}");
     match code {
-        ACCESS_REFUSED => {
-            Fault::setup(what, "Grant the user that permission with `rabbitmqctl set_permissions`.")
-        }
-        PRECONDITION_FAILED => Fault::setup(what, "Correct the [[queue]] or [[route]] in the config file."),
+        ACCESS_REFUSED => Fault::setup(
+            what,
+            "Grant the user that permission with `rabbitmqctl set_permissions`.",
+        ),
+        PRECONDITION_FAILED => Fault::setup(
+            what,
+            "Correct the [[queue]] or [[route]] in the config file.",
+        ),
         _ => Fault::transient(what),
     }
 }
@@ -131,7 +146,9 @@ pub(crate) fn reply_fault(code: u16, text: &str) -> Fault {
 pub(crate) fn fault(error: &lapin::Error) -> Fault {
     match error.kind() {
         ErrorKind::IOError(error) => io_fault(error).context("the RabbitMQ connection failed"),
-        ErrorKind::ProtocolError(reply) => reply_fault(reply.get_id(), reply.get_message().as_str()),
+        ErrorKind::ProtocolError(reply) => {
+            reply_fault(reply.get_id(), reply.get_message().as_str())
+        }
         _ => Fault::transient(format!("the RabbitMQ connection failed: {error}")),
     }
 }

@@ -25,7 +25,10 @@ pub(crate) fn exchange(message: &Message) -> &str {
 }
 
 fn short_text(out: &mut BytesMut, text: &str) {
-    assert!(text.len() <= SHORT_TEXT_MAX, "messages are judged before they are published");
+    assert!(
+        text.len() <= SHORT_TEXT_MAX,
+        "messages are judged before they are published"
+    );
     out.put_u8(text.len() as u8);
     out.put_slice(text.as_bytes());
 }
@@ -74,8 +77,13 @@ enum Property<'a> {
 }
 
 fn properties(out: &mut BytesMut, message: &Message) {
-    let (given, expiration) =
-        (&message.properties, message.properties.expiration.map(|milliseconds| milliseconds.to_string()));
+    let (given, expiration) = (
+        &message.properties,
+        message
+            .properties
+            .expiration
+            .map(|milliseconds| milliseconds.to_string()),
+    );
     // In the order of the specification's flags, from the highest bit down.
     let all = [
         Some(Property::Text(&given.content_type)),
@@ -93,7 +101,10 @@ fn properties(out: &mut BytesMut, message: &Message) {
         Some(Property::Text(&given.app_id)),
     ];
     out.put_u16(
-        all.iter().zip((0..16).rev()).map(|(property, bit)| u16::from(property.is_some()) << bit).sum(),
+        all.iter()
+            .zip((0..16).rev())
+            .map(|(property, bit)| u16::from(property.is_some()) << bit)
+            .sum(),
     );
     for property in all.into_iter().flatten() {
         match property {
@@ -106,16 +117,24 @@ fn properties(out: &mut BytesMut, message: &Message) {
 }
 
 /// Appends the message's frames, or nothing if it can't be sent on this connection.
-pub(crate) fn publish(out: &mut BytesMut, message: &Message, frame_max: usize) -> Result<(), Failure> {
+pub(crate) fn publish(
+    out: &mut BytesMut,
+    message: &Message,
+    frame_max: usize,
+) -> Result<(), Failure> {
     let start = out.len();
     frame(out, FRAME_METHOD, |out| {
-        [BASIC_CLASS, PUBLISH_METHOD, 0].into_iter().for_each(|field| out.put_u16(field));
+        [BASIC_CLASS, PUBLISH_METHOD, 0]
+            .into_iter()
+            .for_each(|field| out.put_u16(field));
         short_text(out, exchange(message));
         short_text(out, &message.routing_key);
         out.put_u8(MANDATORY);
     });
     let header_frame = frame(out, FRAME_HEADER, |out| {
-        [BASIC_CLASS, 0].into_iter().for_each(|field| out.put_u16(field));
+        [BASIC_CLASS, 0]
+            .into_iter()
+            .for_each(|field| out.put_u16(field));
         out.put_u64(message.body.len() as u64);
         properties(out, message);
     });

@@ -6,7 +6,7 @@ use amq_protocol::{
     frame::AMQPFrame,
     protocol::{AMQPClass, basic, channel, connection},
 };
-use postrider_event::{Outcome, Publish, SinkState, Ticket, Failure, Fault, Reason, Result};
+use postrider_event::{Failure, Fault, Outcome, Publish, Reason, Result, SinkState, Ticket};
 use tokio::time::Instant;
 
 use super::{
@@ -14,7 +14,7 @@ use super::{
     unconfirmed::Unconfirmed,
     wire::{Wire, out_of_turn},
 };
-use crate::{ Node,   };
+use crate::Node;
 
 const SLOW_CONFIRM: Duration = Duration::from_secs(5);
 const CONFIRM_TIMEOUT: Duration = Duration::from_secs(20);
@@ -76,7 +76,8 @@ impl Line {
     /// Gives up on the unconfirmed messages, and returns them in order.
     pub(super) fn take_back(&mut self) -> Vec<Publish> {
         let mut unanswered = Vec::new();
-        std::mem::take(&mut self.unconfirmed).answer(0, true, |publish, _| unanswered.push(publish));
+        std::mem::take(&mut self.unconfirmed)
+            .answer(0, true, |publish, _| unanswered.push(publish));
         unanswered
     }
 
@@ -84,7 +85,10 @@ impl Line {
     pub(super) async fn renew_if_refusing(&mut self) -> Result<()> {
         if self.depth() == 0
             && self.alarm.is_none()
-            && self.first_nack.take_if(|at| at.elapsed() > SLOW_CONFIRM).is_some()
+            && self
+                .first_nack
+                .take_if(|at| at.elapsed() > SLOW_CONFIRM)
+                .is_some()
         {
             self.unconfirmed = Unconfirmed::default();
             self.wire.renew_channel().await?;
@@ -101,11 +105,14 @@ impl Line {
                 Fault::transient(what).with_fix("Free memory or disk space on the broker."),
             ));
         }
-        let Some(oldest) = self.unconfirmed.oldest() else { return Ok(SinkState::Up) };
+        let Some(oldest) = self.unconfirmed.oldest() else {
+            return Ok(SinkState::Up);
+        };
         let transfer = Duration::from_secs((oldest.message.body.len() / SLOWEST_LINK) as u64);
         let fault = || {
-            Fault::transient("RabbitMQ is not confirming messages")
-                .with_fix("Check the network, and that each quorum queue has a majority of its members up.")
+            Fault::transient("RabbitMQ is not confirming messages").with_fix(
+                "Check the network, and that each quorum queue has a majority of its members up.",
+            )
         };
         match self.waiting_since.elapsed().saturating_sub(transfer) {
             waited if waited > CONFIRM_TIMEOUT => Err(fault()),
@@ -124,25 +131,41 @@ impl Line {
             AMQPFrame::Method(_, method) => method,
             AMQPFrame::Header(_, header) => {
                 let returned = self.returning.take();
-                let matched = returned.is_some_and(|method| self.unconfirmed.mark_returned(&method, &header));
-                return if matched { Ok(None) } else { Err(out_of_turn()) };
+                let matched =
+                    returned.is_some_and(|method| self.unconfirmed.mark_returned(&method, &header));
+                return if matched {
+                    Ok(None)
+                } else {
+                    Err(out_of_turn())
+                };
             }
             _ => return Ok(None),
         };
         match method {
-            AMQPClass::Basic(basic::AMQPMethod::Ack(ack)) => {
-                self.answered(ack.delivery_tag, ack.multiple, &Outcome::Confirmed, outcomes)
-            }
+            AMQPClass::Basic(basic::AMQPMethod::Ack(ack)) => self.answered(
+                ack.delivery_tag,
+                ack.multiple,
+                &Outcome::Confirmed,
+                outcomes,
+            ),
             AMQPClass::Basic(basic::AMQPMethod::Nack(nack)) => {
                 self.first_nack.get_or_insert_with(Instant::now);
                 self.answered(nack.delivery_tag, nack.multiple, &Outcome::Nacked, outcomes)
             }
-            AMQPClass::Basic(basic::AMQPMethod::Return(returned)) => self.returning = Some(returned),
+            AMQPClass::Basic(basic::AMQPMethod::Return(returned)) => {
+                self.returning = Some(returned)
+            }
             AMQPClass::Channel(channel::AMQPMethod::Close(close)) => {
-                return Ok(Some(Closed::Channel(close.reply_code, close.reply_text.to_string())));
+                return Ok(Some(Closed::Channel(
+                    close.reply_code,
+                    close.reply_text.to_string(),
+                )));
             }
             AMQPClass::Connection(connection::AMQPMethod::Close(close)) => {
-                return Ok(Some(Closed::Connection(close.reply_code, close.reply_text.to_string())));
+                return Ok(Some(Closed::Connection(
+                    close.reply_code,
+                    close.reply_text.to_string(),
+                )));
             }
             AMQPClass::Connection(connection::AMQPMethod::Blocked(blocked)) => {
                 self.alarm = Some(blocked.reason.to_string())
@@ -178,7 +201,10 @@ impl Line {
 }
 
 pub(super) fn unroutable(publish: &Publish) -> Outcome {
-    let (exchange, key) = (encode::exchange(&publish.message), &*publish.message.routing_key);
+    let (exchange, key) = (
+        encode::exchange(&publish.message),
+        &*publish.message.routing_key,
+    );
     let detail = format!("no queue is bound to exchange {exchange:?} for the routing key {key:?}");
     Outcome::Failed(Failure::new(Reason::Unroutable, detail))
 }

@@ -18,7 +18,7 @@ use futures_util::{
     future::{BoxFuture, join_all, select_all},
     stream::FuturesUnordered,
 };
-use postrider_event::{Outcome, Publish, SinkState, Ticket, Failure, Message, Reason, Result};
+use postrider_event::{Failure, Message, Outcome, Publish, Reason, Result, SinkState, Ticket};
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::time::Instant;
 
@@ -27,7 +27,7 @@ use super::{
     encode,
     line::{Closed, Line, unroutable},
 };
-use crate::{ Node,  Port,  Settings, };
+use crate::{Node, Port, Settings};
 
 /// No broker's `max_message_size` is expected to be lower.
 const SAFE_BODY_BYTES: usize = 4096;
@@ -53,7 +53,10 @@ pub(super) struct Backlog {
 
 impl Backlog {
     fn put_back(&mut self, messages: Vec<Publish>) {
-        messages.into_iter().rev().for_each(|publish| self.queue.push_front(publish));
+        messages
+            .into_iter()
+            .rev()
+            .for_each(|publish| self.queue.push_front(publish));
     }
 }
 
@@ -109,7 +112,11 @@ impl<'a> Publisher<'a> {
         let ended = self.publish().await;
         for line in &mut self.lines {
             let unanswered = line.take_back();
-            self.backlog.suspects += if self.backlog.suspects > 0 { unanswered.len() } else { 0 };
+            self.backlog.suspects += if self.backlog.suspects > 0 {
+                unanswered.len()
+            } else {
+                0
+            };
             self.backlog.put_back(unanswered);
         }
         self.backlog.put_back(self.awaiting_queues);
@@ -132,7 +139,10 @@ impl<'a> Publisher<'a> {
             self.send();
             self.open_more_if_busy();
             self.report_outcomes();
-            let frames = self.lines.iter_mut().map(|line| line.wire.next_frame().boxed());
+            let frames = self
+                .lines
+                .iter_mut()
+                .map(|line| line.wire.next_frame().boxed());
             tokio::select! {
                 biased;
                 batch = self.port.inbox.recv() => match batch {
@@ -169,8 +179,10 @@ impl<'a> Publisher<'a> {
         }
         self.report_outcomes();
         super::declare(self.settings, 0).await?;
-        self.second_tries.extend(self.awaiting_queues.iter().map(|publish| publish.ticket));
-        self.backlog.put_back(std::mem::take(&mut self.awaiting_queues));
+        self.second_tries
+            .extend(self.awaiting_queues.iter().map(|publish| publish.ticket));
+        self.backlog
+            .put_back(std::mem::take(&mut self.awaiting_queues));
         Ok(())
     }
 
@@ -191,7 +203,8 @@ impl<'a> Publisher<'a> {
     fn open_more_if_busy(&mut self) {
         let is_busy = self.answered >= BUSY && self.lines[0].depth() >= BUSY;
         if let Some(node) = self.spare_node.take_if(|_| is_busy) {
-            self.opening.extend((0..EXTRA_LINES).map(|_| call(Line::connect(node)).boxed()));
+            self.opening
+                .extend((0..EXTRA_LINES).map(|_| call(Line::connect(node)).boxed()));
         }
     }
 
@@ -213,9 +226,17 @@ impl<'a> Publisher<'a> {
             if risky && missing.is_none() && self.lines[0].depth() > 0 {
                 return;
             }
-            let choice = if next.has_key_to_itself && !risky { self.lines.len() } else { 1 };
-            let line = self.lines[..choice].iter_mut().min_by_key(|line| line.depth() / RUN);
-            let (Some(line), Some(publish)) = (line, self.backlog.queue.pop_front()) else { return };
+            let choice = if next.has_key_to_itself && !risky {
+                self.lines.len()
+            } else {
+                1
+            };
+            let line = self.lines[..choice]
+                .iter_mut()
+                .min_by_key(|line| line.depth() / RUN);
+            let (Some(line), Some(publish)) = (line, self.backlog.queue.pop_front()) else {
+                return;
+            };
             self.backlog.suspects = self.backlog.suspects.saturating_sub(1);
             let alone = risky.then(|| publish.message.clone());
             let sent = match missing {
@@ -260,7 +281,9 @@ impl<'a> Publisher<'a> {
 
     fn take_returned(&mut self, line: usize) {
         for publish in self.lines[line].returned.drain(..) {
-            if self.settings.may_bind(&publish.message) && !self.second_tries.contains(&publish.ticket) {
+            if self.settings.may_bind(&publish.message)
+                && !self.second_tries.contains(&publish.ticket)
+            {
                 self.awaiting_queues.push(publish);
             } else {
                 self.outcomes.push((publish.ticket, unroutable(&publish)));
@@ -291,13 +314,21 @@ impl<'a> Publisher<'a> {
 
     fn blame_first(&mut self, failure: Failure) {
         self.backlog.suspects -= 1;
-        self.outcomes
-            .extend(self.backlog.queue.pop_front().map(|culprit| (culprit.ticket, Outcome::Failed(failure))));
+        self.outcomes.extend(
+            self.backlog
+                .queue
+                .pop_front()
+                .map(|culprit| (culprit.ticket, Outcome::Failed(failure))),
+        );
     }
 
     /// Some headers crash the broker's channel process, as a number in `x-stream-filter-value` does.
     fn broker_crashed(&mut self, line: usize) {
-        self.backlog.crashes = if self.suspect(line) == 1 { self.backlog.crashes + 1 } else { 0 };
+        self.backlog.crashes = if self.suspect(line) == 1 {
+            self.backlog.crashes + 1
+        } else {
+            0
+        };
         if self.backlog.crashes == CRASHES_TO_BLAME {
             self.backlog.crashes = 0;
             self.blame_first(Failure::new(
@@ -320,15 +351,19 @@ impl<'a> Publisher<'a> {
             PRECONDITION_FAILED => Reason::Rejected,
             ACCESS_REFUSED if text.contains("to topic") => Reason::Forbidden,
             // The config names this exchange, so the fault is the set-up's. Reconnecting declares it.
-            _ if self.settings.exchanges.contains_key(exchange) => return Err(reply_fault(code, text)),
+            _ if self.settings.exchanges.contains_key(exchange) => {
+                return Err(reply_fault(code, text));
+            }
             NOT_FOUND => Reason::ExchangeMissing,
             _ => Reason::Forbidden,
         };
         let failure = Failure::new(reason, text);
         if reason == Reason::ExchangeMissing {
             self.exchanges.remove(exchange);
-            self.missing_exchanges.retain(|_, (when, _)| when.elapsed() < REFUSAL_MEMORY);
-            self.missing_exchanges.insert(exchange.into(), (Instant::now(), failure.clone()));
+            self.missing_exchanges
+                .retain(|_, (when, _)| when.elapsed() < REFUSAL_MEMORY);
+            self.missing_exchanges
+                .insert(exchange.into(), (Instant::now(), failure.clone()));
         }
         self.blame_first(failure);
         Ok(())

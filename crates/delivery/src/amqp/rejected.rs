@@ -50,9 +50,11 @@ fn plain(value: &AMQPValue) -> serde_json::Value {
     match value {
         AMQPValue::LongString(text) => text.to_string().into(),
         AMQPValue::FieldArray(items) => items.as_slice().iter().map(plain).collect(),
-        AMQPValue::FieldTable(table) => {
-            table.inner().iter().map(|(name, value)| (name.to_string(), plain(value))).collect()
-        }
+        AMQPValue::FieldTable(table) => table
+            .inner()
+            .iter()
+            .map(|(name, value)| (name.to_string(), plain(value)))
+            .collect(),
         // Each other kind serializes as its name and its one value.
         scalar => serde_json::json!(scalar)
             .as_object()
@@ -64,15 +66,19 @@ fn plain(value: &AMQPValue) -> serde_json::Value {
 impl Rejected {
     fn read(delivery: Delivery, dead_letter_queue: &str) -> Self {
         let given = &delivery.properties;
-        let all = plain(&AMQPValue::FieldTable(given.headers().clone().unwrap_or_default()));
-        let (death, named) =
-            (&all["x-death"][0], |value: &serde_json::Value| value.as_str().map(str::to_owned));
+        let all = plain(&AMQPValue::FieldTable(
+            given.headers().clone().unwrap_or_default(),
+        ));
+        let (death, named) = (&all["x-death"][0], |value: &serde_json::Value| {
+            value.as_str().map(str::to_owned)
+        });
         let is_note = |name: &str| {
             name.starts_with("x-") && (name.contains("death") || name.ends_with("-count"))
                 || [REJECTED_BY_HEADER, ERROR_HEADER].contains(&name)
         };
         let header = |(name, value): (&String, &serde_json::Value)| {
-            let text = || HeaderValue::Text(named(value).unwrap_or_else(|| value.to_string()).into());
+            let text =
+                || HeaderValue::Text(named(value).unwrap_or_else(|| value.to_string()).into());
             (
                 name.as_str().into(),
                 value
@@ -82,10 +88,18 @@ impl Rejected {
                     .unwrap_or_else(text),
             )
         };
-        let mut headers: Vec<(Text, _)> =
-            all.as_object().into_iter().flatten().filter(|(name, _)| !is_note(name)).map(header).collect();
-        let first_key = named(&death["routing-keys"][0]).filter(|_| all.get(ROUTING_KEY_HEADER).is_none());
-        headers.extend(first_key.map(|key| (ROUTING_KEY_HEADER.into(), HeaderValue::Text(key.into()))));
+        let mut headers: Vec<(Text, _)> = all
+            .as_object()
+            .into_iter()
+            .flatten()
+            .filter(|(name, _)| !is_note(name))
+            .map(header)
+            .collect();
+        let first_key =
+            named(&death["routing-keys"][0]).filter(|_| all.get(ROUTING_KEY_HEADER).is_none());
+        headers.extend(
+            first_key.map(|key| (ROUTING_KEY_HEADER.into(), HeaderValue::Text(key.into()))),
+        );
         let text = |text: &Option<ShortString>| text.as_ref().map(|text| Text::from(text.as_str()));
         let properties = Properties {
             message_id: text(given.message_id()).unwrap_or_default(),
@@ -106,7 +120,8 @@ impl Rejected {
         let consumers_error = named(&all[ERROR_HEADER]).filter(|_| rejected_by.is_some());
         Self {
             queue: rejected_by.or(named(&death["queue"])),
-            error: consumers_error.unwrap_or_else(|| format!("the broker's reason is {}", death["reason"])),
+            error: consumers_error
+                .unwrap_or_else(|| format!("the broker's reason is {}", death["reason"])),
             message: Message {
                 destination: Destination::Exchange(Text::new()),
                 routing_key: Text::new(),
@@ -125,16 +140,29 @@ impl Broker {
             Fault::transient(format!("there is no queue {queue:?}"))
                 .with_fix("Name the dead-letter queue, such as billing.dlq.")
         };
-        let (left, channel) =
-            (self.queue_depth(queue).await?.ok_or_else(missing)?.messages, self.channel().await?);
+        let (left, channel) = (
+            self.queue_depth(queue).await?.ok_or_else(missing)?.messages,
+            self.channel().await?,
+        );
         let subscribe = async {
             channel.basic_qos(BATCH, BasicQosOptions::default()).await?;
             channel
-                .basic_consume(queue.into(), "".into(), BasicConsumeOptions::default(), FieldTable::default())
+                .basic_consume(
+                    queue.into(),
+                    "".into(),
+                    BasicConsumeOptions::default(),
+                    FieldTable::default(),
+                )
                 .await
         };
         let consumer = call(subscribe).await?.map_err(|error| fault(&error))?;
-        Ok(RejectedMessages { queue: queue.to_owned(), channel, consumer, left, last_tag: 0 })
+        Ok(RejectedMessages {
+            queue: queue.to_owned(),
+            channel,
+            consumer,
+            left,
+            last_tag: 0,
+        })
     }
 }
 
@@ -149,13 +177,17 @@ impl RejectedMessages {
         let (mut batch, mut bytes) = (Vec::new(), 0);
         while self.left > 0 && batch.len() < BATCH.into() && bytes < BATCH_BYTES {
             // Another consumer may have taken the rest.
-            let Ok(Some(delivery)) = tokio::time::timeout(Duration::from_secs(3), self.consumer.next()).await
+            let Ok(Some(delivery)) =
+                tokio::time::timeout(Duration::from_secs(3), self.consumer.next()).await
             else {
                 break;
             };
             let delivery = delivery.map_err(|error| fault(&error))?;
-            (self.left, self.last_tag, bytes) =
-                (self.left - 1, delivery.delivery_tag, bytes + delivery.data.len());
+            (self.left, self.last_tag, bytes) = (
+                self.left - 1,
+                delivery.delivery_tag,
+                bytes + delivery.data.len(),
+            );
             batch.push(Rejected::read(delivery, &self.queue));
         }
         Ok(batch)
@@ -163,13 +195,18 @@ impl RejectedMessages {
 
     /// Lets the broker forget all that was read.
     pub async fn settle(&self) -> Result<()> {
-        call(self.channel.basic_ack(self.last_tag, BasicAckOptions { multiple: true }))
-            .await?
-            .map_err(|error| fault(&error))
+        call(
+            self.channel
+                .basic_ack(self.last_tag, BasicAckOptions { multiple: true }),
+        )
+        .await?
+        .map_err(|error| fault(&error))
     }
 
     /// Waits until the broker has taken note.
     pub async fn close(self) -> Result<()> {
-        call(self.channel.close(200, "done".into())).await?.map_err(|error| fault(&error))
+        call(self.channel.close(200, "done".into()))
+            .await?
+            .map_err(|error| fault(&error))
     }
 }

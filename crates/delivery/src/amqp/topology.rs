@@ -26,8 +26,12 @@ pub struct QueueDepth {
 }
 
 fn name(text: &str) -> Result<ShortString> {
-    ShortString::try_new(text)
-        .map_err(|_| Fault::setup(format!("the name {text:?} is longer than 255 bytes"), "Shorten it."))
+    ShortString::try_new(text).map_err(|_| {
+        Fault::setup(
+            format!("the name {text:?} is longer than 255 bytes"),
+            "Shorten it.",
+        )
+    })
 }
 
 fn table(arguments: &BTreeMap<String, Value>) -> Result<FieldTable> {
@@ -64,10 +68,22 @@ impl Broker {
         if exchange.is_empty() {
             return Ok(true);
         }
-        let (exchange, passive) =
-            (name(exchange)?, ExchangeDeclareOptions { passive: true, ..Default::default() });
+        let (exchange, passive) = (
+            name(exchange)?,
+            ExchangeDeclareOptions {
+                passive: true,
+                ..Default::default()
+            },
+        );
         let look = async move |channel: &Channel| {
-            channel.exchange_declare(exchange, ExchangeKind::Topic, passive, FieldTable::default()).await
+            channel
+                .exchange_declare(
+                    exchange,
+                    ExchangeKind::Topic,
+                    passive,
+                    FieldTable::default(),
+                )
+                .await
         };
         match self.request(look).await? {
             Ok(()) => Ok(true),
@@ -81,13 +97,23 @@ impl Broker {
 
     /// A queue's depth, if it exists.
     pub async fn queue_depth(&self, queue: &str) -> Result<Option<QueueDepth>> {
-        let (queue, passive) = (name(queue)?, QueueDeclareOptions { passive: true, ..Default::default() });
-        let look =
-            async move |channel: &Channel| channel.queue_declare(queue, passive, FieldTable::default()).await;
+        let (queue, passive) = (
+            name(queue)?,
+            QueueDeclareOptions {
+                passive: true,
+                ..Default::default()
+            },
+        );
+        let look = async move |channel: &Channel| {
+            channel
+                .queue_declare(queue, passive, FieldTable::default())
+                .await
+        };
         match self.request(look).await? {
-            Ok(queue) => {
-                Ok(Some(QueueDepth { messages: queue.message_count(), consumers: queue.consumer_count() }))
-            }
+            Ok(queue) => Ok(Some(QueueDepth {
+                messages: queue.message_count(),
+                consumers: queue.consumer_count(),
+            })),
             // A queue whose node is down gives the same code, with other words.
             Err(error)
                 if reply(&error).is_some_and(|reply| {
@@ -119,22 +145,34 @@ impl Broker {
                 ));
             };
             let (exchange, kind) = (name(exchange)?, ExchangeKind::Custom(kind.to_string()));
-            let durable = ExchangeDeclareOptions { durable: true, ..Default::default() };
-            let declare = async move |channel: &Channel| {
-                channel.exchange_declare(exchange, kind, durable, FieldTable::default()).await
+            let durable = ExchangeDeclareOptions {
+                durable: true,
+                ..Default::default()
             };
-            self.request(declare).await?.map_err(|error| fault(&error))?;
+            let declare = async move |channel: &Channel| {
+                channel
+                    .exchange_declare(exchange, kind, durable, FieldTable::default())
+                    .await
+            };
+            self.request(declare)
+                .await?
+                .map_err(|error| fault(&error))?;
         }
         for queue in &settings.queues {
             if self.queue_depth(&queue.name).await?.is_none() {
                 self.declare_with_dead_letters(queue).await?;
             }
             for binding in &queue.bindings {
-                let (queue, exchange, key) =
-                    (name(&queue.name)?, name(&binding.exchange)?, name(&binding.routing_key)?);
+                let (queue, exchange, key) = (
+                    name(&queue.name)?,
+                    name(&binding.exchange)?,
+                    name(&binding.routing_key)?,
+                );
                 let arguments = table(&binding.arguments)?;
                 let bind = async move |channel: &Channel| {
-                    channel.queue_bind(queue, exchange, key, QueueBindOptions::default(), arguments).await
+                    channel
+                        .queue_bind(queue, exchange, key, QueueBindOptions::default(), arguments)
+                        .await
                 };
                 self.request(bind).await?.map_err(|error| fault(&error))?;
             }
@@ -154,7 +192,8 @@ impl Broker {
             if self.queue_depth(&dead_letters).await?.is_none() {
                 // By default a quorum queue drops a message that is looked at twenty times.
                 let unlimited = is_quorum.then(|| ("x-delivery-limit".to_owned(), json!(i32::MAX)));
-                self.declare_queue(&dead_letters, &typed.into_iter().chain(unlimited).collect()).await?;
+                self.declare_queue(&dead_letters, &typed.into_iter().chain(unlimited).collect())
+                    .await?;
             }
             arguments.insert("x-dead-letter-exchange".into(), json!(""));
             arguments.insert("x-dead-letter-routing-key".into(), json!(dead_letters));
@@ -169,8 +208,13 @@ impl Broker {
     async fn declare_queue(&self, queue: &str, arguments: &BTreeMap<String, Value>) -> Result<()> {
         let (queue, arguments) = (name(queue)?, table(arguments)?);
         let declare = async move |channel: &Channel| {
-            channel.queue_declare(queue, QueueDeclareOptions::durable(), arguments).await
+            channel
+                .queue_declare(queue, QueueDeclareOptions::durable(), arguments)
+                .await
         };
-        self.request(declare).await?.map(drop).map_err(|error| fault(&error))
+        self.request(declare)
+            .await?
+            .map(drop)
+            .map_err(|error| fault(&error))
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use amq_protocol::{frame::AMQPContentHeader, protocol::basic::Return, types::AMQPValue};
-use postrider_event::{Publish, HeaderValue, Message};
+use postrider_event::{HeaderValue, Message, Publish};
 
 use super::encode;
 
@@ -38,8 +38,12 @@ impl Unconfirmed {
         } else {
             (tag.saturating_sub(self.before) as usize).min(self.slots.len())
         };
-        let answered = self.slots.range_mut(if multiple { 0 } else { end.saturating_sub(1) }..end);
-        answered.filter_map(Option::take).for_each(|(publish, returned)| take(publish, returned));
+        let answered = self
+            .slots
+            .range_mut(if multiple { 0 } else { end.saturating_sub(1) }..end);
+        answered
+            .filter_map(Option::take)
+            .for_each(|(publish, returned)| take(publish, returned));
         while self.slots.pop_front_if(|slot| slot.is_none()).is_some() {
             self.before += 1;
         }
@@ -66,7 +70,11 @@ impl Unconfirmed {
 /// Ids need not be unique, and one event can take two routes. The broker may add headers.
 fn is_return_of(method: &Return, header: &AMQPContentHeader, message: &Message) -> bool {
     let has = |name: &str, value: &HeaderValue| match (
-        header.properties.headers().as_ref().and_then(|headers| headers.inner().get(name)),
+        header
+            .properties
+            .headers()
+            .as_ref()
+            .and_then(|headers| headers.inner().get(name)),
         value,
     ) {
         (Some(AMQPValue::LongString(returned)), HeaderValue::Text(sent)) => {
@@ -77,9 +85,16 @@ fn is_return_of(method: &Return, header: &AMQPContentHeader, message: &Message) 
         _ => false,
     };
     // The broker may also overwrite its own.
-    let mut ours =
-        message.headers.iter().filter(|(name, _)| !matches!(&**name, "timestamp_in_ms" | "x-routed-by"));
-    header.properties.message_id().as_ref().map_or("", |id| id.as_str()) == &*message.properties.message_id
+    let mut ours = message
+        .headers
+        .iter()
+        .filter(|(name, _)| !matches!(&**name, "timestamp_in_ms" | "x-routed-by"));
+    header
+        .properties
+        .message_id()
+        .as_ref()
+        .map_or("", |id| id.as_str())
+        == &*message.properties.message_id
         && method.exchange.as_str() == encode::exchange(message)
         && method.routing_key.as_str() == &*message.routing_key
         && header.body_size == message.body.len() as u64

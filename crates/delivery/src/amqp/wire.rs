@@ -55,8 +55,11 @@ pub(super) fn out_of_turn() -> Fault {
 
 impl Wire {
     pub(super) async fn connect(node: &Node) -> Result<Self> {
-        let ((reader, writer), now, query) =
-            (tokio::io::split(node.open().await?), Instant::now(), &node.uri.query);
+        let ((reader, writer), now, query) = (
+            tokio::io::split(node.open().await?),
+            Instant::now(),
+            &node.uri.query,
+        );
         let heartbeat = query.heartbeat.unwrap_or(HEARTBEAT_SECONDS);
         let mut wire = Self {
             reader,
@@ -71,7 +74,8 @@ impl Wire {
         };
         wire.push(&AMQPFrame::ProtocolHeader(ProtocolVersion::amqp_0_9_1()));
         wire.login_answer().await?;
-        let (mechanism, (user, password)) = (query.auth_mechanism.unwrap_or_default(), node.credentials());
+        let (mechanism, (user, password)) =
+            (query.auth_mechanism.unwrap_or_default(), node.credentials());
         let response = Credentials::new(user.into(), password.into()).sasl_auth_string(mechanism);
         let start = connection::StartOk {
             client_properties: client_properties(),
@@ -83,8 +87,10 @@ impl Wire {
         let connection::AMQPMethod::Tune(offer) = wire.login_answer().await? else {
             return Err(out_of_turn());
         };
-        let limits =
-            [Some(offer.frame_max), query.frame_max].into_iter().flatten().filter(|&limit| limit > 0);
+        let limits = [Some(offer.frame_max), query.frame_max]
+            .into_iter()
+            .flatten()
+            .filter(|&limit| limit > 0);
         let frame_max = limits.min().unwrap_or(FRAME_MAX).max(SMALLEST_FRAME_MAX);
         wire.frame_max = frame_max as usize;
         wire.push_connection(connection::AMQPMethod::TuneOk(connection::TuneOk {
@@ -113,12 +119,17 @@ impl Wire {
         self.push_channel(channel::AMQPMethod::Open(channel::Open {}));
         self.push(&AMQPFrame::Method(
             CHANNEL,
-            AMQPClass::Confirm(confirm::AMQPMethod::Select(confirm::Select { nowait: false })),
+            AMQPClass::Confirm(confirm::AMQPMethod::Select(confirm::Select {
+                nowait: false,
+            })),
         ));
         loop {
             match call(self.next_frame()).await?? {
                 AMQPFrame::Method(_, AMQPClass::Confirm(_)) => return Ok(()),
-                AMQPFrame::Method(_, AMQPClass::Connection(connection::AMQPMethod::Close(close))) => {
+                AMQPFrame::Method(
+                    _,
+                    AMQPClass::Connection(connection::AMQPMethod::Close(close)),
+                ) => {
                     return Err(reply_fault(close.reply_code, close.reply_text.as_str()));
                 }
                 AMQPFrame::Method(_, AMQPClass::Channel(channel::AMQPMethod::OpenOk(_))) => {}
@@ -135,8 +146,12 @@ impl Wire {
 
     /// Closes the channel, which must have nothing unconfirmed, and opens it again.
     pub(super) async fn renew_channel(&mut self) -> Result<()> {
-        let close =
-            channel::Close { reply_code: 200, reply_text: "renewing".into(), class_id: 0, method_id: 0 };
+        let close = channel::Close {
+            reply_code: 200,
+            reply_text: "renewing".into(),
+            class_id: 0,
+            method_id: 0,
+        };
         self.push_channel(channel::AMQPMethod::Close(close));
         match call(self.next_frame()).await?? {
             AMQPFrame::Method(_, AMQPClass::Channel(channel::AMQPMethod::CloseOk(_))) => {
@@ -147,7 +162,9 @@ impl Wire {
     }
 
     fn push(&mut self, frame: &AMQPFrame) {
-        let bytes = gen_frame(frame)(Vec::new().into()).expect("the relay's own frames are valid").write;
+        let bytes = gen_frame(frame)(Vec::new().into())
+            .expect("the relay's own frames are valid")
+            .write;
         self.output.extend_from_slice(&bytes);
     }
 
@@ -167,7 +184,9 @@ impl Wire {
             if size > 2 * self.frame_max.max(FRAME_MAX as usize) {
                 return Err(Fault::transient("it does not speak AMQP 0-9-1"));
             }
-            let Some(bytes) = self.input.get(..size) else { break };
+            let Some(bytes) = self.input.get(..size) else {
+                break;
+            };
             let (_, frame) = parse_frame(bytes).map_err(|_| out_of_turn())?;
             self.input.advance(size);
             if !matches!(frame, AMQPFrame::Heartbeat) {
@@ -235,12 +254,18 @@ impl Wire {
 
 fn client_properties() -> FieldTable {
     let (mut capabilities, mut properties) = (FieldTable::default(), FieldTable::default());
-    for capability in
-        ["connection.blocked", "authentication_failure_close", "publisher_confirms", "basic.nack"]
-    {
+    for capability in [
+        "connection.blocked",
+        "authentication_failure_close",
+        "publisher_confirms",
+        "basic.nack",
+    ] {
         capabilities.insert(capability.into(), AMQPValue::Boolean(true));
     }
     properties.insert("capabilities".into(), AMQPValue::FieldTable(capabilities));
-    properties.insert("connection_name".into(), AMQPValue::LongString("postrider publisher".into()));
+    properties.insert(
+        "connection_name".into(),
+        AMQPValue::LongString("postrider publisher".into()),
+    );
     properties
 }

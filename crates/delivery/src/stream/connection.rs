@@ -5,14 +5,15 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use postrider_event::{Retry, Fault, Result};
+use postrider_event::{Fault, Result, Retry};
 use postrider_tls::Socket;
 use rabbitmq_stream_protocol::{
     Request, RequestKind, Response, ResponseCode, ResponseKind,
     codec::{Decoder, Encoder},
     commands::{
         heart_beat::HeartBeatCommand, open::OpenCommand, peer_properties::PeerPropertiesCommand,
-        sasl_authenticate::SaslAuthenticateCommand, sasl_handshake::SaslHandshakeCommand, tune::TunesCommand,
+        sasl_authenticate::SaslAuthenticateCommand, sasl_handshake::SaslHandshakeCommand,
+        tune::TunesCommand,
     },
 };
 use tokio::{
@@ -47,13 +48,19 @@ pub(super) struct Dialogue {
 
 fn frame(command: impl Into<RequestKind> + rabbitmq_stream_protocol::commands::Command) -> Vec<u8> {
     let (request, mut bytes) = (Request::from(command), Vec::new());
-    request.encode(&mut bytes).expect("writing to memory does not fail");
+    request
+        .encode(&mut bytes)
+        .expect("writing to memory does not fail");
     bytes
 }
 
 async fn read(socket: &mut (impl AsyncRead + Unpin)) -> Result<ResponseKind> {
-    let foreign =
-        || Fault::setup("it does not speak the stream protocol", "Correct the port of `stream_url`.");
+    let foreign = || {
+        Fault::setup(
+            "it does not speak the stream protocol",
+            "Correct the port of `stream_url`.",
+        )
+    };
     let whole = async {
         let size = socket.read_u32().await.map_err(|error| io_fault(&error))?;
         if !(4..=LARGEST_RESPONSE).contains(&(size as usize)) {
@@ -61,11 +68,17 @@ async fn read(socket: &mut (impl AsyncRead + Unpin)) -> Result<ResponseKind> {
         }
         let mut bytes = size.to_be_bytes().to_vec();
         bytes.resize(4 + size as usize, 0);
-        socket.read_exact(&mut bytes[4..]).await.map_err(|error| io_fault(&error))?;
+        socket
+            .read_exact(&mut bytes[4..])
+            .await
+            .map_err(|error| io_fault(&error))?;
         if bytes[4..6] == CLOSE_KEY {
             return Err(Fault::transient("RabbitMQ closed it"));
         }
-        Ok(Response::decode(&bytes).map_err(|_| Fault::transient("RabbitMQ sent an unknown frame"))?.1.kind())
+        Ok(Response::decode(&bytes)
+            .map_err(|_| Fault::transient("RabbitMQ sent an unknown frame"))?
+            .1
+            .kind())
     };
     let outcome = tokio::time::timeout(SILENCE_LIMIT, whole)
         .await
@@ -83,7 +96,8 @@ pub(crate) async fn try_login(settings: &Settings) -> Result<()> {
 
 impl Dialogue {
     pub(super) async fn connect_any(settings: &Settings, first: usize) -> Result<(Self, &Node)> {
-        let connect = async |node| Ok((Self::connect(node, settings.stream_frame_max).await?, node));
+        let connect =
+            async |node| Ok((Self::connect(node, settings.stream_frame_max).await?, node));
         connect_any(&settings.stream_nodes, first, connect).await.map_err(|fault| match fault.retry() {
             Retry::Soon => fault.with_fix(
                 "Check `stream_url`, and run `rabbitmq-plugins enable rabbitmq_stream` on the broker.",
@@ -106,8 +120,9 @@ impl Dialogue {
 
     async fn log_in(&mut self, node: &Node) -> Result<()> {
         let properties = HashMap::from([("connection_name".into(), "postrider".into())]);
-        let ResponseKind::PeerProperties(peer) =
-            self.ask(|id| PeerPropertiesCommand::new(id, properties)).await?
+        let ResponseKind::PeerProperties(peer) = self
+            .ask(|id| PeerPropertiesCommand::new(id, properties))
+            .await?
         else {
             return Err(unexpected());
         };
@@ -122,21 +137,32 @@ impl Dialogue {
             numbers.next().and_then(Result::ok).unwrap_or(0),
         );
         self.ask(SaslHandshakeCommand::new).await?;
-        let (mechanism, (user, password)) =
-            (node.uri.query.auth_mechanism.unwrap_or_default().name(), node.credentials());
+        let (mechanism, (user, password)) = (
+            node.uri.query.auth_mechanism.unwrap_or_default().name(),
+            node.credentials(),
+        );
         match self
             .status(|id| {
-                SaslAuthenticateCommand::new(id, mechanism.into(), format!("\0{user}\0{password}").into())
+                SaslAuthenticateCommand::new(
+                    id,
+                    mechanism.into(),
+                    format!("\0{user}\0{password}").into(),
+                )
             })
             .await?
         {
             ResponseCode::Ok => Ok(()),
-            _ => Err(Fault::setup("it refused the login", "Correct the user or password in `stream_url`.")),
+            _ => Err(Fault::setup(
+                "it refused the login",
+                "Correct the user or password in `stream_url`.",
+            )),
         }
     }
 
     async fn open(&mut self, node: &Node, frame_max: u32) -> Result<()> {
-        let ResponseKind::Tunes(offer) = read(&mut self.socket).await? else { return Err(unexpected()) };
+        let ResponseKind::Tunes(offer) = read(&mut self.socket).await? else {
+            return Err(unexpected());
+        };
         if (1..frame_max).contains(&offer.max_frame_size) {
             let limit = offer.max_frame_size;
             return Err(Fault::setup(
@@ -144,8 +170,14 @@ impl Dialogue {
                 format!("Set `stream_frame_max = {limit}` under [rabbitmq]."),
             ));
         }
-        self.tell(&frame(TunesCommand::new(frame_max, HEARTBEAT_SECONDS.into()))).await?;
-        let ResponseKind::Open(opened) = self.ask(|id| OpenCommand::new(id, node.vhost().into())).await?
+        self.tell(&frame(TunesCommand::new(
+            frame_max,
+            HEARTBEAT_SECONDS.into(),
+        )))
+        .await?;
+        let ResponseKind::Open(opened) = self
+            .ask(|id| OpenCommand::new(id, node.vhost().into()))
+            .await?
         else {
             return Err(unexpected());
         };
@@ -155,13 +187,26 @@ impl Dialogue {
                 "Correct it in `stream_url`, or give the user permissions on it.",
             ));
         }
-        let property = |name| opened.connection_properties.get(name).cloned().unwrap_or_default();
-        self.advertised = (property("advertised_host"), property("advertised_port").parse().unwrap_or(0));
+        let property = |name| {
+            opened
+                .connection_properties
+                .get(name)
+                .cloned()
+                .unwrap_or_default()
+        };
+        self.advertised = (
+            property("advertised_host"),
+            property("advertised_port").parse().unwrap_or(0),
+        );
         Ok(())
     }
 
     async fn tell(&mut self, bytes: &[u8]) -> Result<()> {
-        self.socket.write_all(bytes).await.and(self.socket.flush().await).map_err(|error| io_fault(&error))
+        self.socket
+            .write_all(bytes)
+            .await
+            .and(self.socket.flush().await)
+            .map_err(|error| io_fault(&error))
     }
 
     pub(super) async fn ask<C>(&mut self, command: impl FnOnce(u32) -> C) -> Result<ResponseKind>
@@ -193,8 +238,10 @@ impl Dialogue {
 
     /// Ends the set-up. From here on, responses arrive under `number`.
     pub(super) fn into_connection(self, number: usize, responses: &Responses) -> Connection {
-        let ((mut reader, mut writer), (outbox, mut queued)) =
-            (tokio::io::split(self.socket), mpsc::unbounded_channel::<Vec<u8>>());
+        let ((mut reader, mut writer), (outbox, mut queued)) = (
+            tokio::io::split(self.socket),
+            mpsc::unbounded_channel::<Vec<u8>>(),
+        );
         let (mut tasks, responses) = (JoinSet::new(), responses.clone());
         tasks.spawn(async move {
             loop {
@@ -212,14 +259,23 @@ impl Dialogue {
                 .unwrap_or_else(|_| Some(frame(HeartBeatCommand::default())))
             {
                 // The reader meets the same error, and reports it.
-                if writer.write_all(&bytes).await.and(writer.flush().await).is_err() {
+                if writer
+                    .write_all(&bytes)
+                    .await
+                    .and(writer.flush().await)
+                    .is_err()
+                {
                     return;
                 }
             }
         });
         Connection {
             outbox,
-            dialect: if self.version >= (3, 13) { Dialect::Current } else { Dialect::Before3_13 },
+            dialect: if self.version >= (3, 13) {
+                Dialect::Current
+            } else {
+                Dialect::Before3_13
+            },
             _tasks: tasks,
         }
     }

@@ -84,8 +84,9 @@ fn encode(out: &mut Vec<u8>, message: &Message, dialect: Dialect) {
     let annotations = match dialect {
         Dialect::Before3_13 => &annotations[..],
         Dialect::Current => {
-            let time_to_live =
-                given.expiration.map(|milliseconds| u32::try_from(milliseconds).unwrap_or(u32::MAX));
+            let time_to_live = given
+                .expiration
+                .map(|milliseconds| u32::try_from(milliseconds).unwrap_or(u32::MAX));
             section(out, Section::Header, (true, given.priority, time_to_live));
             &annotations[..2]
         }
@@ -93,16 +94,36 @@ fn encode(out: &mut Vec<u8>, message: &Message, dialect: Dialect) {
     section(
         out,
         Section::Annotations,
-        Map(annotations.iter().filter_map(|(name, value)| Some((SymbolRef(name), value.as_ref()?)))),
+        Map(annotations
+            .iter()
+            .filter_map(|(name, value)| Some((SymbolRef(name), value.as_ref()?)))),
     );
     let created = Timestamp::from_milliseconds((given.timestamp as i64).saturating_mul(1000));
-    let (content_type, encoding) =
-        (SymbolRef(&given.content_type), text(&given.content_encoding).map(SymbolRef));
-    let (id, correlation, group) = (&*given.message_id, text(&given.correlation_id), &*given.app_id);
+    let (content_type, encoding) = (
+        SymbolRef(&given.content_type),
+        text(&given.content_encoding).map(SymbolRef),
+    );
+    let (id, correlation, group) = (
+        &*given.message_id,
+        text(&given.correlation_id),
+        &*given.app_id,
+    );
     section(
         out,
         Section::Properties,
-        (id, (), (), (), text(&given.reply_to), correlation, content_type, encoding, (), created, group),
+        (
+            id,
+            (),
+            (),
+            (),
+            text(&given.reply_to),
+            correlation,
+            content_type,
+            encoding,
+            (),
+            created,
+            group,
+        ),
     );
     let headers = message.headers.iter().map(|(name, value)| {
         let value = match value {
@@ -112,12 +133,18 @@ fn encode(out: &mut Vec<u8>, message: &Message, dialect: Dialect) {
         };
         (&**name, value)
     });
-    let among_headers = [("x-basic-type", text(&given.kind)), ("x-basic-app-id", Some(&*given.app_id))];
-    let among_headers = among_headers.into_iter().filter(|_| dialect == Dialect::Before3_13);
+    let among_headers = [
+        ("x-basic-type", text(&given.kind)),
+        ("x-basic-app-id", Some(&*given.app_id)),
+    ];
+    let among_headers = among_headers
+        .into_iter()
+        .filter(|_| dialect == Dialect::Before3_13);
     section(
         out,
         Section::ApplicationProperties,
-        Map(headers.chain(among_headers.filter_map(|(name, text)| Some((name, Value::Text(text?)))))),
+        Map(headers
+            .chain(among_headers.filter_map(|(name, text)| Some((name, Value::Text(text?)))))),
     );
     section(out, Section::Data, Value::Binary(&message.body));
 }
@@ -133,7 +160,12 @@ pub(super) struct Frames {
 
 impl Frames {
     pub(super) fn new(dialect: Dialect, frame_max: usize) -> Self {
-        Self { bytes: Vec::new(), dialect, frame_max: frame_max.min(PREFERRED_FRAME), open: None }
+        Self {
+            bytes: Vec::new(),
+            dialect,
+            frame_max: frame_max.min(PREFERRED_FRAME),
+            open: None,
+        }
     }
 
     pub(super) fn add(&mut self, publisher: u8, publishing_id: u64, message: &Message) {
@@ -146,7 +178,8 @@ impl Frames {
             }
             _ => {
                 let start = self.bytes.len();
-                self.bytes.extend([[0; 4], PUBLISH_KEY_AND_VERSION].as_flattened());
+                self.bytes
+                    .extend([[0; 4], PUBLISH_KEY_AND_VERSION].as_flattened());
                 self.bytes.extend([publisher, 0, 0, 0, 0]);
                 (start, 1)
             }

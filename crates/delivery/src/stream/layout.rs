@@ -52,18 +52,24 @@ pub(super) struct Layout {
 fn refused(doing: &str, code: &ResponseCode) -> Fault {
     let what = format!("RabbitMQ answered {code:?} when asked to {doing}");
     match code {
-        ResponseCode::AccessRefused => {
-            Fault::setup(what, "Grant the user that permission with `rabbitmqctl set_permissions`.")
-        }
-        ResponseCode::PreconditionFailed => {
-            Fault::setup(what, "Check that no queue or exchange of another kind has that name.")
-        }
+        ResponseCode::AccessRefused => Fault::setup(
+            what,
+            "Grant the user that permission with `rabbitmqctl set_permissions`.",
+        ),
+        ResponseCode::PreconditionFailed => Fault::setup(
+            what,
+            "Check that no queue or exchange of another kind has that name.",
+        ),
         _ => Fault::transient(what),
     }
 }
 
 impl Layout {
-    pub(super) async fn discover(settings: &Settings, producer: &str, first_node: usize) -> Result<Self> {
+    pub(super) async fn discover(
+        settings: &Settings,
+        producer: &str,
+        first_node: usize,
+    ) -> Result<Self> {
         let (mut seed, seed_node) = Dialogue::connect_any(settings, first_node).await?;
         let mut partitions = Vec::new();
         for route in &settings.streams {
@@ -72,45 +78,66 @@ impl Layout {
         let mut names = partitions.concat();
         names.sort();
         names.dedup();
-        let ResponseKind::Metadata(metadata) = seed.ask(|id| MetadataCommand::new(id, names)).await? else {
+        let ResponseKind::Metadata(metadata) =
+            seed.ask(|id| MetadataCommand::new(id, names)).await?
+        else {
             return Err(unexpected());
         };
 
         let mut reached = HashMap::from([(seed.advertised.clone(), 0)]);
-        let (mut dialogues, mut publishers, mut streams) = (vec![seed], vec![Vec::new()], Vec::new());
+        let (mut dialogues, mut publishers, mut streams) =
+            (vec![seed], vec![Vec::new()], Vec::new());
         let mut highest_id = Some(0);
         for stream in metadata.stream_metadata {
             let leader = metadata.brokers.iter().find(|broker| {
                 broker.reference == stream.leader_reference && stream.code == ResponseCode::Ok
             });
-            let leader = leader
-                .ok_or_else(|| Fault::transient(format!("stream {:?} has no leader", stream.stream_name)))?;
+            let leader = leader.ok_or_else(|| {
+                Fault::transient(format!("stream {:?} has no leader", stream.stream_name))
+            })?;
             let address = (leader.host.clone(), leader.port);
             if !reached.contains_key(&address) {
                 let mut node = seed_node.clone();
                 (node.uri.authority.host, node.uri.authority.port) =
                     (leader.host.clone(), leader.port as u16);
                 // Behind a load balancer the leader can't be reached, and any node passes messages on.
-                let direct =
-                    tokio::time::timeout(LEADER_TIMEOUT, Dialogue::connect(&node, settings.stream_frame_max))
-                        .await;
-                reached
-                    .insert(address.clone(), if matches!(direct, Ok(Ok(_))) { dialogues.len() } else { 0 });
+                let direct = tokio::time::timeout(
+                    LEADER_TIMEOUT,
+                    Dialogue::connect(&node, settings.stream_frame_max),
+                )
+                .await;
+                reached.insert(
+                    address.clone(),
+                    if matches!(direct, Ok(Ok(_))) {
+                        dialogues.len()
+                    } else {
+                        0
+                    },
+                );
                 dialogues.extend(direct.into_iter().flatten());
                 publishers.resize_with(dialogues.len(), Vec::new);
             }
             let (name, connection) = (stream.stream_name, reached[&address]);
             let (dialogue, declared) = (&mut dialogues[connection], &mut publishers[connection]);
             let mut named = Vec::new();
-            for (route, partitions) in
-                partitions.iter().enumerate().filter(|(_, partitions)| partitions.contains(&name))
+            for (route, partitions) in partitions
+                .iter()
+                .enumerate()
+                .filter(|(_, partitions)| partitions.contains(&name))
             {
                 // With other partitions a key goes elsewhere, where its id would look like a repeat.
-                let producer =
-                    format!("{producer}/{route}/{:08x}", xxh3_64(partitions.join("\0").as_bytes()) as u32);
+                let producer = format!(
+                    "{producer}/{route}/{:08x}",
+                    xxh3_64(partitions.join("\0").as_bytes()) as u32
+                );
                 let last = last_id(dialogue, &producer, &name).await?;
-                highest_id = highest_id.zip(last).map(|(highest, last)| last.max(highest));
-                named.push((route, declare(dialogue, declared, Some(producer), &name).await?));
+                highest_id = highest_id
+                    .zip(last)
+                    .map(|(highest, last)| last.max(highest));
+                named.push((
+                    route,
+                    declare(dialogue, declared, Some(producer), &name).await?,
+                ));
             }
             streams.push(Stream {
                 unnamed: declare(dialogue, declared, None, &name).await?,
@@ -119,10 +146,16 @@ impl Layout {
                 named,
             });
         }
-        let place =
-            |name: &String| streams.iter().position(|stream| stream.name == *name).ok_or_else(unexpected);
-        let routes =
-            partitions.iter().map(|names| names.iter().map(place).collect()).collect::<Result<_>>()?;
+        let place = |name: &String| {
+            streams
+                .iter()
+                .position(|stream| stream.name == *name)
+                .ok_or_else(unexpected)
+        };
+        let routes = partitions
+            .iter()
+            .map(|names| names.iter().map(place).collect())
+            .collect::<Result<_>>()?;
         let (send, responses) = mpsc::unbounded_channel();
         let connections = dialogues
             .into_iter()
@@ -145,8 +178,12 @@ impl Layout {
         match &self.routes[route][..] {
             [only] => *only,
             partitions => {
-                let mut key = message.header(KEY_HEADER).unwrap_or(&message.properties.message_id).as_bytes();
-                partitions[murmur3::murmur3_32(&mut key, PARTITION_SEED).unwrap_or_default() as usize
+                let mut key = message
+                    .header(KEY_HEADER)
+                    .unwrap_or(&message.properties.message_id)
+                    .as_bytes();
+                partitions[murmur3::murmur3_32(&mut key, PARTITION_SEED).unwrap_or_default()
+                    as usize
                     % partitions.len()]
             }
         }
@@ -165,7 +202,10 @@ impl Layout {
             .iter()
             .find(|(owner, _)| named && *owner == route)
             .map_or(stream.unnamed, |(_, id)| *id);
-        (stream.connection, &mut self.publishers[stream.connection][usize::from(id)])
+        (
+            stream.connection,
+            &mut self.publishers[stream.connection][usize::from(id)],
+        )
     }
 
     pub(super) fn publishers(&mut self) -> impl Iterator<Item = &mut Publisher> {
@@ -173,7 +213,9 @@ impl Layout {
     }
 
     pub(super) fn publisher(&mut self, connection: usize, id: u8) -> Result<&mut Publisher> {
-        self.publishers[connection].get_mut(usize::from(id)).ok_or_else(unexpected)
+        self.publishers[connection]
+            .get_mut(usize::from(id))
+            .ok_or_else(unexpected)
     }
 }
 
@@ -191,7 +233,9 @@ async fn declare(
     };
     let id = u8::try_from(declared.len()).map_err(too_many)?;
     match dialogue
-        .status(|correlation| DeclarePublisherCommand::new(correlation, id, producer, stream.into()))
+        .status(|correlation| {
+            DeclarePublisherCommand::new(correlation, id, producer, stream.into())
+        })
         .await?
     {
         ResponseCode::Ok => declared.push(Publisher::new(id)),
@@ -211,13 +255,16 @@ async fn last_id(dialogue: &mut Dialogue, producer: &str, stream: &str) -> Resul
         return Err(unexpected());
     };
     // The library shows the answer's code only to a comparison.
-    let has_code = |code| answer == QueryPublisherResponse::new(correlation, code, answer.from_response());
+    let has_code =
+        |code| answer == QueryPublisherResponse::new(correlation, code, answer.from_response());
     if has_code(ResponseCode::Ok) {
         Ok(Some(answer.from_response()))
     } else if has_code(ResponseCode::AccessRefused) {
         Ok(None)
     } else {
-        Err(Fault::transient(format!("stream {stream:?} is not available")))
+        Err(Fault::transient(format!(
+            "stream {stream:?} is not available"
+        )))
     }
 }
 
@@ -239,19 +286,34 @@ async fn find_or_create(dialogue: &mut Dialogue, route: &StreamRoute) -> Result<
         ));
     }
     let code = match route.partitions {
-        None => dialogue.status(|id| CreateStreamCommand::new(id, name.clone(), HashMap::new())).await?,
+        None => {
+            dialogue
+                .status(|id| CreateStreamCommand::new(id, name.clone(), HashMap::new()))
+                .await?
+        }
         Some(count) => {
-            let (partitions, keys) = (0..count).map(|n| (format!("{name}-{n}"), n.to_string())).unzip();
+            let (partitions, keys) = (0..count)
+                .map(|n| (format!("{name}-{n}"), n.to_string()))
+                .unzip();
             dialogue
                 .status(|id| {
-                    CreateSuperStreamCommand::new(id, name.clone(), partitions, keys, HashMap::new())
+                    CreateSuperStreamCommand::new(
+                        id,
+                        name.clone(),
+                        partitions,
+                        keys,
+                        HashMap::new(),
+                    )
                 })
                 .await?
         }
     };
     find(dialogue, route).await?.ok_or_else(|| {
-        let code =
-            if code == ResponseCode::StreamAlreadyExists { ResponseCode::PreconditionFailed } else { code };
+        let code = if code == ResponseCode::StreamAlreadyExists {
+            ResponseCode::PreconditionFailed
+        } else {
+            code
+        };
         refused(&format!("create stream {name:?}"), &code)
     })
 }
@@ -259,8 +321,16 @@ async fn find_or_create(dialogue: &mut Dialogue, route: &StreamRoute) -> Result<
 async fn find(dialogue: &mut Dialogue, route: &StreamRoute) -> Result<Option<Vec<String>>> {
     let name = route.name.clone();
     let answer = match route.partitions {
-        None => dialogue.ask(|id| MetadataCommand::new(id, vec![name.clone()])).await?,
-        Some(_) => dialogue.ask(|id| SuperStreamPartitionsRequest::new(id, name.clone())).await?,
+        None => {
+            dialogue
+                .ask(|id| MetadataCommand::new(id, vec![name.clone()]))
+                .await?
+        }
+        Some(_) => {
+            dialogue
+                .ask(|id| SuperStreamPartitionsRequest::new(id, name.clone()))
+                .await?
+        }
     };
     match answer {
         ResponseKind::Metadata(found) => Ok(found

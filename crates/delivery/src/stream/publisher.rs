@@ -5,7 +5,6 @@ use std::collections::VecDeque;
 use postrider_event::{Publish, Ticket};
 use tokio::time::Instant;
 
-
 pub(super) struct Publisher {
     /// Its number on its connection.
     pub id: u8,
@@ -16,7 +15,11 @@ pub(super) struct Publisher {
 
 impl Publisher {
     pub(super) fn new(id: u8) -> Self {
-        Self { id, unconfirmed: VecDeque::new(), last_progress: Instant::now() }
+        Self {
+            id,
+            unconfirmed: VecDeque::new(),
+            last_progress: Instant::now(),
+        }
     }
 
     pub(super) fn expect(&mut self, publishing_id: u64, number: u64, publish: Publish) {
@@ -33,9 +36,13 @@ impl Publisher {
             let place = if is_first {
                 0
             } else {
-                self.unconfirmed.binary_search_by_key(wanted, |(id, ..)| *id).ok()?
+                self.unconfirmed
+                    .binary_search_by_key(wanted, |(id, ..)| *id)
+                    .ok()?
             };
-            self.unconfirmed.remove(place).map(|(.., publish)| publish.ticket)
+            self.unconfirmed
+                .remove(place)
+                .map(|(.., publish)| publish.ticket)
         })
     }
 
@@ -46,6 +53,8 @@ impl Publisher {
 
     /// Gives up on the unconfirmed messages, and returns each with its number.
     pub(super) fn take_back(&mut self) -> impl Iterator<Item = (u64, Publish)> {
-        self.unconfirmed.drain(..).map(|(_, number, publish)| (number, publish))
+        self.unconfirmed
+            .drain(..)
+            .map(|(_, number, publish)| (number, publish))
     }
 }

@@ -86,16 +86,22 @@ pub(crate) fn set_statements(purpose: Purpose, server_version: u32) -> String {
 pub(crate) fn require_direct(is_direct: Option<&str>) -> Result<()> {
     match is_direct {
         Some("t") => Ok(()),
-        _ => Err(pooler_in_the_way("the connection's options did not reach Postgres")),
+        _ => Err(pooler_in_the_way(
+            "the connection's options did not reach Postgres",
+        )),
     }
 }
 
 /// The major version in a `server_version` such as `17.2 (Debian 17.2-1)`, if it is supported.
 pub(crate) fn supported_version(server_version: Option<&str>) -> Result<u32> {
     const OLDEST: u32 = 14;
-    let digits = server_version.and_then(|text| text.split(|next: char| !next.is_ascii_digit()).next());
+    let digits =
+        server_version.and_then(|text| text.split(|next: char| !next.is_ascii_digit()).next());
     match digits.and_then(|digits| digits.parse().ok()) {
         Some(version) if version >= OLDEST => Ok(version),
-        _ => Err(Fault::setup("the server is too old", format!("Use Postgres {OLDEST} or later."))),
+        _ => Err(Fault::setup(
+            "the server is too old",
+            format!("Use Postgres {OLDEST} or later."),
+        )),
     }
 }

@@ -25,11 +25,22 @@ pub(super) async fn backfill(config: &Config, condition: Option<String>, json: b
                 .context(format_args!("can't select from {}", outbox.table.name()))
                 .with_fix("Correct --where, or choose one table with --table.")
         };
-        outbox.scan(condition.clone()).validate(&connection).await.map_err(invalid)?;
+        outbox
+            .scan(condition.clone())
+            .validate(&connection)
+            .await
+            .map_err(invalid)?;
     }
     let (board, mut all) = (StatusBoard::default(), Backfilled::default());
     for outbox in &plan.outboxes {
-        let work = postrider_relay::backfill(&relay, &connection, &plan, outbox, condition.clone(), &board);
+        let work = postrider_relay::backfill(
+            &relay,
+            &connection,
+            &plan,
+            outbox,
+            condition.clone(),
+            &board,
+        );
         let done = output::with_progress(&board, work).await?;
         all = Backfilled {
             rows: all.rows + done.rows,

@@ -5,7 +5,7 @@ mod database;
 
 use std::process::ExitCode;
 
-use postrider_event::{Fault,  Result};
+use postrider_event::{Fault, Result};
 use serde::Serialize;
 
 use crate::{NEEDS_A_PERSON, config::Config, output};
@@ -35,7 +35,12 @@ struct Findings {
 
 impl Findings {
     fn ok(&mut self, check: &'static str, message: impl Into<String>) {
-        self.all.push(Finding { check, level: Level::Ok, message: message.into(), fix: None });
+        self.all.push(Finding {
+            check,
+            level: Level::Ok,
+            message: message.into(),
+            fix: None,
+        });
     }
 
     fn warn(&mut self, check: &'static str, message: impl Into<String>, fix: impl Into<String>) {
@@ -64,14 +69,21 @@ impl Findings {
         outcome: Result<T>,
         passed: impl FnOnce(&T) -> String,
     ) -> Option<T> {
-        outcome.inspect(|value| self.ok(check, passed(value))).map_err(|fault| self.fail(check, fault)).ok()
+        outcome
+            .inspect(|value| self.ok(check, passed(value)))
+            .map_err(|fault| self.fail(check, fault))
+            .ok()
     }
 }
 
 pub(super) async fn check(config: Result<Config>, offline: bool, json: bool) -> ExitCode {
     let mut findings = Findings::default();
     let describe = |config: &Config| {
-        format!("it is valid (tables: {}, routes: {})", config.outboxes.len(), config.router.routes().count())
+        format!(
+            "it is valid (tables: {}, routes: {})",
+            config.outboxes.len(),
+            config.router.routes().count()
+        )
     };
     if let Some(config) = findings.step("config", config, describe) {
         for (route, earlier) in config.router.shadowed() {
@@ -102,11 +114,20 @@ pub(super) async fn check(config: Result<Config>, offline: bool, json: bool) -> 
                 Level::Warning => "warning",
                 Level::Error => "error",
             };
-            let fix = finding.fix.iter().map(|fix| [String::new(), String::new(), format!("fix: {fix}")]);
-            [[level.into(), finding.check.into(), finding.message.clone()]].into_iter().chain(fix)
+            let fix = finding
+                .fix
+                .iter()
+                .map(|fix| [String::new(), String::new(), format!("fix: {fix}")]);
+            [[level.into(), finding.check.into(), finding.message.clone()]]
+                .into_iter()
+                .chain(fix)
         }));
     }
-    match findings.all.iter().any(|finding| finding.level == Level::Error) {
+    match findings
+        .all
+        .iter()
+        .any(|finding| finding.level == Level::Error)
+    {
         true if findings.needs_a_person => ExitCode::from(NEEDS_A_PERSON),
         true => ExitCode::FAILURE,
         false => ExitCode::SUCCESS,

@@ -9,7 +9,11 @@ use crate::{config::read_schema, output};
 
 pub(super) fn diff(old: &Path, new: &Path, json: bool) -> Result<ExitCode> {
     let changes = contract::diff(&read_schema(old)?.value, &read_schema(new)?.value);
-    let verdict = changes.iter().map(|change| change.compatibility).max().unwrap_or(Compatibility::Additive);
+    let verdict = changes
+        .iter()
+        .map(|change| change.compatibility)
+        .max()
+        .unwrap_or(Compatibility::Additive);
     if json {
         output::json(&serde_json::json!({ "compatibility": verdict, "changes": changes }));
     } else {
@@ -27,5 +31,9 @@ pub(super) fn diff(old: &Path, new: &Path, json: bool) -> Result<ExitCode> {
             Compatibility::Breaking => "The change breaks consumers. Give it a new version.",
         });
     }
-    Ok(if verdict == Compatibility::Additive { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if verdict == Compatibility::Additive {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    })
 }

@@ -28,14 +28,18 @@ struct Session {
 }
 
 fn usage_error(message: &str) -> ! {
-    Cli::command().error(ErrorKind::MissingRequiredArgument, message).exit()
+    Cli::command()
+        .error(ErrorKind::MissingRequiredArgument, message)
+        .exit()
 }
 
 impl Selection {
     fn has_filter(&self) -> bool {
         self.all
             || self.since.is_some()
-            || [&self.state, &self.reason, &self.route, &self.key].iter().any(|given| given.is_some())
+            || [&self.state, &self.reason, &self.route, &self.key]
+                .iter()
+                .any(|given| given.is_some())
     }
 }
 
@@ -43,11 +47,16 @@ impl Session {
     /// Fails on an id that names no letter, before anything is done to the others.
     async fn filter(&self, selection: &Selection) -> Result<Filter> {
         let ids = (!selection.ids.is_empty()).then(|| selection.ids.clone());
-        let by_id = Filter { slot: self.relay.slot.clone(), ids, ..Filter::default() };
+        let by_id = Filter {
+            slot: self.relay.slot.clone(),
+            ids,
+            ..Filter::default()
+        };
         if let Some(wanted) = &by_id.ids {
             let found = operator::list(&self.connection, &by_id, 0, wanted.len() as u64).await?;
-            if let Some(id) =
-                wanted.iter().find(|id| found.binary_search_by_key(*id, |entry| entry.id).is_err())
+            if let Some(id) = wanted
+                .iter()
+                .find(|id| found.binary_search_by_key(*id, |entry| entry.id).is_err())
             {
                 return Err(no_such_letter(*id));
             }
@@ -78,7 +87,8 @@ fn no_such_letter(id: i64) -> Fault {
 }
 
 pub(super) async fn dlq(config: &Config, command: Dlq, json: bool) -> Result<ExitCode> {
-    if let Dlq::Show(selection) | Dlq::Replay { selection, .. } | Dlq::Discard { selection, .. } = &command
+    if let Dlq::Show(selection) | Dlq::Replay { selection, .. } | Dlq::Discard { selection, .. } =
+        &command
         && selection.ids.is_empty()
         && !selection.has_filter()
     {
@@ -86,7 +96,12 @@ pub(super) async fn dlq(config: &Config, command: Dlq, json: bool) -> Result<Exi
             "name dead letters by id, or select them with --all, --state, --reason, --route, --key or --since",
         );
     }
-    if let Dlq::Discard { selection, yes: false, dry_run: false, .. } = &command
+    if let Dlq::Discard {
+        selection,
+        yes: false,
+        dry_run: false,
+        ..
+    } = &command
         && selection.ids.is_empty()
     {
         usage_error(
@@ -100,32 +115,58 @@ pub(super) async fn dlq(config: &Config, command: Dlq, json: bool) -> Result<Exi
         setup::bring_up_to_date(&connection).await?;
     }
     // These read a page at a time.
-    if matches!(command, Dlq::List { .. } | Dlq::Show(_) | Dlq::Replay { dry_run: true, .. }) {
+    if matches!(
+        command,
+        Dlq::List { .. } | Dlq::Show(_) | Dlq::Replay { dry_run: true, .. }
+    ) {
         connection.prefer_indexes().await?;
     }
-    let session = Session { relay, connection, checkpoint, json };
+    let session = Session {
+        relay,
+        connection,
+        checkpoint,
+        json,
+    };
     match command {
-        Dlq::Summary(selection) => view::summary(&session, &session.filter(&selection).await?).await?,
+        Dlq::Summary(selection) => {
+            view::summary(&session, &session.filter(&selection).await?).await?
+        }
         Dlq::List { selection, limit } => {
             let limit = limit.or((!json && !selection.all).then_some(50));
             view::list(&session, &session.filter(&selection).await?, limit).await?;
         }
         Dlq::Show(selection) => {
-            view::show(&session, &session.filter(&selection).await?, selection.ids.len() == 1).await?
+            view::show(
+                &session,
+                &session.filter(&selection).await?,
+                selection.ids.len() == 1,
+            )
+            .await?
         }
         Dlq::Import { queue } => {
             config.require_broker()?;
             import::import(&session, &queue).await?;
         }
         Dlq::Edit(change) => edit::edit(&session, change).await?,
-        Dlq::Replay { selection, dry_run: true, .. } => {
-            request::rehearse_replay(&session, &session.filter(&selection).await?).await?
-        }
-        Dlq::Discard { selection, dry_run: true, .. } => {
-            view::summary(&session, &session.filter(&selection).await?).await?
-        }
-        Dlq::Replay { selection, rate, no_wait, .. } => {
-            let spacing = rate.map(|rate| std::time::Duration::from_secs(1) / rate).unwrap_or_default();
+        Dlq::Replay {
+            selection,
+            dry_run: true,
+            ..
+        } => request::rehearse_replay(&session, &session.filter(&selection).await?).await?,
+        Dlq::Discard {
+            selection,
+            dry_run: true,
+            ..
+        } => view::summary(&session, &session.filter(&selection).await?).await?,
+        Dlq::Replay {
+            selection,
+            rate,
+            no_wait,
+            ..
+        } => {
+            let spacing = rate
+                .map(|rate| std::time::Duration::from_secs(1) / rate)
+                .unwrap_or_default();
             return request::request(
                 &session,
                 &session.filter(&selection).await?,
@@ -134,9 +175,16 @@ pub(super) async fn dlq(config: &Config, command: Dlq, json: bool) -> Result<Exi
             )
             .await;
         }
-        Dlq::Discard { selection, no_wait, .. } => {
-            return request::request(&session, &session.filter(&selection).await?, Action::Discard, !no_wait)
-                .await;
+        Dlq::Discard {
+            selection, no_wait, ..
+        } => {
+            return request::request(
+                &session,
+                &session.filter(&selection).await?,
+                Action::Discard,
+                !no_wait,
+            )
+            .await;
         }
     }
     Ok(ExitCode::SUCCESS)

@@ -13,7 +13,8 @@ fn quoted(text: &str) -> String {
 pub(super) async fn init(config: &Config) -> Result<()> {
     let relay = config.relay()?;
     let connection = relay.postgres.connect().await?;
-    let mut text = String::from("# Try it with `postrider check` and `postrider route --sample 3`.\n\n");
+    let mut text =
+        String::from("# Try it with `postrider check` and `postrider route --sample 3`.\n\n");
     if relay.outboxes.is_empty() {
         text += "outbox = []                  # no table: only postrider.emit events\n\n";
     }
@@ -42,10 +43,8 @@ listen = \"{}\"
             quoted(&table.sql_name),
             columns(&table.relation, &outbox.reading)
         );
-        text +=
-            "# after_publish = \"mark\"     # sets published_at; or \"delete\"; the default is \"keep\"\n";
-        text +=
-            "# retention = \"7d\"           # with \"mark\": delete rows that were published this long ago\n";
+        text += "# after_publish = \"mark\"     # sets published_at; or \"delete\"; the default is \"keep\"\n";
+        text += "# retention = \"7d\"           # with \"mark\": delete rows that were published this long ago\n";
     }
     text += "
 # The first route that matches takes the event. Without a routing_key it is <aggregate>.<type>.
@@ -69,11 +68,17 @@ exchange = \"outbox\"
 fn columns(relation: &Relation, configured: &TableConfig) -> String {
     let (mut text, mut chosen) = (String::new(), Vec::new());
     for field in Field::ALL {
-        let candidates: Vec<_> =
-            relation.columns.iter().filter(|column| field.recognises(&column.name)).collect();
+        let candidates: Vec<_> = relation
+            .columns
+            .iter()
+            .filter(|column| field.recognises(&column.name))
+            .collect();
         let likely_payload = |kind| {
             relation.columns.iter().find(|column| {
-                column.kind == kind && !Field::ALL.iter().any(|field| field.recognises(&column.name))
+                column.kind == kind
+                    && !Field::ALL
+                        .iter()
+                        .any(|field| field.recognises(&column.name))
             })
         };
         let (column, note) = match (configured.columns.get(&field), &candidates[..]) {
@@ -96,10 +101,17 @@ fn columns(relation: &Relation, configured: &TableConfig) -> String {
             (None, []) => continue,
         };
         let remark = note.map(|note| format!(" ({note})")).unwrap_or_default();
-        text += &format!("#   {:14} {}{remark}\n", field.name(), output::inert(column));
+        text += &format!(
+            "#   {:14} {}{remark}\n",
+            field.name(),
+            output::inert(column)
+        );
         chosen.extend(note.map(|_| format!("{} = {}", field.name(), quoted(column))));
     }
-    let mapping =
-        if chosen.is_empty() { String::new() } else { format!("columns = {{ {} }}\n", chosen.join(", ")) };
+    let mapping = if chosen.is_empty() {
+        String::new()
+    } else {
+        format!("columns = {{ {} }}\n", chosen.join(", "))
+    };
     format!("# The event's fields, and their columns:\n{text}{mapping}")
 }

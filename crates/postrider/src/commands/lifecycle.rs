@@ -2,7 +2,7 @@
 
 use postrider_checkpoint::{Checkpoint, ExistingRows, existing, setup, teardown, verify};
 use postrider_dead_letter::operator::{self, Filter};
-use postrider_event::{FaultKind, Fault, Lsn,  Result};
+use postrider_event::{Fault, FaultKind, Lsn, Result};
 use postrider_postgres::Connection;
 use postrider_relay::RelayConfig;
 use postrider_replication::{
@@ -23,8 +23,9 @@ pub(super) async fn setup(
     let checkpoint = Checkpoint::load(&connection, &relay.slot).await?;
     let (mut present, mut absent) = (Vec::new(), Vec::new());
     for outbox in &relay.outboxes {
-        let is_known =
-            checkpoint.as_ref().is_some_and(|known| known.fingerprint.tables.contains_key(&outbox.table));
+        let is_known = checkpoint
+            .as_ref()
+            .is_some_and(|known| known.fingerprint.tables.contains_key(&outbox.table));
         if is_known || Table::find(&connection, &outbox.table).await?.0.is_some() {
             present.push(outbox.clone());
         } else {
@@ -34,7 +35,8 @@ pub(super) async fn setup(
     if print_sql {
         let plan = relay.plan_for(&connection, &present).await?;
         output::raw(
-            &setup::administrator_sql(&connection, &plan, &absent, existing_rows, role.as_deref()).await?,
+            &setup::administrator_sql(&connection, &plan, &absent, existing_rows, role.as_deref())
+                .await?,
         );
         return Ok(());
     }
@@ -52,7 +54,9 @@ pub(super) async fn setup(
     };
     verify(&connection, &plan).await?;
     if let rows @ 1.. = existing::total(&connection, &relay.slot).await? {
-        output::line(format!("{rows} existing rows will be sent before any new event."));
+        output::line(format!(
+            "{rows} existing rows will be sent before any new event."
+        ));
     }
     output::line(format!(
         "Slot {} and publication {} are ready. The slot retains WAL until `postrider run` reads it.",
@@ -79,12 +83,18 @@ pub(super) async fn reset(config: &Config, json: bool) -> Result<()> {
         );
         return Ok(());
     }
-    let slot = if reset.kept_slot { "Kept the slot and its backlog" } else { "Created the slot anew" };
+    let slot = if reset.kept_slot {
+        "Kept the slot and its backlog"
+    } else {
+        "Created the slot anew"
+    };
     output::line(format!(
         "{slot}. The relay goes on from {}, and a halted one does so by itself.",
         reset.resumes_at
     ));
-    output::line("Send rows that may have been missed with `postrider backfill --where <condition>`.");
+    output::line(
+        "Send rows that may have been missed with `postrider backfill --where <condition>`.",
+    );
     Ok(())
 }
 
@@ -95,30 +105,49 @@ pub(super) async fn teardown(config: &Config, force: bool) -> Result<()> {
         output::line(format!("Nothing is set up for slot {}.", relay.slot));
         return Ok(());
     };
-    let is_running =
-        Slot::find(&connection, &relay.slot).await?.is_some_and(|slot| slot.active_pid.is_some());
+    let is_running = Slot::find(&connection, &relay.slot)
+        .await?
+        .is_some_and(|slot| slot.active_pid.is_some());
     if !force && !is_running && checkpoint.start_lsn > Lsn(0) {
         refuse_if_undelivered(&relay, &connection).await?;
     }
-    teardown::remove(&connection, &checkpoint).await?.iter().for_each(output::line);
+    teardown::remove(&connection, &checkpoint)
+        .await?
+        .iter()
+        .for_each(output::line);
     Ok(())
 }
 
 async fn refuse_if_undelivered(relay: &RelayConfig, connection: &Connection) -> Result<()> {
-    let filter = Filter { slot: relay.slot.clone(), ..Filter::default() };
-    let letters: u64 = operator::summary(connection, &filter).await?.iter().map(|group| group.count).sum();
+    let filter = Filter {
+        slot: relay.slot.clone(),
+        ..Filter::default()
+    };
+    let letters: u64 = operator::summary(connection, &filter)
+        .await?
+        .iter()
+        .map(|group| group.count)
+        .sum();
     let look = async {
         let plan = relay.plan(connection).await?;
         setup::ensure(connection, &plan, None).await?;
-        postrider_relay::has_undelivered(connection, &plan, &verify(connection, &plan).await?.0).await
+        postrider_relay::has_undelivered(connection, &plan, &verify(connection, &plan).await?.0)
+            .await
     };
     let (what, fix) = match look.await {
         Err(fault) if !fault.needs_a_person() => return Err(fault),
-        Err(fault) => (format!("can't tell whether events are undelivered: {}", fault.what), "Correct that"),
-        Ok(true) => ("the slot holds undelivered events".into(), "Send them with `postrider run --once`"),
-        Ok(false) if letters > 0 => {
-            (format!("{letters} dead letters are undelivered"), "Replay or discard them with `postrider dlq`")
-        }
+        Err(fault) => (
+            format!("can't tell whether events are undelivered: {}", fault.what),
+            "Correct that",
+        ),
+        Ok(true) => (
+            "the slot holds undelivered events".into(),
+            "Send them with `postrider run --once`",
+        ),
+        Ok(false) if letters > 0 => (
+            format!("{letters} dead letters are undelivered"),
+            "Replay or discard them with `postrider dlq`",
+        ),
         Ok(false) => return Ok(()),
     };
     Err(Fault::transient(what).with_fix(format!("{fix}, or pass --force to lose them.")))

@@ -26,9 +26,17 @@ struct Printer<'a> {
 
 impl Printer<'_> {
     fn print(&mut self, relation: &Arc<Relation>, binding: &Binding, tuple: Tuple) {
-        let position = Position { lsn: Lsn(0), ordinal: self.rows };
-        let record =
-            Arc::new(Record { relation: relation.clone(), position, committed_at: 0, xid: None, tuple });
+        let position = Position {
+            lsn: Lsn(0),
+            ordinal: self.rows,
+        };
+        let record = Arc::new(Record {
+            relation: relation.clone(),
+            position,
+            committed_at: 0,
+            xid: None,
+            tuple,
+        });
         let mut dispatches = Vec::new();
         self.config.router.route(binding, &record, &mut dispatches);
         self.config.delivery.judge(&mut dispatches);
@@ -51,7 +59,12 @@ pub(super) async fn route(
     sample: Option<u64>,
     json: bool,
 ) -> Result<ExitCode> {
-    let mut printer = Printer { config, array: json.then(JsonArray::default), rows: 0, failures: 0 };
+    let mut printer = Printer {
+        config,
+        array: json.then(JsonArray::default),
+        rows: 0,
+        failures: 0,
+    };
     match sample {
         Some(limit) => from_tables(&mut printer, limit).await?,
         None => from_lines(&mut printer, file)?,
@@ -60,17 +73,31 @@ pub(super) async fn route(
     if printer.failures > 0 {
         eprintln!("{} messages would become dead letters.", printer.failures);
     }
-    Ok(if printer.failures > 0 { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    Ok(if printer.failures > 0 {
+        ExitCode::FAILURE
+    } else {
+        ExitCode::SUCCESS
+    })
 }
 
 async fn from_tables(printer: &mut Printer<'_>, limit: u64) -> Result<()> {
     let relay = printer.config.relay()?;
     let connection = relay.postgres.connect().await?;
-    for (outbox, configured) in relay.plan(&connection).await?.outboxes.iter().zip(&relay.outboxes) {
+    for (outbox, configured) in relay
+        .plan(&connection)
+        .await?
+        .outboxes
+        .iter()
+        .zip(&relay.outboxes)
+    {
         let relation = &outbox.table.relation;
         let binding = Binding::new(relation.clone(), &configured.reading)?;
         // Any rows will do, and sorting a large table for them would take long.
-        let scan = postrider_replication::Scan { order: None, limit: Some(limit), ..outbox.scan(None) };
+        let scan = postrider_replication::Scan {
+            order: None,
+            limit: Some(limit),
+            ..outbox.scan(None)
+        };
         let mut rows = std::pin::pin!(scan.rows(&connection).await?);
         while let Some(tuple) = rows.try_next().await? {
             printer.print(relation, &binding, tuple);
@@ -85,15 +112,18 @@ fn from_lines(printer: &mut Printer<'_>, file: Option<PathBuf>) -> Result<()> {
             .with_fix("Give a UTF-8 file with one JSON object on each line.")
     };
     let input: Box<dyn BufRead> = match file.filter(|path| path.as_os_str() != "-") {
-        Some(path) => Box::new(BufReader::new(std::fs::File::open(path).map_err(unreadable)?)),
+        Some(path) => Box::new(BufReader::new(
+            std::fs::File::open(path).map_err(unreadable)?,
+        )),
         None => Box::new(std::io::stdin().lock()),
     };
     let (outbox, unmapped) = (printer.config.outboxes.first(), TableConfig::default());
-    let table =
-        outbox.map_or(postrider_event::EMITTED.into(), |outbox| match outbox.table.replace('"', "") {
+    let table = outbox.map_or(postrider_event::EMITTED.into(), |outbox| {
+        match outbox.table.replace('"', "") {
             qualified if qualified.contains('.') => qualified,
             bare => format!("public.{bare}"),
-        });
+        }
+    });
     for (line, number) in input.lines().zip(1..) {
         let line = line.map_err(unreadable)?;
         let line = line.trim_start_matches('\u{feff}').trim();
@@ -101,7 +131,10 @@ fn from_lines(printer: &mut Printer<'_>, file: Option<PathBuf>) -> Result<()> {
             continue;
         }
         let row: JsonRow = serde_json::from_str(line).map_err(|error| {
-            let what = format!("line {number} is not one whole JSON object (column {})", error.column());
+            let what = format!(
+                "line {number} is not one whole JSON object (column {})",
+                error.column()
+            );
             Fault::transient(what).with_fix("Put each row on a line of its own, as `jq -c` does.")
         })?;
         let columns = rows::guess_columns(&row);
@@ -110,8 +143,15 @@ fn from_lines(printer: &mut Printer<'_>, file: Option<PathBuf>) -> Result<()> {
             .zip(row.values())
             .map(|(column, member)| rows::column_text(column.kind, member))
             .collect();
-        let relation = Arc::new(Relation { table: table.clone(), source: table.clone(), columns });
-        let binding = Binding::new(relation.clone(), outbox.map_or(&unmapped, |outbox| &outbox.reading));
+        let relation = Arc::new(Relation {
+            table: table.clone(),
+            source: table.clone(),
+            columns,
+        });
+        let binding = Binding::new(
+            relation.clone(),
+            outbox.map_or(&unmapped, |outbox| &outbox.reading),
+        );
         printer.print(
             &relation,
             &binding.map_err(|fault| fault.context(format_args!("line {number}")))?,

@@ -20,8 +20,8 @@ pub(super) async fn run(
     existing_rows: Option<ExistingRows>,
     json: bool,
 ) -> Result<()> {
-    let stop =
-        stop_on_signal().map_err(|error| Fault::transient(format!("can't listen for signals: {error}")))?;
+    let stop = stop_on_signal()
+        .map_err(|error| Fault::transient(format!("can't listen for signals: {error}")))?;
     let traces = Traces::start()?;
     let relay = postrider_relay::RelayConfig {
         existing_rows,
@@ -32,16 +32,25 @@ pub(super) async fn run(
     let board = StatusBoard::default();
     if !once || config.listen_is_explicit {
         let listen = config.listen;
-        http::serve(listen, Telemetry::start(Arc::new(config), relay.postgres.clone(), board.clone()))
-            .await?;
+        http::serve(
+            listen,
+            Telemetry::start(Arc::new(config), relay.postgres.clone(), board.clone()),
+        )
+        .await?;
     }
     let mode = if once { Mode::Once } else { Mode::Forever };
-    output::with_progress(&board, postrider_relay::run(&relay, mode, &board, stop.clone())).await?;
+    output::with_progress(
+        &board,
+        postrider_relay::run(&relay, mode, &board, stop.clone()),
+    )
+    .await?;
     let status = board.read();
     if !once {
         tracing::info!(published = status.published, "stopped");
     } else if json {
-        output::json(&serde_json::json!({ "published": status.published, "dead_letters": status.parked }));
+        output::json(
+            &serde_json::json!({ "published": status.published, "dead_letters": status.parked }),
+        );
     } else {
         output::line(format!(
             "Published {} messages, and made {} dead letters.",
@@ -50,14 +59,18 @@ pub(super) async fn run(
     }
     if once && *stop.borrow() {
         return Err(
-            Fault::transient("a signal stopped the drain before its end").with_fix("Run it again to go on.")
+            Fault::transient("a signal stopped the drain before its end")
+                .with_fix("Run it again to go on."),
         );
     }
     Ok(())
 }
 
 fn stop_on_signal() -> std::io::Result<watch::Receiver<bool>> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
     let (send, stop) = watch::channel(false);
     tokio::spawn(async move {
         tokio::select! {

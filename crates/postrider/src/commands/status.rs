@@ -2,7 +2,7 @@
 
 use indicatif::HumanBytes;
 use postrider_checkpoint::verify_all;
-use postrider_event::{Retry, Fault,  Result};
+use postrider_event::{Fault, Result, Retry};
 
 use crate::{config::Config, measurements::Measurements, output};
 
@@ -39,21 +39,41 @@ pub(super) async fn status(config: &Config, json: bool) -> Result<()> {
         output::json(&report);
         return Ok(());
     }
-    let headroom = measured.wal_headroom_bytes.map_or("no limit".into(), |bytes| {
-        format!("{} more until the slot is lost", HumanBytes(bytes.max(0) as u64))
-    });
-    let letters: Vec<_> =
-        measured.dead_letters.iter().map(|(state, count)| format!("{count} {state}")).collect();
+    let headroom = measured
+        .wal_headroom_bytes
+        .map_or("no limit".into(), |bytes| {
+            format!(
+                "{} more until the slot is lost",
+                HumanBytes(bytes.max(0) as u64)
+            )
+        });
+    let letters: Vec<_> = measured
+        .dead_letters
+        .iter()
+        .map(|(state, count)| format!("{count} {state}"))
+        .collect();
     let rows = [
         ("State", Some(state.into())),
         ("Why", reason),
         ("Slot", Some(measured.slot)),
         (
             "Checkpoint",
-            Some(format!("{}, saved {:.0} s ago", measured.checkpoint_lsn, measured.checkpoint_age_seconds)),
+            Some(format!(
+                "{}, saved {:.0} s ago",
+                measured.checkpoint_lsn, measured.checkpoint_age_seconds
+            )),
         ),
-        ("Lag", Some(format!("{} of WAL", HumanBytes(measured.slot_lag_bytes)))),
-        ("Retained WAL", Some(format!("{} ({headroom})", HumanBytes(measured.retained_wal_bytes)))),
+        (
+            "Lag",
+            Some(format!("{} of WAL", HumanBytes(measured.slot_lag_bytes))),
+        ),
+        (
+            "Retained WAL",
+            Some(format!(
+                "{} ({headroom})",
+                HumanBytes(measured.retained_wal_bytes)
+            )),
+        ),
         (
             "Existing rows",
             (measured.existing_rows_left > 0)
@@ -61,6 +81,9 @@ pub(super) async fn status(config: &Config, json: bool) -> Result<()> {
         ),
         ("Dead letters", Some(letters.join(", "))),
     ];
-    output::table(rows.into_iter().filter_map(|(label, value)| Some([label.into(), value?])));
+    output::table(
+        rows.into_iter()
+            .filter_map(|(label, value)| Some([label.into(), value?])),
+    );
     Ok(())
 }

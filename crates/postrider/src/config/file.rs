@@ -96,10 +96,16 @@ impl RelaySection {
             window_bytes: self.window_bytes.unwrap_or(default.window_bytes),
             max_attempts: self.max_attempts.unwrap_or(default.max_attempts),
             max_held: self.max_held.unwrap_or(default.max_held),
-            retry_delay: self.retry_delay.map_or(default.retry_delay, |delay| delay.0),
+            retry_delay: self
+                .retry_delay
+                .map_or(default.retry_delay, |delay| delay.0),
         };
-        if !(1..=1_000_000).contains(&limits.window_events) || !(1..=1 << 30).contains(&limits.window_bytes) {
-            Err("`window_events` must be from 1 to 1000000, and `window_bytes` from 1 to 1073741824")
+        if !(1..=1_000_000).contains(&limits.window_events)
+            || !(1..=1 << 30).contains(&limits.window_bytes)
+        {
+            Err(
+                "`window_events` must be from 1 to 1000000, and `window_bytes` from 1 to 1073741824",
+            )
         } else if limits.max_attempts == 0 || limits.max_held == 0 {
             Err("`max_attempts` and `max_held` must be at least 1")
         } else {
@@ -127,10 +133,13 @@ impl TryFrom<String> for Span {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let duration =
-            humantime::parse_duration(&text).ok().filter(|duration| duration.as_secs() < 100 * 365 * 86_400);
+        let duration = humantime::parse_duration(&text)
+            .ok()
+            .filter(|duration| duration.as_secs() < 100 * 365 * 86_400);
         duration.map(Self).ok_or_else(|| {
-            format!("{text:?} is not a duration under 100 years, such as \"500ms\", \"12h\" or \"7d\"")
+            format!(
+                "{text:?} is not a duration under 100 years, such as \"500ms\", \"12h\" or \"7d\""
+            )
         })
     }
 }
@@ -144,10 +153,16 @@ impl ConfigFile {
                 "Check its path, and that it is saved as UTF-8.",
             )
         };
-        let text = std::fs::read_to_string(path).map_err(unreadable)?.replace("\r\n", "\n");
+        let text = std::fs::read_to_string(path)
+            .map_err(unreadable)?
+            .replace("\r\n", "\n");
         // toml's own report would quote the line, and the line may hold a password.
         let at = |offset: usize, problem: &str| {
-            let line = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
+            let line = 1 + text
+                .bytes()
+                .take(offset)
+                .filter(|&byte| byte == b'\n')
+                .count();
             Fault::setup(
                 format!("{shown}:{line}: {}", without_urls(problem)),
                 format!("Correct line {line} of the config file."),
@@ -159,7 +174,10 @@ impl ConfigFile {
             } else {
                 ""
             };
-            at(error.span().map_or(0, |span| span.start), &format!("{}{hint}", error.message()))
+            at(
+                error.span().map_or(0, |span| span.start),
+                &format!("{}{hint}", error.message()),
+            )
         };
         let mut document = DeTable::parse(&text).map_err(mistake)?;
         // A URL that a flag replaces need not be resolvable.
@@ -167,14 +185,17 @@ impl ConfigFile {
             .into_iter()
             .filter(|(_, flag)| flag.is_some())
         {
-            if let Some(DeValue::Table(section)) =
-                document.get_mut().get_mut(section).map(toml::Spanned::get_mut)
+            if let Some(DeValue::Table(section)) = document
+                .get_mut()
+                .get_mut(section)
+                .map(toml::Spanned::get_mut)
             {
                 section.remove("url");
             }
         }
         let folder = path.parent().unwrap_or(Path::new(""));
-        substitute_all(document.get_mut(), folder).map_err(|(offset, problem)| at(offset, &problem))?;
+        substitute_all(document.get_mut(), folder)
+            .map_err(|(offset, problem)| at(offset, &problem))?;
         Self::deserialize(toml::de::Deserializer::from(document)).map_err(mistake)
     }
 }
@@ -182,7 +203,9 @@ impl ConfigFile {
 /// serde quotes a value that is in the wrong place, between `"` or backticks. The value may hold either.
 fn without_urls(message: &str) -> String {
     let (found, expected) = message.split_at(message.rfind(", expected ").unwrap_or(message.len()));
-    let Some(quote) = found.find(['"', '`']) else { return message.to_owned() };
+    let Some(quote) = found.find(['"', '`']) else {
+        return message.to_owned();
+    };
     let (kind, value) = found.split_at(quote);
     if value.contains("://") || value.contains('@') || holds_password(value) {
         format!("{kind}\"...\"{expected}")

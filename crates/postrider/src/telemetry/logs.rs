@@ -17,8 +17,12 @@ static FORMAT: OnceLock<LogFormat> = OnceLock::new();
 
 pub(crate) fn install(global: &Global) {
     // Libraries stay silent at every level: they log frames and parameters, and so payloads.
-    let ours = tracing_subscriber::registry().with(Targets::new().with_target("postrider", global.log_level));
-    let layer = fmt::layer().with_writer(io::stderr).with_target(false).log_internal_errors(false);
+    let ours = tracing_subscriber::registry()
+        .with(Targets::new().with_target("postrider", global.log_level));
+    let layer = fmt::layer()
+        .with_writer(io::stderr)
+        .with_target(false)
+        .log_internal_errors(false);
     match FORMAT.get_or_init(|| global.log_format) {
         LogFormat::Text => {
             let field = fmt::format::debug_fn(|line, field, value| {
@@ -28,9 +32,21 @@ pub(crate) fn install(global: &Global) {
                     name => write!(line, "{name}={value}"),
                 }
             });
-            ours.with(layer.with_ansi(io::stderr().is_terminal()).fmt_fields(field.delimited(" "))).init()
+            ours.with(
+                layer
+                    .with_ansi(io::stderr().is_terminal())
+                    .fmt_fields(field.delimited(" ")),
+            )
+            .init()
         }
-        LogFormat::Json => ours.with(layer.json().flatten_event(true).with_writer(|| InertJsonLines)).init(),
+        LogFormat::Json => ours
+            .with(
+                layer
+                    .json()
+                    .flatten_event(true)
+                    .with_writer(|| InertJsonLines),
+            )
+            .init(),
     }
 }
 
@@ -55,5 +71,8 @@ pub(crate) fn fatal(fault: &Fault) {
         return tracing::error!(fix = fault.fix, "{what}");
     }
     eprintln!("error: {}", inert(&what));
-    fault.fix.iter().for_each(|fix| eprintln!("  fix: {}", inert(fix)));
+    fault
+        .fix
+        .iter()
+        .for_each(|fix| eprintln!("  fix: {}", inert(fix)));
 }

@@ -35,14 +35,21 @@ pub(super) struct Monitor(Mutex<Seen>);
 impl Monitor {
     pub(super) fn start(config: &Config, postgres: Target) -> Arc<Self> {
         let queues = config.delivery.queues.iter().flat_map(|queue| {
-            let names = [queue.name.clone()].into_iter().chain(queue.dead_letter_queue());
-            names.zip([false, true]).map(|(name, holds_dead_letters)| WatchedQueue {
-                name,
-                holds_dead_letters,
-                depth: None,
-            })
+            let names = [queue.name.clone()]
+                .into_iter()
+                .chain(queue.dead_letter_queue());
+            names
+                .zip([false, true])
+                .map(|(name, holds_dead_letters)| WatchedQueue {
+                    name,
+                    holds_dead_letters,
+                    depth: None,
+                })
         });
-        let monitor = Arc::new(Self(Mutex::new(Seen { server: None, queues: queues.collect() })));
+        let monitor = Arc::new(Self(Mutex::new(Seen {
+            server: None,
+            queues: queues.collect(),
+        })));
         let (watcher, slot) = (monitor.clone(), config.slot.clone());
         tokio::task::spawn_local(async move {
             // The relay's own start comes first.
@@ -59,7 +66,11 @@ impl Monitor {
                 loop {
                     tokio::time::sleep(RETRY).await;
                     let _ = watcher.watch_queues(&settings).await;
-                    watcher.write().queues.iter_mut().for_each(|queue| queue.depth = None);
+                    watcher
+                        .write()
+                        .queues
+                        .iter_mut()
+                        .for_each(|queue| queue.depth = None);
                 }
             });
         }
@@ -79,7 +90,8 @@ impl Monitor {
         loop {
             let started = Instant::now();
             let measure = connection.atomically(Measurements::take(&connection, slot));
-            self.write().server = Some(within(Duration::from_secs(15), "measuring", measure).await?);
+            self.write().server =
+                Some(within(Duration::from_secs(15), "measuring", measure).await?);
             // Counting a million dead letters takes a while, and must stay a small load.
             tokio::select! {
                 () = tokio::time::sleep((started.elapsed() * 30).clamp(INTERVAL, INTERVAL * 15)) => {}
@@ -96,14 +108,22 @@ impl Monitor {
                 queue.depth = broker.queue_depth(&queue.name).await?;
             }
             // While another queue takes the same messages, nothing else shows that one was deleted.
-            if queues.iter().any(|queue| queue.depth.is_none() && !queue.holds_dead_letters) {
+            if queues
+                .iter()
+                .any(|queue| queue.depth.is_none() && !queue.holds_dead_letters)
+            {
                 broker.declare(settings).await?;
             }
             // The broker logs an error for each look at a queue that does not exist.
             let all_exist = queues.iter().all(|queue| queue.depth.is_some());
             let any_exists = queues.iter().any(|queue| queue.depth.is_some());
             self.write().queues = queues;
-            tokio::time::sleep(if all_exist || !any_exists { INTERVAL } else { INTERVAL * 5 }).await;
+            tokio::time::sleep(if all_exist || !any_exists {
+                INTERVAL
+            } else {
+                INTERVAL * 5
+            })
+            .await;
         }
     }
 }

@@ -30,9 +30,14 @@ pub(crate) struct Traces(SdkTracerProvider);
 impl Traces {
     /// None unless the environment asks for traces.
     pub(crate) fn start() -> Result<Option<Self>> {
-        let variable =
-            |name: &str| std::env::var(format!("OTEL_{name}")).ok().filter(|value| !value.is_empty());
-        let is = |name, wanted: &str| variable(name).is_some_and(|value| value.eq_ignore_ascii_case(wanted));
+        let variable = |name: &str| {
+            std::env::var(format!("OTEL_{name}"))
+                .ok()
+                .filter(|value| !value.is_empty())
+        };
+        let is = |name, wanted: &str| {
+            variable(name).is_some_and(|value| value.eq_ignore_ascii_case(wanted))
+        };
         let exporter = |setting| {
             variable(&format!("EXPORTER_OTLP_TRACES_{setting}"))
                 .or(variable(&format!("EXPORTER_OTLP_{setting}")))
@@ -44,10 +49,16 @@ impl Traces {
             return Ok(None);
         } else if exporter("PROTOCOL").is_some_and(|protocol| protocol != "http/protobuf") {
             let fix = "Set OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf, and use the collector's HTTP port, usually 4318.";
-            return Err(Fault::setup("traces are exported only as OTLP over HTTP with protobuf", fix));
+            return Err(Fault::setup(
+                "traces are exported only as OTLP over HTTP with protobuf",
+                fix,
+            ));
         }
-        let timeout =
-            Duration::from_millis(exporter("TIMEOUT").and_then(|text| text.parse().ok()).unwrap_or(10_000));
+        let timeout = Duration::from_millis(
+            exporter("TIMEOUT")
+                .and_then(|text| text.parse().ok())
+                .unwrap_or(10_000),
+        );
         let exporter = SpanExporter::builder()
             .with_http()
             .with_http_client(Client(crate::http_client::agent(timeout)))
@@ -61,8 +72,11 @@ impl Traces {
         let is_named = variable("SERVICE_NAME")
             .or(variable("RESOURCE_ATTRIBUTES").filter(|pairs| pairs.contains("service.name=")))
             .is_some();
-        let resource =
-            if is_named { Resource::builder() } else { Resource::builder().with_service_name("postrider") };
+        let resource = if is_named {
+            Resource::builder()
+        } else {
+            Resource::builder().with_service_name("postrider")
+        };
         Ok(Some(Self(
             SdkTracerProvider::builder()
                 .with_resource(resource.build())

@@ -5,7 +5,7 @@ use std::{
     ops::Bound,
 };
 
-use postrider_event::{Hold, LetterId, LetterState, Verdict, KeyId};
+use postrider_event::{Hold, KeyId, LetterId, LetterState, Verdict};
 use rustc_hash::FxHashMap;
 
 use super::Limits;
@@ -66,7 +66,13 @@ impl Holds {
             stride,
         };
         for hold in stored {
-            holds.append(hold.lane, Link { id: hold.id, blocked: hold.blocked });
+            holds.append(
+                hold.lane,
+                Link {
+                    id: hold.id,
+                    blocked: hold.blocked,
+                },
+            );
             holds.released.insert(hold.lane);
         }
         holds
@@ -83,7 +89,9 @@ impl Holds {
     }
 
     fn chain(&mut self, lane: KeyId) -> &mut Chain {
-        self.chains.get_mut(&lane).expect("a chain lasts until its last change is saved")
+        self.chains
+            .get_mut(&lane)
+            .expect("a chain lasts until its last change is saved")
     }
 
     pub(super) fn gate(&self, lane: KeyId) -> Gate {
@@ -104,7 +112,13 @@ impl Holds {
 
     pub(super) fn park(&mut self, verdict: &Verdict) {
         if let Some(lane) = verdict.holds {
-            self.append(lane, Link { id: UNSAVED, blocked: verdict.state != LetterState::Held });
+            self.append(
+                lane,
+                Link {
+                    id: UNSAVED,
+                    blocked: verdict.state != LetterState::Held,
+                },
+            );
         }
     }
 
@@ -118,7 +132,11 @@ impl Holds {
     }
 
     fn place(&self, lane: KeyId, id: LetterId) -> Option<usize> {
-        self.chains.get(&lane)?.links.binary_search_by_key(&id, |link| link.id).ok()
+        self.chains
+            .get(&lane)?
+            .links
+            .binary_search_by_key(&id, |link| link.id)
+            .ok()
     }
 
     pub(super) fn contains(&self, lane: KeyId, id: LetterId) -> bool {
@@ -126,7 +144,9 @@ impl Holds {
     }
 
     pub(super) fn set_blocked(&mut self, lane: KeyId, id: LetterId, blocked: bool) {
-        let Some(place) = self.place(lane, id) else { return };
+        let Some(place) = self.place(lane, id) else {
+            return;
+        };
         let chain = self.chain(lane);
         chain.blocked += usize::from(blocked);
         chain.blocked -= usize::from(std::mem::replace(&mut chain.links[place].blocked, blocked));
@@ -140,13 +160,18 @@ impl Holds {
     /// Takes a letter to be replayed, if it is the next in its chain.
     pub(super) fn take(&mut self, lane: KeyId, id: LetterId) -> bool {
         let chain = self.chain(lane);
-        let is_next = chain.links.get(chain.taken).is_some_and(|link| link.id == id && !link.blocked);
+        let is_next = chain
+            .links
+            .get(chain.taken)
+            .is_some_and(|link| link.id == id && !link.blocked);
         chain.taken += usize::from(is_next);
         is_next
     }
 
     pub(super) fn remove(&mut self, lane: KeyId, id: LetterId) {
-        let Some(place) = self.place(lane, id) else { return };
+        let Some(place) = self.place(lane, id) else {
+            return;
+        };
         let chain = self.chain(lane);
         chain.blocked -= usize::from(chain.links.remove(place).is_some_and(|link| link.blocked));
         chain.taken -= usize::from(place < chain.taken);
@@ -171,14 +196,23 @@ impl Holds {
 
     /// For up to `limit` lanes, the first stored letter that the lane waits for. Each call goes on from the last.
     pub(super) fn next_blocked(&mut self, limit: usize) -> Vec<(LetterId, KeyId)> {
-        let lanes: Vec<KeyId> =
-            self.blocked.range((self.last_listed, Bound::Unbounded)).take(limit).copied().collect();
+        let lanes: Vec<KeyId> = self
+            .blocked
+            .range((self.last_listed, Bound::Unbounded))
+            .take(limit)
+            .copied()
+            .collect();
         self.last_listed = match lanes.last() {
             Some(&last) if lanes.len() == limit => Bound::Excluded(last),
             _ => Bound::Unbounded,
         };
         let first_blocked = |lane: KeyId| {
-            let link = self.chains.get(&lane)?.links.iter().find(|link| link.blocked)?;
+            let link = self
+                .chains
+                .get(&lane)?
+                .links
+                .iter()
+                .find(|link| link.blocked)?;
             (link.id != UNSAVED).then_some((link.id, lane))
         };
         lanes.into_iter().filter_map(first_blocked).collect()
@@ -196,13 +230,19 @@ impl Holds {
             if before >= limit {
                 break;
             }
-            if let Some(chain) = self.chains.get(&lane).filter(|chain| chain.taken <= self.stride / 2) {
+            if let Some(chain) = self
+                .chains
+                .get(&lane)
+                .filter(|chain| chain.taken <= self.stride / 2)
+            {
                 let ready = chain
                     .links
                     .range(chain.taken..)
                     .take_while(|link| !link.blocked && link.id != UNSAVED && !is_busy(link.id));
                 letters.extend(
-                    ready.take((self.stride - chain.taken).min(limit - before)).map(|link| (link.id, lane)),
+                    ready
+                        .take((self.stride - chain.taken).min(limit - before))
+                        .map(|link| (link.id, lane)),
                 );
             }
             if letters.len() == before {

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use postrider_event::{NewLetter, Ticket, Verdict, Failure, KeyId, Sink};
+use postrider_event::{Failure, KeyId, NewLetter, Sink, Ticket, Verdict};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Core, Owner, holds::Gate, verdict};
@@ -73,21 +73,31 @@ impl Core {
     fn next_step(&self, ticket: Ticket) -> Step {
         let dispatch = &self.flights[ticket.0].dispatch;
         let holds = dispatch.lane.filter(|_| self.limits.max_held > 0);
-        let verdict = match (dispatch.lane.map(|lane| (lane, self.holds.gate(lane))), &dispatch.message) {
+        let verdict = match (
+            dispatch.lane.map(|lane| (lane, self.holds.gate(lane))),
+            &dispatch.message,
+        ) {
             (Some((lane, Gate::Draining)), _) => return Step::AwaitLetters(lane),
             (Some((lane, Gate::Closed)), _) => Some(verdict::held(lane)),
-            (_, Err(failure)) => {
-                Some(verdict::after_failure(failure.clone(), &dispatch.route, 0, holds, &self.limits))
-            }
+            (_, Err(failure)) => Some(verdict::after_failure(
+                failure.clone(),
+                &dispatch.route,
+                0,
+                holds,
+                &self.limits,
+            )),
             (_, Ok(_)) => None,
         };
         let state = dispatch.lane.and_then(|lane| self.lanes.states.get(&lane));
-        let (busy, taken) = state.map_or((false, false), |state| (state.sending > 0, state.exclusive));
+        let (busy, taken) =
+            state.map_or((false, false), |state| (state.sending > 0, state.exclusive));
         let exclusive = dispatch.route.is_exclusive();
         match verdict {
             // After a crash, an unsettled earlier message would find its key held by a later one.
             Some(_) if busy => Step::AwaitBroker,
-            Some(Verdict { holds: Some(lane), .. }) if self.holds.is_full() => Step::AwaitLetters(lane),
+            Some(Verdict {
+                holds: Some(lane), ..
+            }) if self.holds.is_full() => Step::AwaitLetters(lane),
             Some(verdict) => Step::Park(verdict),
             None if busy && (exclusive || taken) => Step::AwaitBroker,
             None => Step::Send { exclusive },
@@ -117,7 +127,9 @@ impl Core {
 
     fn settle(&mut self, ticket: Ticket, parked: Option<Verdict>) {
         let flight = self.flights.remove(ticket.0);
-        let Owner::Event(entry, _) = flight.owner else { unreachable!("replays don't pass through lanes") };
+        let Owner::Event(entry, _) = flight.owner else {
+            unreachable!("replays don't pass through lanes")
+        };
         let route = &flight.dispatch.route;
         if let Some(verdict) = parked {
             if route.sink == Sink::Stream {
@@ -125,11 +137,22 @@ impl Core {
                 self.outgoing.hold_streams_until(self.unsaved.next_save());
             }
             self.holds.park(&verdict);
-            let (record, other_routes) =
-                (self.ledger.record(entry).clone(), self.ledger.other_routes(entry, &route.id));
-            self.unsaved.add_letter(NewLetter { record, route: route.id.clone(), other_routes, verdict });
+            let (record, other_routes) = (
+                self.ledger.record(entry).clone(),
+                self.ledger.other_routes(entry, &route.id),
+            );
+            self.unsaved.add_letter(NewLetter {
+                record,
+                route: route.id.clone(),
+                other_routes,
+                verdict,
+            });
         }
-        if let Some(record) = self.ledger.settle(entry, &route.id).filter(|_| self.reports_finished) {
+        if let Some(record) = self
+            .ledger
+            .settle(entry, &route.id)
+            .filter(|_| self.reports_finished)
+        {
             self.unsaved.add_finished(record);
         }
     }
@@ -153,8 +176,9 @@ impl Core {
 
     /// Returns a failed message to its place in line, from where it is parked like any other.
     fn put_back(&mut self, ticket: Ticket, sink: Sink, lane: Option<KeyId>) {
-        let Some(state) =
-            lane.filter(|_| sink == Sink::Amqp).and_then(|lane| self.lanes.states.get_mut(&lane))
+        let Some(state) = lane
+            .filter(|_| sink == Sink::Amqp)
+            .and_then(|lane| self.lanes.states.get_mut(&lane))
         else {
             return self.line_up(ticket);
         };
@@ -163,7 +187,9 @@ impl Core {
             Owner::Letter(_) => unreachable!("replays don't pass through lanes"),
         };
         // Behind its own event's other messages, which it must not hold.
-        let place = state.waiting.partition_point(|other| entry(other) <= entry(&ticket));
+        let place = state
+            .waiting
+            .partition_point(|other| entry(other) <= entry(&ticket));
         state.waiting.insert(place, ticket);
         self.lanes.waiting += 1;
     }

@@ -5,7 +5,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use postrider_event::{Progress, Dispatch, Position, Record, RouteId};
+use postrider_event::{Dispatch, Position, Progress, Record, RouteId};
 
 use super::Numbering;
 
@@ -38,10 +38,17 @@ pub(super) struct Ledger {
 /// What an event costs in memory beyond its row.
 pub(super) fn message_bytes(record: &Record, dispatches: &[Dispatch]) -> usize {
     let row = record.tuple.bytes().as_ptr_range();
-    let messages = dispatches.iter().filter_map(|dispatch| dispatch.message.as_ref().ok());
+    let messages = dispatches
+        .iter()
+        .filter_map(|dispatch| dispatch.message.as_ref().ok());
     messages
         .map(|message| {
-            message.header_bytes() + if row.contains(&message.body.as_ptr()) { 0 } else { message.body.len() }
+            message.header_bytes()
+                + if row.contains(&message.body.as_ptr()) {
+                    0
+                } else {
+                    message.body.len()
+                }
         })
         .sum()
 }
@@ -49,10 +56,15 @@ pub(super) fn message_bytes(record: &Record, dispatches: &[Dispatch]) -> usize {
 /// Something was still to be sent. If all that is left of it is a failure under a settled route's id,
 /// that failure stands for it.
 fn drop_settled(dispatches: &mut Vec<Dispatch>, settled: &[RouteId]) {
-    let dropped: Vec<_> =
-        dispatches.extract_if(.., |dispatch| settled.contains(&dispatch.route.id)).collect();
+    let dropped: Vec<_> = dispatches
+        .extract_if(.., |dispatch| settled.contains(&dispatch.route.id))
+        .collect();
     if dispatches.is_empty() {
-        dispatches.extend(dropped.into_iter().find(|dispatch| dispatch.message.is_err()));
+        dispatches.extend(
+            dropped
+                .into_iter()
+                .find(|dispatch| dispatch.message.is_err()),
+        );
     }
 }
 
@@ -99,30 +111,55 @@ impl Ledger {
         record: Arc<Record>,
         dispatches: &mut Vec<Dispatch>,
     ) -> Option<(EntryId, u64)> {
-        assert!(record.position >= self.frontier, "events must be handed in once, in commit order");
+        assert!(
+            record.position >= self.frontier,
+            "events must be handed in once, in commit order"
+        );
         let id = self.next_id;
         let sequence_before = self.numbering.last();
         let committed_before = self.last_committed_at;
         self.pass(record.position, record.committed_at);
         let mut routes = Vec::new();
         let partly_settled = &self.inherited.partly_settled;
-        if let Ok(found) = partly_settled.binary_search_by_key(&record.position, |(position, _)| *position) {
+        if let Ok(found) =
+            partly_settled.binary_search_by_key(&record.position, |(position, _)| *position)
+        {
             let settled = &partly_settled[found].1;
             drop_settled(dispatches, settled);
-            let is_open = |route: &RouteId| dispatches.iter().any(|dispatch| dispatch.route.id == *route);
-            routes.extend(settled.iter().filter(|name| !is_open(name)).map(|name| (name.clone(), true)));
+            let is_open = |route: &RouteId| {
+                dispatches
+                    .iter()
+                    .any(|dispatch| dispatch.route.id == *route)
+            };
+            routes.extend(
+                settled
+                    .iter()
+                    .filter(|name| !is_open(name))
+                    .map(|name| (name.clone(), true)),
+            );
         }
         if dispatches.is_empty() {
             return None;
         } else if dispatches.len() + routes.len() > 1 {
-            routes.extend(dispatches.iter().map(|dispatch| (dispatch.route.id.clone(), false)));
+            routes.extend(
+                dispatches
+                    .iter()
+                    .map(|dispatch| (dispatch.route.id.clone(), false)),
+            );
         }
         let bytes = record.tuple.bytes().len() + message_bytes(&record, dispatches);
         self.messages += dispatches.len();
         self.bytes += bytes;
         self.open.insert(
             id,
-            Entry { record, sequence_before, committed_before, bytes, unsettled: dispatches.len(), routes },
+            Entry {
+                record,
+                sequence_before,
+                committed_before,
+                bytes,
+                unsettled: dispatches.len(),
+                routes,
+            },
         );
         Some((id, self.numbering.last()))
     }
@@ -154,15 +191,32 @@ impl Ledger {
 
     /// The event's routes but one.
     pub(super) fn other_routes(&self, id: EntryId, route: &RouteId) -> Vec<RouteId> {
-        self.open[&id].routes.iter().map(|(name, _)| name).filter(|name| *name != route).cloned().collect()
+        self.open[&id]
+            .routes
+            .iter()
+            .map(|(name, _)| name)
+            .filter(|name| *name != route)
+            .cloned()
+            .collect()
     }
 
     /// Whether some message of the event at this position is still to be settled from the WAL.
     pub(super) fn is_partly_settled(&self, position: Position) -> bool {
         let unread = position >= self.frontier
-            && self.inherited.partly_settled.iter().any(|(known, _)| *known == position);
-        let at_or_after_oldest = self.oldest().is_some_and(|oldest| oldest.position <= position);
-        unread || (at_or_after_oldest && self.open.values().any(|entry| entry.record.position == position))
+            && self
+                .inherited
+                .partly_settled
+                .iter()
+                .any(|(known, _)| *known == position);
+        let at_or_after_oldest = self
+            .oldest()
+            .is_some_and(|oldest| oldest.position <= position);
+        unread
+            || (at_or_after_oldest
+                && self
+                    .open
+                    .values()
+                    .any(|entry| entry.record.position == position))
     }
 
     pub(super) fn progress(&self) -> Progress {
@@ -183,20 +237,36 @@ impl Ledger {
             let position = entry.record.position;
             let (next_id, end) = entries
                 .peek()
-                .map_or((self.next_id, self.frontier), |(id, next)| (**id, next.record.position));
+                .map_or((self.next_id, self.frontier), |(id, next)| {
+                    (**id, next.record.position)
+                });
             if next_id > id + 1 {
                 progress.settled.push(position.next()..end);
             }
-            let settled: Vec<_> =
-                entry.routes.iter().filter(|(_, settled)| *settled).map(|(name, _)| name.clone()).collect();
+            let settled: Vec<_> = entry
+                .routes
+                .iter()
+                .filter(|(_, settled)| *settled)
+                .map(|(name, _)| name.clone())
+                .collect();
             if !settled.is_empty() {
                 progress.partly_settled.push((position, settled));
             }
         }
         // What an earlier leader settled beyond our reading must not be forgotten.
-        let unread = self.inherited.settled.iter().filter(|range| range.end > self.frontier);
-        progress.settled.extend(unread.map(|range| range.start.max(self.frontier)..range.end));
-        let unread = self.inherited.partly_settled.iter().filter(|(position, _)| *position >= self.frontier);
+        let unread = self
+            .inherited
+            .settled
+            .iter()
+            .filter(|range| range.end > self.frontier);
+        progress
+            .settled
+            .extend(unread.map(|range| range.start.max(self.frontier)..range.end));
+        let unread = self
+            .inherited
+            .partly_settled
+            .iter()
+            .filter(|(position, _)| *position >= self.frontier);
         progress.partly_settled.extend(unread.cloned());
         progress
     }

@@ -5,7 +5,7 @@
 //! each number is a pseudo-random step above the last. A different history is then all but certain to
 //! pass over the number that the stream saw last, which a new leader checks before it publishes.
 
-use postrider_event::{Progress, Lsn, Position};
+use postrider_event::{Lsn, Position, Progress};
 use xxhash_rust::xxh3::xxh3_64;
 
 /// One restore in half this many goes unnoticed, and the numbers last for about 10¹³ events.
@@ -20,7 +20,10 @@ pub(crate) struct Numbering {
 impl Numbering {
     /// Goes on from the watermark.
     pub(crate) fn resume(progress: &Progress) -> Self {
-        Self { last: progress.sequence, clock_ids_until: progress.clock_ids_until }
+        Self {
+            last: progress.sequence,
+            clock_ids_until: progress.clock_ids_until,
+        }
     }
 
     pub(crate) fn last(&self) -> u64 {
@@ -34,7 +37,8 @@ impl Numbering {
             let by_clock = (committed_at.clamp(0, i64::MAX >> 11) as u64) << 10;
             self.last = by_clock.max(self.last + 1);
         } else {
-            let identity = [position.lsn.0, position.ordinal, committed_at as u64].map(u64::to_le_bytes);
+            let identity =
+                [position.lsn.0, position.ordinal, committed_at as u64].map(u64::to_le_bytes);
             self.last += 1 + xxh3_64(identity.as_flattened()) % LARGEST_STEP;
         }
         self.last
@@ -46,8 +50,21 @@ mod tests {
     use super::*;
 
     fn numbers(clock_ids_until: u64, committed_at: i64) -> Vec<u64> {
-        let mut numbering = Numbering { last: 0, clock_ids_until: Lsn(clock_ids_until) };
-        (0..3).map(|ordinal| numbering.advance(Position { lsn: Lsn(8), ordinal }, committed_at)).collect()
+        let mut numbering = Numbering {
+            last: 0,
+            clock_ids_until: Lsn(clock_ids_until),
+        };
+        (0..3)
+            .map(|ordinal| {
+                numbering.advance(
+                    Position {
+                        lsn: Lsn(8),
+                        ordinal,
+                    },
+                    committed_at,
+                )
+            })
+            .collect()
     }
 
     #[test]
@@ -58,6 +75,10 @@ mod tests {
 
     #[test]
     fn other_events_in_the_same_places_get_other_numbers() {
-        assert!(numbers(0, 6).iter().all(|number| !numbers(0, 5).contains(number)));
+        assert!(
+            numbers(0, 6)
+                .iter()
+                .all(|number| !numbers(0, 5).contains(number))
+        );
     }
 }

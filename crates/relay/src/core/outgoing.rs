@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use postrider_event::{Ticket, Message, Sink};
+use postrider_event::{Message, Sink, Ticket};
 
 use super::{Time, stubborn::Stubborn};
 
@@ -43,7 +43,12 @@ impl Outgoing {
         self.stream_needs_save = save;
     }
 
-    pub(super) fn next(&mut self, now: Time, may_send_new: bool, saves_done: u64) -> Option<Ticket> {
+    pub(super) fn next(
+        &mut self,
+        now: Time,
+        may_send_new: bool,
+        saves_done: u64,
+    ) -> Option<Ticket> {
         if let Some((ticket, _)) = self.stream.pop_front_if(|(_, save)| *save <= saves_done) {
             self.unconfirmed_stream += 1;
             return Some(ticket);
@@ -51,7 +56,9 @@ impl Outgoing {
         let ticket = if self.quick_retry_due().is_some_and(|due| due <= now) {
             self.nacked.pop().map(|Reverse((_, _, ticket))| ticket)
         } else {
-            self.stubborn.pop(now).or_else(|| self.amqp.pop_front_if(|_| may_send_new))
+            self.stubborn
+                .pop(now)
+                .or_else(|| self.amqp.pop_front_if(|_| may_send_new))
         };
         self.unconfirmed_amqp += usize::from(ticket.is_some());
         ticket
@@ -65,7 +72,13 @@ impl Outgoing {
     }
 
     /// Only AMQP nacks: the stream sink must retry by itself, to keep its order.
-    pub(super) fn retry(&mut self, ticket: Ticket, message: &Message, refusals_before: u32, now: Time) {
+    pub(super) fn retry(
+        &mut self,
+        ticket: Ticket,
+        message: &Message,
+        refusals_before: u32,
+        now: Time,
+    ) {
         if refusals_before == 0 {
             self.refused += 1;
             self.refused_since.get_or_insert(now);
@@ -74,7 +87,11 @@ impl Outgoing {
             return self.stubborn.push(ticket, message);
         }
         self.nacks += 1;
-        self.nacked.push(Reverse((now + FIRST_PAUSE * (1 << refusals_before), self.nacks, ticket)));
+        self.nacked.push(Reverse((
+            now + FIRST_PAUSE * (1 << refusals_before),
+            self.nacks,
+            ticket,
+        )));
     }
 
     pub(super) fn refusal_ended(&mut self, now: Time) {
@@ -92,7 +109,10 @@ impl Outgoing {
     }
 
     pub(super) fn next_retry(&self) -> Option<Time> {
-        self.quick_retry_due().into_iter().chain(self.stubborn.due()).min()
+        self.quick_retry_due()
+            .into_iter()
+            .chain(self.stubborn.due())
+            .min()
     }
 
     /// Counts nacked messages too, since they are sent again whatever the limit.

@@ -4,7 +4,10 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use postrider_event::{Fetch, Change, Letter, LetterId, Request, Revision, Ticket, Verdict, Dispatch, Failure, KeyId, RouteId};
+use postrider_event::{
+    Change, Dispatch, Failure, Fetch, KeyId, Letter, LetterId, Request, Revision, RouteId, Ticket,
+    Verdict,
+};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Core, Flight, Owner, Time, ledger::message_bytes, verdict};
@@ -69,12 +72,18 @@ impl Replays {
 
 impl Core {
     fn replay_budget(&self) -> (usize, usize) {
-        ((self.limits.window_events / 4).max(1), (self.limits.window_bytes / 2).max(1))
+        (
+            (self.limits.window_events / 4).max(1),
+            (self.limits.window_bytes / 2).max(1),
+        )
     }
 
     fn replay_room(&self) -> (usize, usize) {
         let (letters, bytes) = self.replay_budget();
-        (letters.saturating_sub(self.replays.open.len()), bytes.saturating_sub(self.replays.bytes))
+        (
+            letters.saturating_sub(self.replays.open.len()),
+            bytes.saturating_sub(self.replays.bytes),
+        )
     }
 
     /// Takes note of when the table's next request or retry is due.
@@ -112,7 +121,8 @@ impl Core {
 
     pub(super) fn fetch_due(&self) -> Option<Time> {
         let ((letters, bytes), budget) = (self.replay_room(), self.replay_budget());
-        if self.stopping || letters == 0 || bytes == 0 || self.replays.changed.len() > 2 * budget.0 {
+        if self.stopping || letters == 0 || bytes == 0 || self.replays.changed.len() > 2 * budget.0
+        {
             return None;
         }
         let wanted = if self.holds.has_released() && !self.replays.is_paused {
@@ -121,7 +131,11 @@ impl Core {
             self.replays.due_at?
         };
         let crowded = letters < budget.0 / 2 || bytes < budget.1 / 2;
-        Some(if crowded { wanted.max(self.replays.last_fetch + FETCH_PATIENCE) } else { wanted })
+        Some(if crowded {
+            wanted.max(self.replays.last_fetch + FETCH_PATIENCE)
+        } else {
+            wanted
+        })
     }
 
     /// The letters to load. No save may run between this and [`Self::handle_fetched`].
@@ -135,7 +149,9 @@ impl Core {
             (false, true) => room / 2,
             (false, false) => room,
         };
-        replays.asked_for = self.holds.next_released(for_released, |id| replays.is_busy(id));
+        replays.asked_for = self
+            .holds
+            .next_released(for_released, |id| replays.is_busy(id));
         if replays.asked_for.is_empty() && !is_due {
             return None;
         }
@@ -143,8 +159,17 @@ impl Core {
         replays.has_postponed |= replays.is_paused;
         Some(Fetch {
             released: replays.asked_for.iter().map(|(id, _)| *id).collect(),
-            due: if is_due { room - replays.asked_for.len() } else { 0 },
-            busy: replays.open.keys().chain(&replays.changed).copied().collect(),
+            due: if is_due {
+                room - replays.asked_for.len()
+            } else {
+                0
+            },
+            busy: replays
+                .open
+                .keys()
+                .chain(&replays.changed)
+                .copied()
+                .collect(),
             bytes,
             only_discards: replays.is_paused,
         })
@@ -166,7 +191,9 @@ impl Core {
                 self.handle_due(now);
             }
             if !self.replays.is_busy(letter.revision.id) {
-                letter.holds = letter.holds.filter(|&lane| self.holds.contains(lane, letter.revision.id));
+                letter.holds = letter
+                    .holds
+                    .filter(|&lane| self.holds.contains(lane, letter.revision.id));
                 self.consider(letter, dispatches);
             }
         }
@@ -182,9 +209,10 @@ impl Core {
             }
             (Request::Later, Some(lane)) => return self.holds.set_blocked(lane, id, true),
             (Request::Later | Request::None, None) => return,
-            (Request::Send, None) => {
-                dispatches.first().and_then(|dispatch| dispatch.lane).map(|lane| (lane, false))
-            }
+            (Request::Send, None) => dispatches
+                .first()
+                .and_then(|dispatch| dispatch.lane)
+                .map(|lane| (lane, false)),
             (request @ (Request::Send | Request::None), Some(lane)) => {
                 if request == Request::Send {
                     self.holds.set_blocked(lane, id, false);
@@ -226,7 +254,10 @@ impl Core {
     }
 
     fn replay(&mut self, id: LetterId) -> &mut Replay {
-        self.replays.open.get_mut(&id).expect("a replay stays open until its last message is answered")
+        self.replays
+            .open
+            .get_mut(&id)
+            .expect("a replay stays open until its last message is answered")
     }
 
     /// Sends the letter's next message. If it has none, finishes it and goes on with the next letter.
@@ -254,7 +285,11 @@ impl Core {
     fn note_failure(&mut self, id: LetterId, failure: Failure, dispatch: &Dispatch) {
         let limits = self.limits;
         let replay = self.replay(id);
-        if replay.failed.as_ref().is_none_or(|known| known.holds.is_none()) {
+        if replay
+            .failed
+            .as_ref()
+            .is_none_or(|known| known.holds.is_none())
+        {
             replay.failed = Some(verdict::after_failure(
                 failure,
                 &dispatch.route,
@@ -265,7 +300,12 @@ impl Core {
         }
     }
 
-    pub(super) fn replay_answered(&mut self, ticket: Ticket, id: LetterId, failure: Option<Failure>) {
+    pub(super) fn replay_answered(
+        &mut self,
+        ticket: Ticket,
+        id: LetterId,
+        failure: Option<Failure>,
+    ) {
         let dispatch = self.flights.remove(ticket.0).dispatch;
         match failure {
             None => self.replay(id).delivered_to.push(dispatch.route.id.clone()),
@@ -275,28 +315,44 @@ impl Core {
     }
 
     fn close(&mut self, id: LetterId) -> Replay {
-        let replay = self.replays.open.remove(&id).expect("queued letters are open");
+        let replay = self
+            .replays
+            .open
+            .remove(&id)
+            .expect("queued letters are open");
         self.replays.bytes -= replay.bytes;
         replay
     }
 
     /// Records how a letter's replay ended. Returns the next letter of its key.
     fn finish(&mut self, id: LetterId) -> Option<LetterId> {
-        let Replay { letter, queue, delivered_to, failed, .. } = self.close(id);
-        let still_holds = failed.as_ref().is_some_and(|verdict| verdict.holds.is_some());
+        let Replay {
+            letter,
+            queue,
+            delivered_to,
+            failed,
+            ..
+        } = self.close(id);
+        let still_holds = failed
+            .as_ref()
+            .is_some_and(|verdict| verdict.holds.is_some());
         match letter.holds {
             Some(lane) if still_holds => self.holds.set_blocked(lane, id, true),
             Some(lane) => self.holds.remove(lane, id),
             None => {}
         }
-        if failed.is_none() && self.reports_finished && !self.ledger.is_partly_settled(letter.record.position)
+        if failed.is_none()
+            && self.reports_finished
+            && !self.ledger.is_partly_settled(letter.record.position)
         {
             self.unsaved.add_finished(letter.record);
         }
         self.record_change(
             letter.revision,
             letter.holds,
-            failed.map_or(Change::Remove, |verdict| Change::Fail(verdict, delivered_to)),
+            failed.map_or(Change::Remove, |verdict| {
+                Change::Fail(verdict, delivered_to)
+            }),
         );
 
         let key = queue?;
@@ -304,7 +360,8 @@ impl Core {
         rest.pop_front();
         if still_holds {
             // They stay held in the table, behind this one.
-            rest.into_iter().for_each(|follower| drop(self.close(follower)));
+            rest.into_iter()
+                .for_each(|follower| drop(self.close(follower)));
             return None;
         }
         let next = *rest.front()?;

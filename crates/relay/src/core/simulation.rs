@@ -12,7 +12,9 @@ use std::panic::catch_unwind;
 use self::world::World;
 
 fn number(variable: &str) -> Option<u64> {
-    std::env::var(variable).ok().map(|text| text.parse().expect("a number"))
+    std::env::var(variable)
+        .ok()
+        .map(|text| text.parse().expect("a number"))
 }
 
 #[test]
@@ -30,8 +32,13 @@ fn every_schedule_keeps_the_promises_and_drains() {
             .find(|&seed| catch_unwind(|| World::new(seed).run()).is_err())
     };
     let failed = std::thread::scope(|scope| {
-        let running: Vec<_> = (0..threads).map(|thread| scope.spawn(move || first_failure(thread))).collect();
-        running.into_iter().filter_map(|thread| thread.join().expect("panics are caught")).min()
+        let running: Vec<_> = (0..threads)
+            .map(|thread| scope.spawn(move || first_failure(thread)))
+            .collect();
+        running
+            .into_iter()
+            .filter_map(|thread| thread.join().expect("panics are caught"))
+            .min()
     });
     assert_eq!(failed, None, "replay this schedule with POSTRIDER_SEED");
 }

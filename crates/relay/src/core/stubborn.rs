@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use postrider_event::{Ticket, Message};
+use postrider_event::{Message, Ticket};
 
 use super::Time;
 
@@ -28,8 +28,12 @@ pub(super) struct Stubborn {
 
 impl Stubborn {
     pub(super) fn push(&mut self, ticket: Ticket, message: &Message) {
-        let destination = rustc_hash::FxBuildHasher.hash_one((&message.destination, &message.routing_key));
-        self.waiting.entry(destination as u32).or_default().push_back(ticket);
+        let destination =
+            rustc_hash::FxBuildHasher.hash_one((&message.destination, &message.routing_key));
+        self.waiting
+            .entry(destination as u32)
+            .or_default()
+            .push_back(ticket);
         self.count += 1;
     }
 
@@ -38,15 +42,25 @@ impl Stubborn {
     }
 
     pub(super) fn due(&self) -> Option<Time> {
-        (self.count > 0).then_some(if self.credit > 0 { Time::ZERO } else { self.next_probe })
+        (self.count > 0).then_some(if self.credit > 0 {
+            Time::ZERO
+        } else {
+            self.next_probe
+        })
     }
 
     pub(super) fn pop(&mut self, now: Time) -> Option<Ticket> {
         self.due().filter(|&due| due <= now)?;
-        let turn = *self.waiting.range(self.next_turn..).chain(&self.waiting).next()?.0;
+        let turn = *self
+            .waiting
+            .range(self.next_turn..)
+            .chain(&self.waiting)
+            .next()?
+            .0;
         let mut line = self.waiting.remove(&turn)?;
         let ticket = line.pop_front();
-        self.waiting.extend((!line.is_empty()).then_some((turn, line)));
+        self.waiting
+            .extend((!line.is_empty()).then_some((turn, line)));
         (self.count, self.next_turn) = (self.count - 1, turn.wrapping_add(1));
         (self.next_probe, self.credit) = (now + PROBE_PAUSE, self.credit.saturating_sub(1));
         ticket
@@ -76,6 +90,9 @@ mod tests {
         (1..3000).for_each(|n| stubborn.push(Ticket(n), &to("full")));
         stubborn.push(Ticket(0), &to("healthy"));
         let tried = [Time::ZERO, Time::ZERO, PROBE_PAUSE].map(|now| stubborn.pop(now));
-        assert!(tried[1].is_none() && tried.contains(&Some(Ticket(0))), "{tried:?}");
+        assert!(
+            tried[1].is_none() && tried.contains(&Some(Ticket(0))),
+            "{tried:?}"
+        );
     }
 }

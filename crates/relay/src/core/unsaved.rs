@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use postrider_event::{Change, LetterId, NewLetter, Progress, Revision, Save, KeyId, Record, Sink};
+use postrider_event::{Change, KeyId, LetterId, NewLetter, Progress, Record, Revision, Save, Sink};
 
 use super::{Limits, Time};
 
@@ -77,12 +77,16 @@ impl Unsaved {
         stopping: bool,
     ) -> Option<Time> {
         let batch = &self.batch;
-        let since = batch.any_outcome.then(|| *self.dirty_since.get_or_insert(now));
+        let since = batch
+            .any_outcome
+            .then(|| *self.dirty_since.get_or_insert(now));
         if self.saving.is_some() || self.is_clean(ledger_version) {
             return None;
         }
         // Half a window of confirms is as much as a crash may repeat beside a full window.
-        let weight = (batch.confirmed * 2).max(batch.letter_lanes.len() * 4).max(batch.changed.len() * 8);
+        let weight = (batch.confirmed * 2)
+            .max(batch.letter_lanes.len() * 4)
+            .max(batch.changed.len() * 8);
         let is_full = weight >= limits.window_events || batch.bytes * 4 >= limits.window_bytes;
         Some(match since {
             _ if self.hurried || stopping || is_full => now,
@@ -96,14 +100,23 @@ impl Unsaved {
 
     pub(super) fn start(&mut self, progress: Progress, ledger_version: u64, now: Time) -> Save {
         self.saving = Some(std::mem::take(&mut self.batch));
-        (self.dirty_since, self.hurried, self.last_start, self.ledger_version) =
-            (None, false, now, ledger_version);
-        Save { progress, ..std::mem::take(&mut self.save) }
+        (
+            self.dirty_since,
+            self.hurried,
+            self.last_start,
+            self.ledger_version,
+        ) = (None, false, now, ledger_version);
+        Save {
+            progress,
+            ..std::mem::take(&mut self.save)
+        }
     }
 
     pub(super) fn finish(&mut self) -> Batch {
         self.saves_done += 1;
-        self.saving.take().expect("only a save that was started can finish")
+        self.saving
+            .take()
+            .expect("only a save that was started can finish")
     }
 
     pub(super) fn is_clean(&self, ledger_version: u64) -> bool {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use postrider_event::{LetterState, Verdict, Failure, KeyId, Reason, RoutePolicy, Unroutable};
+use postrider_event::{Failure, KeyId, LetterState, Reason, RoutePolicy, Unroutable, Verdict};
 
 use super::Limits;
 
@@ -34,11 +34,27 @@ pub(super) fn after_failure(
         .saturating_mul(1 << attempts_before.min(20))
         .min(LONGEST_RETRY_DELAY.max(limits.retry_delay));
     let retry_in = (may_pass && attempts < limits.max_attempts).then_some(delay);
-    let state = if retry_in.is_some() { LetterState::Retrying } else { LetterState::Dead };
-    Verdict { state, failure, attempts, retry_in, holds: lane.filter(|_| holds_key) }
+    let state = if retry_in.is_some() {
+        LetterState::Retrying
+    } else {
+        LetterState::Dead
+    };
+    Verdict {
+        state,
+        failure,
+        attempts,
+        retry_in,
+        holds: lane.filter(|_| holds_key),
+    }
 }
 
 pub(super) fn held(lane: KeyId) -> Verdict {
     let failure = Failure::new(Reason::Held, "an earlier event of its key is parked");
-    Verdict { state: LetterState::Held, failure, attempts: 0, retry_in: None, holds: Some(lane) }
+    Verdict {
+        state: LetterState::Held,
+        failure,
+        attempts: 0,
+        retry_in: None,
+        holds: Some(lane),
+    }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use futures_util::{FutureExt, future::OptionFuture};
 use pgwire_replication::protocol::{ReplicationCopyData, parse_copy_data};
-use postrider_event::{ReadFailure, Fault, Lsn, Result};
+use postrider_event::{Fault, Lsn, ReadFailure, Result};
 use postrider_postgres::{OrFault, Socket};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -14,7 +14,7 @@ use tokio::{
 };
 
 use super::closed;
-use crate::{ Item, LargeRow, decoder::Decoder, emitted, link::reported, pacer::Pacer, pgoutput};
+use crate::{Item, LargeRow, decoder::Decoder, emitted, link::reported, pacer::Pacer, pgoutput};
 
 const READ_BYTES: usize = 256 << 10;
 const STATUS_INTERVAL: Duration = Duration::from_secs(1);
@@ -151,7 +151,10 @@ impl Stream {
     /// TLS yields one record per read. An error or the end of the stream shows again on the next one.
     fn read_what_has_arrived(&mut self) {
         while self.buffer.len() < READ_BYTES / 2
-            && matches!(self.socket.read_buf(&mut self.buffer).now_or_never(), Some(Ok(1..)))
+            && matches!(
+                self.socket.read_buf(&mut self.buffer).now_or_never(),
+                Some(Ok(1..))
+            )
         {}
     }
 
@@ -161,19 +164,35 @@ impl Stream {
         while let Some((tag, payload)) = self.next_frame(batch)? {
             match tag {
                 b'd' => match parse_copy_data(payload).or_fault()? {
-                    ReplicationCopyData::XLogData { server_time_micros, data, .. } => {
+                    ReplicationCopyData::XLogData {
+                        server_time_micros,
+                        data,
+                        ..
+                    } => {
                         batch.extend(self.decoder.decode(data)?);
-                        self.pacer.saw_message(server_time_micros, self.decoder.last_commit_time());
+                        self.pacer
+                            .saw_message(server_time_micros, self.decoder.last_commit_time());
                     }
-                    ReplicationCopyData::KeepAlive { wal_end, reply_requested: requested, .. } => {
+                    ReplicationCopyData::KeepAlive {
+                        wal_end,
+                        reply_requested: requested,
+                        ..
+                    } => {
                         reply_requested |= requested;
                         self.received = self.received.max(Lsn(wal_end.0));
                         self.pacer.saw_keepalive();
                         batch.extend(self.decoder.keepalive(Lsn(wal_end.0)));
                     }
                 },
-                b'N' if reported(&payload).is(PUBLICATION_SKIPPED) => batch.push(Item::PublicationMissing),
-                b'E' => return Err(crate::failure::judge(reported(&payload), self.decoder.open_transaction())),
+                b'N' if reported(&payload).is(PUBLICATION_SKIPPED) => {
+                    batch.push(Item::PublicationMissing)
+                }
+                b'E' => {
+                    return Err(crate::failure::judge(
+                        reported(&payload),
+                        self.decoder.open_transaction(),
+                    ));
+                }
                 b'c' | b'C' => return Err(closed().into()),
                 _ => {}
             }
@@ -186,10 +205,14 @@ impl Stream {
             let discarded = self.discard.min(self.buffer.len());
             self.buffer.advance(discarded);
             self.discard -= discarded;
-            let Some(&[tag, a, b, c, d]) = self.buffer.first_chunk() else { return Ok(self.await_more(0)) };
+            let Some(&[tag, a, b, c, d]) = self.buffer.first_chunk() else {
+                return Ok(self.await_more(0));
+            };
             let size = 1 + u32::from_be_bytes([a, b, c, d]) as usize;
             if size < FRAME_HEADER {
-                return Err(Fault::transient("Postgres sent a frame with an impossible length").into());
+                return Err(
+                    Fault::transient("Postgres sent a frame with an impossible length").into(),
+                );
             }
             if tag == b'd' && size > LARGE_FRAME {
                 match self.treat_large(size, batch)? {
@@ -215,7 +238,9 @@ impl Stream {
                 copy
             } else {
                 let rest = BytesMut::from(&self.buffer[size..]);
-                std::mem::replace(&mut self.buffer, rest).freeze().slice(FRAME_HEADER..size)
+                std::mem::replace(&mut self.buffer, rest)
+                    .freeze()
+                    .slice(FRAME_HEADER..size)
             };
             return Ok(Some((tag, payload)));
         }
@@ -223,9 +248,18 @@ impl Stream {
 
     /// Any role can write a message of a gigabyte, or such a row in another table of the publication. Those
     /// must not cost the relay that memory.
-    fn treat_large(&mut self, size: usize, batch: &mut Vec<Item>) -> Result<Treatment, ReadFailure> {
-        let start = self.buffer.get(PGOUTPUT_OFFSET..).and_then(<[u8]>::first_chunk);
-        let Some(&[kind, a, b, c, d]) = start else { return Ok(Treatment::Wait) };
+    fn treat_large(
+        &mut self,
+        size: usize,
+        batch: &mut Vec<Item>,
+    ) -> Result<Treatment, ReadFailure> {
+        let start = self
+            .buffer
+            .get(PGOUTPUT_OFFSET..)
+            .and_then(<[u8]>::first_chunk);
+        let Some(&[kind, a, b, c, d]) = start else {
+            return Ok(Treatment::Wait);
+        };
         Ok(match (kind, &self.permission) {
             (b'M', _) if size > emitted::LARGEST => {
                 let is_transactional = a & 1 == 1;
@@ -252,11 +286,12 @@ impl Stream {
     }
 
     fn await_more<T>(&mut self, missing: usize) -> Option<T> {
-        self.buffer.reserve(if missing > 0 && self.buffer.len() >= READ_BYTES {
-            missing
-        } else {
-            missing.max(READ_BYTES / 2)
-        });
+        self.buffer
+            .reserve(if missing > 0 && self.buffer.len() >= READ_BYTES {
+                missing
+            } else {
+                missing.max(READ_BYTES / 2)
+            });
         None
     }
 
@@ -265,7 +300,10 @@ impl Stream {
     /// withdrawn in the same write that reports it. The write position then lets a shutdown finish.
     async fn send_status(&mut self, acknowledge: Option<Lsn>, ping: bool) -> Result<()> {
         let mut frames = Vec::with_capacity(78);
-        let updates = acknowledge.map(|lsn| (lsn, lsn)).into_iter().chain([(self.received, Lsn(0))]);
+        let updates = acknowledge
+            .map(|lsn| (lsn, lsn))
+            .into_iter()
+            .chain([(self.received, Lsn(0))]);
         for (written, flushed) in updates {
             frames.put_u8(b'd');
             frames.put_u32(38);
@@ -284,6 +322,9 @@ impl Stream {
         self.socket.write_all(b"X\0\0\0\x04").await.or_fault()?;
         self.socket.flush().await.or_fault()?;
         // Closing with unread data would reset the connection before the server has read ours.
-        tokio::io::copy(&mut self.socket, &mut tokio::io::sink()).await.map(drop).or_fault()
+        tokio::io::copy(&mut self.socket, &mut tokio::io::sink())
+            .await
+            .map(drop)
+            .or_fault()
     }
 }

@@ -32,8 +32,15 @@ struct Snapshot {
 
 impl Snapshot {
     fn parse(text: &str) -> Option<Self> {
-        let mut ids = text.split([':', ',']).filter_map(|id| id.parse::<u64>().ok()).map(|id| id as u32);
-        Some(Self { oldest_running: ids.next()?, first_unassigned: ids.next()?, running: ids.collect() })
+        let mut ids = text
+            .split([':', ','])
+            .filter_map(|id| id.parse::<u64>().ok())
+            .map(|id| id as u32);
+        Some(Self {
+            oldest_running: ids.next()?,
+            first_unassigned: ids.next()?,
+            running: ids.collect(),
+        })
     }
 
     /// A subtransaction of one that was running can't be told from one that had ended.
@@ -55,7 +62,10 @@ pub(super) async fn find_skipped_rows(
             greatest(pg_relation_size(c.oid) / current_setting('block_size')::int - $2, 0) AS first_page,
             CASE WHEN NOT relispartition THEN c.xmin::text END AS detached_by
         FROM pg_class c WHERE c.oid = $1";
-    let found = connection.rows(sql, &[(&partition, Type::OID), (&PAGES, Type::INT8)]).await?.pop();
+    let found = connection
+        .rows(sql, &[(&partition, Type::OID), (&PAGES, Type::INT8)])
+        .await?
+        .pop();
     let table = Table::describe(connection, partition, String::new(), None).await?;
     // A partition that was dropped leaves nothing to go by.
     let (Some(found), Some(table), Some(since)) = (found, table, Snapshot::parse(since)) else {
@@ -100,7 +110,10 @@ async fn has_writer(connection: &Connection, partition: u32) -> Result<bool> {
         "SELECT EXISTS (SELECT FROM pg_locks JOIN pg_inherits ON inhrelid = relation AND inhdetachpending
         WHERE relation = $1 AND mode = 'RowExclusiveLock' AND granted
             AND database = (SELECT oid FROM pg_database WHERE datname = current_database()))";
-    Ok(connection.row(sql, &[(&partition, Type::OID)]).await?.get(0))
+    Ok(connection
+        .row(sql, &[(&partition, Type::OID)])
+        .await?
+        .get(0))
 }
 
 /// A partition and its parent may have their columns in different orders.
@@ -115,13 +128,26 @@ async fn recent_rows(
     condition: String,
 ) -> Result<FxHashMap<u64, u32>> {
     let mut relation = Relation::clone(&table.relation);
-    relation.columns.insert(0, Column { name: "xmin".into(), kind: ColumnKind::Number });
+    relation.columns.insert(
+        0,
+        Column {
+            name: "xmin".into(),
+            kind: ColumnKind::Number,
+        },
+    );
     table.relation = Arc::new(relation);
-    let scan = Scan { table: &table, condition: Some(condition), order: None, limit: None };
+    let scan = Scan {
+        table: &table,
+        condition: Some(condition),
+        order: None,
+        limit: None,
+    };
     // On a session of its own, because a scan changes its session's settings.
     let reader = connection.sibling().await?;
     let rows = scan.rows(&reader).await?.map_ok(|row| {
-        let xid = row.value(0).and_then(|text| str::from_utf8(text).ok()?.parse().ok());
+        let xid = row
+            .value(0)
+            .and_then(|text| str::from_utf8(text).ok()?.parse().ok());
         (row_hash(row.values().skip(1)), xid.unwrap_or_default())
     });
     rows.try_collect().await
@@ -142,9 +168,16 @@ async fn cross_off(
     let sql = "SELECT data FROM pg_logical_slot_peek_binary_changes($1::text, NULL, NULL,
         'proto_version', '1', 'publication_names', $2) WHERE get_byte(data, 0) = ascii('I')";
     let publication = quote_identifier(source.publication);
-    let mut inserts = std::pin::pin!(reader.query_raw(sql, [&copy, &publication]).await.or_fault()?);
+    let mut inserts = std::pin::pin!(
+        reader
+            .query_raw(sql, [&copy, &publication])
+            .await
+            .or_fault()?
+    );
     while let Some(row) = inserts.try_next().await.or_fault()? {
-        if let Some(Message::Insert { tuple, .. }) = pgoutput::decode(Bytes::copy_from_slice(row.get(0))) {
+        if let Some(Message::Insert { tuple, .. }) =
+            pgoutput::decode(Bytes::copy_from_slice(row.get(0)))
+        {
             in_slot.extend(unseen.remove(&row_hash(tuple.values())));
         }
     }
@@ -158,7 +191,8 @@ mod tests {
     #[test]
     fn a_snapshot_tells_running_and_later_transactions_across_a_wraparound() {
         let snapshot = Snapshot::parse("4294967290:4294967300:4294967290,4294967299").unwrap();
-        let unfinished = [u32::MAX - 6, u32::MAX - 5, u32::MAX, 3, 4].map(|xid| snapshot.had_not_ended(xid));
+        let unfinished =
+            [u32::MAX - 6, u32::MAX - 5, u32::MAX, 3, 4].map(|xid| snapshot.had_not_ended(xid));
         assert_eq!(unfinished, [false, true, false, true, true]);
     }
 }

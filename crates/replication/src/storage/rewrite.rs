@@ -24,15 +24,30 @@ pub(super) async fn find_relogged(
 ) -> Result<Option<String>> {
     // A later change to a column hides which transaction changed its type.
     let explains_nothing = |table: u32| {
-        let (Some(then), Some(now)) = (earlier.column_types.get(&table), now.column_types.get(&table)) else {
+        let (Some(then), Some(now)) = (
+            earlier.column_types.get(&table),
+            now.column_types.get(&table),
+        ) else {
             return false;
         };
-        then.iter().zip(now).all(|(then, now)| then == now || now.starts_with(DROPPED))
+        then.iter()
+            .zip(now)
+            .all(|(then, now)| then == now || now.starts_with(DROPPED))
     };
-    let has_new_file = |oid: u32, file: u32| earlier.leaves.get(&oid).is_none_or(|then| then.file != file);
-    let changed = now.leaves.iter().filter(|&(&oid, leaf)| has_new_file(oid, leaf.file));
-    let oids: Vec<u32> =
-        changed.filter(|(_, leaf)| explains_nothing(leaf.table)).map(|(&oid, _)| oid).collect();
+    let has_new_file = |oid: u32, file: u32| {
+        earlier
+            .leaves
+            .get(&oid)
+            .is_none_or(|then| then.file != file)
+    };
+    let changed = now
+        .leaves
+        .iter()
+        .filter(|&(&oid, leaf)| has_new_file(oid, leaf.file));
+    let oids: Vec<u32> = changed
+        .filter(|(_, leaf)| explains_nothing(leaf.table))
+        .map(|(&oid, _)| oid)
+        .collect();
     if oids.is_empty() {
         return Ok(None);
     }
@@ -50,7 +65,8 @@ pub(super) async fn find_relogged(
     for suspect in connection.rows(sql, &[(&oids, Type::OID_ARRAY)]).await? {
         let name: String = suspect.get("name");
         if suspect.get("has_toast")
-            || suspect.get("may_look") && were_rows_rewritten(connection, &name, suspect.get("xid")).await?
+            || suspect.get("may_look")
+                && were_rows_rewritten(connection, &name, suspect.get("xid")).await?
         {
             return Ok(Some(name));
         }
@@ -60,7 +76,8 @@ pub(super) async fn find_relogged(
 
 /// A table whose rows are all short has no TOAST table to go by. A rewrite gives every row its own `xmin`.
 async fn were_rows_rewritten(connection: &Connection, sql_name: &str, xid: &str) -> Result<bool> {
-    let sql =
-        format!("SELECT EXISTS (SELECT FROM ONLY {sql_name} WHERE ctid < '(1000,0)' AND xmin = $1::xid)");
+    let sql = format!(
+        "SELECT EXISTS (SELECT FROM ONLY {sql_name} WHERE ctid < '(1000,0)' AND xmin = $1::xid)"
+    );
     Ok(connection.row(&sql, &[(&xid, Type::TEXT)]).await?.get(0))
 }

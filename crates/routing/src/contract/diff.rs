@@ -50,7 +50,11 @@ const COMPARED: [&str; 5] = ["type", "enum", "properties", "required", "items"];
 
 /// The differences between two schemas.
 pub fn diff(old: &Value, new: &Value) -> Vec<Change> {
-    let mut comparison = Comparison { roots: [old, new], changes: Vec::new(), followed: BTreeSet::new() };
+    let mut comparison = Comparison {
+        roots: [old, new],
+        changes: Vec::new(),
+        followed: BTreeSet::new(),
+    };
     comparison.compare("payload", old, new);
     comparison.changes
 }
@@ -81,14 +85,22 @@ fn has_reference(value: &Value) -> bool {
 
 impl<'a> Comparison<'a> {
     fn note(&mut self, compatibility: Compatibility, field: &str, what: impl Into<String>) {
-        self.changes.push(Change { compatibility, field: field.into(), what: what.into() });
+        self.changes.push(Change {
+            compatibility,
+            field: field.into(),
+            what: what.into(),
+        });
     }
 
     fn compare(&mut self, field: &str, old: &'a Value, new: &'a Value) {
         if old.get("$ref").is_some() || new.get("$ref").is_some() {
             return self.follow(field, [old, new]);
         } else if old != new && (old.is_boolean() || new.is_boolean()) {
-            return self.note(Compatibility::Unknown, field, "its schema changed to or from true or false");
+            return self.note(
+                Compatibility::Unknown,
+                field,
+                "its schema changed to or from true or false",
+            );
         }
         self.compare_allowed_values(field, old, new);
         self.compare_fields(field, old, new);
@@ -114,7 +126,11 @@ impl<'a> Comparison<'a> {
                 let narrowed = after.is_some_and(|after| after.iter().all(was_allowed));
                 let what = format!("its {keyword} was {} and is {}", old[keyword], new[keyword]);
                 self.note(
-                    if narrowed { Compatibility::Additive } else { Compatibility::Breaking },
+                    if narrowed {
+                        Compatibility::Additive
+                    } else {
+                        Compatibility::Breaking
+                    },
                     field,
                     what,
                 );
@@ -123,10 +139,14 @@ impl<'a> Comparison<'a> {
     }
 
     fn compare_other_keywords(&mut self, field: &str, old: &Value, new: &Value) {
-        let keywords: BTreeSet<_> =
-            [old, new].into_iter().filter_map(Value::as_object).flat_map(|schema| schema.keys()).collect();
-        let definitions_differ =
-            ["$defs", "definitions"].iter().any(|name| self.roots[0][name] != self.roots[1][name]);
+        let keywords: BTreeSet<_> = [old, new]
+            .into_iter()
+            .filter_map(Value::as_object)
+            .flat_map(|schema| schema.keys())
+            .collect();
+        let definitions_differ = ["$defs", "definitions"]
+            .iter()
+            .any(|name| self.roots[0][name] != self.roots[1][name]);
         let is_known = |keyword: &str| NEUTRAL.contains(&keyword) || COMPARED.contains(&keyword);
         for keyword in keywords.into_iter().filter(|keyword| !is_known(keyword)) {
             if old[keyword] != new[keyword] || definitions_differ && has_reference(&new[keyword]) {
@@ -141,7 +161,11 @@ impl<'a> Comparison<'a> {
 
     fn compare_fields(&mut self, field: &str, old: &'a Value, new: &'a Value) {
         let names = |schema: &'a Value| {
-            let required = schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
+            let required = schema["required"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .filter_map(Value::as_str);
             schema["properties"]
                 .as_object()
                 .into_iter()
@@ -150,14 +174,18 @@ impl<'a> Comparison<'a> {
                 .collect::<BTreeSet<_>>()
         };
         let is_required = |schema: &Value, name: &str| {
-            schema["required"].as_array().is_some_and(|names| names.contains(&name.into()))
+            schema["required"]
+                .as_array()
+                .is_some_and(|names| names.contains(&name.into()))
         };
         let before = names(old);
         let after = names(new);
         for &name in before.union(&after) {
             let field = &format!("{field}.{name}");
             match (before.contains(name), after.contains(name)) {
-                (true, false) => self.note(Compatibility::Breaking, field, "it was removed or renamed"),
+                (true, false) => {
+                    self.note(Compatibility::Breaking, field, "it was removed or renamed")
+                }
                 (false, _) if old["additionalProperties"] == false => {
                     self.note(Compatibility::Unknown, field, "it was added where no other field was allowed, so it can't tell whether consumers refuse it");
                 }
@@ -167,7 +195,9 @@ impl<'a> Comparison<'a> {
                         (true, false) => {
                             self.note(Compatibility::Breaking, field, "it is no longer required")
                         }
-                        (false, true) => self.note(Compatibility::Additive, field, "it is now required"),
+                        (false, true) => {
+                            self.note(Compatibility::Additive, field, "it is now required")
+                        }
                         _ => {}
                     }
                     self.compare(field, &old["properties"][name], &new["properties"][name]);
@@ -181,14 +211,19 @@ impl<'a> Comparison<'a> {
             None => Some(schemas[side]),
             // Other keywords beside a reference apply as well, which is more than this compares.
             Some(_)
-                if schemas[side].as_object()?.keys().any(|keyword| !NEUTRAL.contains(&keyword.as_str())) =>
+                if schemas[side]
+                    .as_object()?
+                    .keys()
+                    .any(|keyword| !NEUTRAL.contains(&keyword.as_str())) =>
             {
                 None
             }
             Some(reference) => self.roots[side].pointer(reference.as_str()?.strip_prefix('#')?),
         };
         match (target(0), target(1)) {
-            (Some(old), Some(new)) if self.followed.insert([old, new]) => self.compare(field, old, new),
+            (Some(old), Some(new)) if self.followed.insert([old, new]) => {
+                self.compare(field, old, new)
+            }
             (Some(_), Some(_)) => {}
             _ if self.roots[0] == self.roots[1] => {}
             _ => self.note(

@@ -56,7 +56,10 @@ type Member<'a> = (Cow<'a, str>, Tree<'a>);
 impl<'a> Tree<'a> {
     /// `text` is valid JSON without white space around it.
     pub(super) fn new(text: &'a str) -> Self {
-        Self { text, children: OnceCell::new() }
+        Self {
+            text,
+            children: OnceCell::new(),
+        }
     }
 
     fn read_children(&self) -> Option<Children<'a>> {
@@ -86,8 +89,18 @@ pub(super) struct Instance<'a> {
 }
 
 impl<'a> Instance<'a> {
-    pub(super) fn root(tree: &'a Tree<'a>, steps_per_name: usize, found_error: &'a Cell<bool>) -> Self {
-        Self { tree, depth: 0, path_bytes: 0, steps_per_name, found_error }
+    pub(super) fn root(
+        tree: &'a Tree<'a>,
+        steps_per_name: usize,
+        found_error: &'a Cell<bool>,
+    ) -> Self {
+        Self {
+            tree,
+            depth: 0,
+            path_bytes: 0,
+            steps_per_name,
+            found_error,
+        }
     }
 
     fn kind(&self) -> Kind {
@@ -97,7 +110,12 @@ impl<'a> Instance<'a> {
 
     fn child(&self, name: &str, tree: &'a Tree<'a>) -> Self {
         const INDEX_BYTES: usize = 8;
-        Self { tree, depth: self.depth + 1, path_bytes: self.path_bytes + name.len() + INDEX_BYTES, ..*self }
+        Self {
+            tree,
+            depth: self.depth + 1,
+            path_bytes: self.path_bytes + name.len() + INDEX_BYTES,
+            ..*self
+        }
     }
 
     fn children(&self) -> Option<&'a Children<'a>> {
@@ -115,7 +133,9 @@ impl<'a> Instance<'a> {
         let start = out.len();
         if let Some(array) = self.as_array() {
             out.push('[');
-            array.elements().try_for_each(|item| item.write_canonical(out))?;
+            array
+                .elements()
+                .try_for_each(|item| item.write_canonical(out))?;
             out.push(']');
             return budget::allocate(2);
         } else if let Some(object) = self.as_object() {
@@ -153,7 +173,11 @@ impl<'a> Node<'a, Payload> for Instance<'a> {
 
     fn as_string(&self) -> Option<Cow<'a, str>> {
         let text = self.tree.text;
-        let read = || budget::scan(text.len()).map(|()| json::unquoted(text)).unwrap_or_default();
+        let read = || {
+            budget::scan(text.len())
+                .map(|()| json::unquoted(text))
+                .unwrap_or_default()
+        };
         (self.kind() == Kind::String).then(read)
     }
 
@@ -191,15 +215,22 @@ impl<'a> Node<'a, Payload> for Instance<'a> {
             Value::Null => self.is_null(),
             Value::Bool(expected) => self.as_boolean() == Some(*expected),
             Value::String(expected) => self.as_string().is_some_and(|text| text == *expected),
-            Value::Number(expected) => {
-                self.as_number().is_some_and(|number| Decimal::are_equal(number.0, &expected.to_string()))
-            }
+            Value::Number(expected) => self
+                .as_number()
+                .is_some_and(|number| Decimal::are_equal(number.0, &expected.to_string())),
             Value::Array(expected) => self.as_array().is_some_and(|array| {
                 array.len() == expected.len()
-                    && array.elements().zip(expected).all(|(item, expected)| item.equals_value(expected))
+                    && array
+                        .elements()
+                        .zip(expected)
+                        .all(|(item, expected)| item.equals_value(expected))
             }),
             Value::Object(expected) => self.as_object().is_some_and(|object| {
-                let has = |(name, value)| object.get(name).is_some_and(|member| member.equals_value(value));
+                let has = |(name, value)| {
+                    object
+                        .get(name)
+                        .is_some_and(|member| member.equals_value(value))
+                };
                 object.len() == expected.len() && expected.iter().all(has)
             }),
         }
@@ -241,12 +272,17 @@ impl<'a> Object<'a, Payload> for Members<'a> {
 
     fn get(&self, wanted: &String) -> Option<Instance<'a>> {
         let members = self.all();
-        let found = members.binary_search_by(|(name, _)| (**name).cmp(wanted)).ok()?;
+        let found = members
+            .binary_search_by(|(name, _)| (**name).cmp(wanted))
+            .ok()?;
         Some(self.0.child(wanted, &members[found].1))
     }
 
     fn members(&self) -> Self::MembersIter {
-        Walk { parent: self.0, rest: self.all().iter() }
+        Walk {
+            parent: self.0,
+            rest: self.all().iter(),
+        }
     }
 }
 
@@ -270,7 +306,10 @@ impl<'a> Array<'a, Payload> for Items<'a> {
     }
 
     fn elements(&self) -> Self::ElementsIter {
-        Walk { parent: self.0, rest: self.all().iter() }
+        Walk {
+            parent: self.0,
+            rest: self.all().iter(),
+        }
     }
 
     /// Sorts rather than hashes, so that no choice of items makes it slow.
@@ -279,13 +318,19 @@ impl<'a> Array<'a, Payload> for Items<'a> {
         let mut spans = Vec::new();
         for item in self.elements() {
             let start = text.len();
-            if item.write_canonical(&mut text).and(budget::allocate(size_of::<[usize; 2]>())).is_none() {
+            if item
+                .write_canonical(&mut text)
+                .and(budget::allocate(size_of::<[usize; 2]>()))
+                .is_none()
+            {
                 return true;
             }
             spans.push(start..text.len());
         }
         spans.sort_unstable_by_key(|span| &text[span.clone()]);
-        spans.windows(2).all(|pair| text[pair[0].clone()] != text[pair[1].clone()])
+        spans
+            .windows(2)
+            .all(|pair| text[pair[0].clone()] != text[pair[1].clone()])
     }
 }
 

@@ -14,9 +14,19 @@ use crate::json::{self, budget, decimal::Decimal};
 type Compiled = Result<Box<dyn for<'i> Keyword<'i, Payload>>, ValidationError<'static>>;
 
 /// `text` is what `schema` was parsed from.
-pub(super) fn compare_exactly<'a>(mut options: Options<'a>, schema: &Value, text: &str) -> Options<'a> {
+pub(super) fn compare_exactly<'a>(
+    mut options: Options<'a>,
+    schema: &Value,
+    text: &str,
+) -> Options<'a> {
     let spellings = Arc::new(Spellings::of(schema, text));
-    for keyword in ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"] {
+    for keyword in [
+        "minimum",
+        "maximum",
+        "exclusiveMinimum",
+        "exclusiveMaximum",
+        "multipleOf",
+    ] {
         let spellings = spellings.clone();
         options = options.with_keyword(keyword, move |parent, value, _| {
             bound(keyword, parent, value, spellings.text(value))
@@ -27,8 +37,9 @@ pub(super) fn compare_exactly<'a>(mut options: Options<'a>, schema: &Value, text
     if !spellings.0.is_empty() {
         for keyword in ["const", "enum"] {
             let spellings = spellings.clone();
-            options =
-                options.with_keyword(keyword, move |_, value, _| choices(keyword, &spellings.text(value)));
+            options = options.with_keyword(keyword, move |_, value, _| {
+                choices(keyword, &spellings.text(value))
+            });
         }
     }
     options
@@ -51,7 +62,10 @@ impl Spellings {
         let known = self.0.len();
         match value {
             Value::Array(items) => {
-                for (item, text) in items.iter().zip(json::items(text, |item| item).unwrap_or_default()) {
+                for (item, text) in items
+                    .iter()
+                    .zip(json::items(text, |item| item).unwrap_or_default())
+                {
                     self.gather(item, text);
                 }
             }
@@ -69,7 +83,10 @@ impl Spellings {
     }
 
     fn text(&self, value: &Value) -> String {
-        self.0.get(&std::ptr::from_ref(value).addr()).cloned().unwrap_or_else(|| value.to_string())
+        self.0
+            .get(&std::ptr::from_ref(value).addr())
+            .cloned()
+            .unwrap_or_else(|| value.to_string())
     }
 }
 
@@ -81,7 +98,11 @@ struct Rule<F> {
 
 impl<'i, F: Fn(Instance<'_>) -> bool + Send + Sync> Keyword<'i, Payload> for Rule<F> {
     fn validate(&self, instance: Instance<'i>) -> Result<(), ValidationError<'i>> {
-        if (self.holds)(instance) { Ok(()) } else { Err(ValidationError::custom(&*self.problem)) }
+        if (self.holds)(instance) {
+            Ok(())
+        } else {
+            Err(ValidationError::custom(&*self.problem))
+        }
     }
 
     fn is_valid(&self, instance: Instance<'i>) -> bool {
@@ -104,7 +125,9 @@ fn bound(keyword: &str, parent: &Map<String, Value>, value: &Value, limit: Strin
             return rule(String::new(), |_| true);
         }
         _ if !value.is_number() => {
-            return Err(ValidationError::custom(format!("`{keyword}` is not a number")));
+            return Err(ValidationError::custom(format!(
+                "`{keyword}` is not a number"
+            )));
         }
         "multipleOf" => return multiple_of(limit),
         "minimum" if !is_set("exclusiveMinimum") => ("less than the minimum", Ordering::is_ge),
@@ -113,30 +136,45 @@ fn bound(keyword: &str, parent: &Map<String, Value>, value: &Value, limit: Strin
         _ => ("greater than or equal to the maximum", Ordering::is_lt),
     };
     rule(format!("value is {problem} of {limit}"), move |instance| {
-        instance.as_number().is_none_or(|number| allows(number.decimal().compare(&Decimal::new(&limit))))
+        instance
+            .as_number()
+            .is_none_or(|number| allows(number.decimal().compare(&Decimal::new(&limit))))
     })
 }
 
 fn multiple_of(divisor: String) -> Compiled {
     if Decimal::new(&divisor).significand().is_none() {
-        return Err(ValidationError::custom("`multipleOf` has more than 37 significant digits"));
+        return Err(ValidationError::custom(
+            "`multipleOf` has more than 37 significant digits",
+        ));
     }
-    rule(format!("value is not a multiple of {divisor}"), move |instance| {
-        instance.as_number().is_none_or(|number| number.decimal().is_multiple_of(&Decimal::new(&divisor)))
-    })
+    rule(
+        format!("value is not a multiple of {divisor}"),
+        move |instance| {
+            instance
+                .as_number()
+                .is_none_or(|number| number.decimal().is_multiple_of(&Decimal::new(&divisor)))
+        },
+    )
 }
 
 fn choices(keyword: &str, text: &str) -> Compiled {
     let read = || {
-        let texts = if keyword == "enum" { json::items(text, |item| item)? } else { vec![text] };
+        let texts = if keyword == "enum" {
+            json::items(text, |item| item)?
+        } else {
+            vec![text]
+        };
         let read_one = |text| canonical(Instance::root(&Tree::new(text), 0, &Cell::default()));
         texts.into_iter().map(read_one).collect::<Option<Vec<_>>>()
     };
     let allowed = budget::run(usize::MAX, read).ok().flatten();
-    let allowed = allowed.ok_or_else(|| ValidationError::custom(format!("`{keyword}` is not valid")))?;
-    rule(format!("value is not allowed by the {keyword} {text}"), move |instance| {
-        canonical(instance).is_some_and(|value| allowed.contains(&value))
-    })
+    let allowed =
+        allowed.ok_or_else(|| ValidationError::custom(format!("`{keyword}` is not valid")))?;
+    rule(
+        format!("value is not allowed by the {keyword} {text}"),
+        move |instance| canonical(instance).is_some_and(|value| allowed.contains(&value)),
+    )
 }
 
 fn canonical(instance: Instance<'_>) -> Option<String> {

@@ -3,7 +3,9 @@
 //! Most patterns match in one pass, which reading the string has paid for. One with a look-around or
 //! a back-reference can take exponential time, and the validator limits only each single match.
 
-use jsonschema::{PatternOptions, ValidationError, Validator, error::ValidationErrorKind, json::Node};
+use jsonschema::{
+    PatternOptions, ValidationError, Validator, error::ValidationErrorKind, json::Node,
+};
 use serde_json::{Value, json};
 
 use super::{Options, numbers::rule};
@@ -15,27 +17,41 @@ const BACKTRACK_LIMITS: [usize; 6] = [16, 128, 1024, 8192, 65_536, 1_000_000];
 const BACKTRACKS_PER_NAME: usize = 1000;
 
 pub(super) fn limit_backtracking<'a>(options: Options<'a>, schema: &Value) -> Options<'a> {
-    let options =
-        options.with_pattern_options(PatternOptions::fancy_regex().backtrack_limit(BACKTRACKS_PER_NAME));
-    if !has_keyword(schema, "pattern", &|pattern| pattern.as_str().is_some_and(may_backtrack)) {
+    let options = options
+        .with_pattern_options(PatternOptions::fancy_regex().backtrack_limit(BACKTRACKS_PER_NAME));
+    if !has_keyword(schema, "pattern", &|pattern| {
+        pattern.as_str().is_some_and(may_backtrack)
+    }) {
         return options;
     }
     options.with_keyword("pattern", |_, pattern, _| {
         let matcher = Matcher::new(pattern)?;
-        rule(format!("value does not match \"{}\"", pattern.as_str().unwrap_or_default()), move |instance| {
-            instance
-                .as_string()
-                .is_none_or(|text| matcher.matches(&Value::from(&*text), text.len()) == Some(true))
-        })
+        rule(
+            format!(
+                "value does not match \"{}\"",
+                pattern.as_str().unwrap_or_default()
+            ),
+            move |instance| {
+                instance.as_string().is_none_or(|text| {
+                    matcher.matches(&Value::from(&*text), text.len()) == Some(true)
+                })
+            },
+        )
     })
 }
 
 /// What to charge for each name in the payload, in case `patternProperties` backtracks on it.
 pub(super) fn steps_per_name(schema: &Value) -> usize {
     let backtracks = |patterns: &Value| {
-        patterns.as_object().is_some_and(|patterns| patterns.keys().any(|pattern| may_backtrack(pattern)))
+        patterns
+            .as_object()
+            .is_some_and(|patterns| patterns.keys().any(|pattern| may_backtrack(pattern)))
     };
-    if has_keyword(schema, "patternProperties", &backtracks) { BACKTRACKS_PER_NAME / 10 } else { 0 }
+    if has_keyword(schema, "patternProperties", &backtracks) {
+        BACKTRACKS_PER_NAME / 10
+    } else {
+        0
+    }
 }
 
 fn has_keyword(schema: &Value, keyword: &str, test: &dyn Fn(&Value) -> bool) -> bool {
@@ -43,7 +59,9 @@ fn has_keyword(schema: &Value, keyword: &str, test: &dyn Fn(&Value) -> bool) -> 
         Value::Array(items) => items.iter().any(|item| has_keyword(item, keyword, test)),
         Value::Object(members) => {
             members.get(keyword).is_some_and(test)
-                || members.values().any(|member| has_keyword(member, keyword, test))
+                || members
+                    .values()
+                    .any(|member| has_keyword(member, keyword, test))
         }
         _ => false,
     }
@@ -74,9 +92,15 @@ impl Matcher {
         }
         let with_limit = |limit| {
             let engine = PatternOptions::fancy_regex().backtrack_limit(limit);
-            jsonschema::options().with_pattern_options(engine).build(&json!({ "pattern": pattern }))
+            jsonschema::options()
+                .with_pattern_options(engine)
+                .build(&json!({ "pattern": pattern }))
         };
-        BACKTRACK_LIMITS.into_iter().map(with_limit).collect::<Result<_, _>>().map(Self::Backtracking)
+        BACKTRACK_LIMITS
+            .into_iter()
+            .map(with_limit)
+            .collect::<Result<_, _>>()
+            .map(Self::Backtracking)
     }
 
     /// None if the budget runs out.
@@ -96,6 +120,8 @@ impl Matcher {
                 Err(_) => {}
             }
         }
-        budget::stop(budget::Limit::Steps(BACKTRACK_LIMITS[BACKTRACK_LIMITS.len() - 1]))
+        budget::stop(budget::Limit::Steps(
+            BACKTRACK_LIMITS[BACKTRACK_LIMITS.len() - 1],
+        ))
     }
 }

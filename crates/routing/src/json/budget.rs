@@ -86,8 +86,12 @@ pub(crate) fn run<T: Send>(steps: usize, work: impl Fn() -> T + Sync) -> Result<
     match attempt(Stack::Callers) {
         Err(Limit::Depth) => thread::scope(|scope| {
             let builder = thread::Builder::new().stack_size(LARGE_STACK);
-            let worker = builder.spawn_scoped(scope, || attempt(Stack::Large)).map_err(|_| Limit::Memory)?;
-            worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            let worker = builder
+                .spawn_scoped(scope, || attempt(Stack::Large))
+                .map_err(|_| Limit::Memory)?;
+            worker
+                .join()
+                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         }),
         outcome => outcome,
     }
@@ -106,7 +110,14 @@ pub(crate) fn is_left() -> bool {
 
 /// Charges for steps.
 pub(crate) fn spend(steps: usize) -> Option<()> {
-    BUDGET.with(|budget| take(budget, &budget.steps_left, steps, Limit::Steps(budget.steps_allowed.get())))
+    BUDGET.with(|budget| {
+        take(
+            budget,
+            &budget.steps_left,
+            steps,
+            Limit::Steps(budget.steps_allowed.get()),
+        )
+    })
 }
 
 /// Charges for one pass over text.

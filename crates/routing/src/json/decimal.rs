@@ -31,10 +31,22 @@ impl<'a> Decimal<'a> {
             fraction = fraction.trim_start_matches('0');
         }
         if whole.is_empty() && fraction.is_empty() {
-            return Self { sign: Ordering::Equal, digits: ["", ""], exponent: 0 };
+            return Self {
+                sign: Ordering::Equal,
+                digits: ["", ""],
+                exponent: 0,
+            };
         }
-        let sign = if text.starts_with('-') { Ordering::Less } else { Ordering::Greater };
-        Self { sign, digits: [whole, fraction], exponent }
+        let sign = if text.starts_with('-') {
+            Ordering::Less
+        } else {
+            Ordering::Greater
+        };
+        Self {
+            sign,
+            digits: [whole, fraction],
+            exponent,
+        }
     }
 
     pub(crate) fn is_integer(&self) -> bool {
@@ -43,7 +55,9 @@ impl<'a> Decimal<'a> {
 
     pub(crate) fn to_integer(self) -> Option<i128> {
         let scale = 10_i128.checked_pow(self.exponent.try_into().ok()?)?;
-        self.significand()?.checked_mul(scale)?.checked_mul(self.sign as i128)
+        self.significand()?
+            .checked_mul(scale)?
+            .checked_mul(self.sign as i128)
     }
 
     /// The significant digits as an integer, if that leaves room for one more digit.
@@ -55,7 +69,9 @@ impl<'a> Decimal<'a> {
 
     /// False for a divisor that is zero or has no [`Self::significand`].
     pub(crate) fn is_multiple_of(&self, divisor: &Self) -> bool {
-        let Some(modulus) = divisor.significand().filter(|&modulus| modulus != 0) else { return false };
+        let Some(modulus) = divisor.significand().filter(|&modulus| modulus != 0) else {
+            return false;
+        };
         if self.sign == Ordering::Equal {
             return true;
         }
@@ -70,9 +86,16 @@ impl<'a> Decimal<'a> {
 
     pub(crate) fn compare(&self, other: &Self) -> Ordering {
         let first_place = |number: &Self| number.exponent + number.digit_count() as i128;
-        let by_size =
-            first_place(self).cmp(&first_place(other)).then_with(|| self.digits().cmp(other.digits()));
-        self.sign.cmp(&other.sign).then(if self.sign == Ordering::Less { by_size.reverse() } else { by_size })
+        let by_size = first_place(self)
+            .cmp(&first_place(other))
+            .then_with(|| self.digits().cmp(other.digits()));
+        self.sign
+            .cmp(&other.sign)
+            .then(if self.sign == Ordering::Less {
+                by_size.reverse()
+            } else {
+                by_size
+            })
     }
 
     /// Whether two JSON numbers have the same value.
@@ -81,7 +104,10 @@ impl<'a> Decimal<'a> {
     }
 
     fn digits(&self) -> impl Iterator<Item = i128> {
-        self.digits[0].bytes().chain(self.digits[1].bytes()).map(|digit| i128::from(digit & 0xF))
+        self.digits[0]
+            .bytes()
+            .chain(self.digits[1].bytes())
+            .map(|digit| i128::from(digit & 0xF))
     }
 
     fn digit_count(&self) -> usize {
@@ -92,7 +118,11 @@ impl<'a> Decimal<'a> {
 /// An exponent of more than 30 digits is as good as infinite.
 fn read_exponent(text: &str) -> i128 {
     const LARGEST: i128 = 10_i128.pow(30);
-    let overflowed = if text.starts_with('-') { -LARGEST } else { LARGEST };
+    let overflowed = if text.starts_with('-') {
+        -LARGEST
+    } else {
+        LARGEST
+    };
     text.parse().unwrap_or(overflowed).clamp(-LARGEST, LARGEST)
 }
 
@@ -100,7 +130,11 @@ fn read_exponent(text: &str) -> i128 {
 impl fmt::Display for Decimal<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let sign = if self.sign == Ordering::Less { "-" } else { "" };
-        write!(f, "{sign}{}{}e{}", self.digits[0], self.digits[1], self.exponent)
+        write!(
+            f,
+            "{sign}{}{}e{}",
+            self.digits[0], self.digits[1], self.exponent
+        )
     }
 }
 
@@ -121,13 +155,21 @@ mod tests {
             &["100.01"],
             &["1e9999999999999999999999999999999999999999999"],
         ];
-        let ranked =
-            || ascending.iter().enumerate().flat_map(|(rank, all)| all.iter().map(move |text| (rank, text)));
+        let ranked = || {
+            ascending
+                .iter()
+                .enumerate()
+                .flat_map(|(rank, all)| all.iter().map(move |text| (rank, text)))
+        };
         for (rank, text) in ranked() {
             for (other_rank, other_text) in ranked() {
                 let one = Decimal::new(text);
                 let other = Decimal::new(other_text);
-                assert_eq!(one.compare(&other), rank.cmp(&other_rank), "{text} and {other_text}");
+                assert_eq!(
+                    one.compare(&other),
+                    rank.cmp(&other_rank),
+                    "{text} and {other_text}"
+                );
                 assert_eq!(one.to_string() == other.to_string(), rank == other_rank);
             }
         }
@@ -140,7 +182,11 @@ mod tests {
                 let value = format!("{hundredths}e-2");
                 let divisor = format!("{}.{}", tenths / 10, tenths % 10);
                 let is_multiple = Decimal::new(&value).is_multiple_of(&Decimal::new(&divisor));
-                assert_eq!(is_multiple, hundredths % (tenths * 10) == 0, "{value} and {divisor}");
+                assert_eq!(
+                    is_multiple,
+                    hundredths % (tenths * 10) == 0,
+                    "{value} and {divisor}"
+                );
             }
         }
     }

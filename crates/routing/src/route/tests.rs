@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use postrider_event::{
-    Column, ColumnKind, Dispatch, Failure, HeaderValue, Message, Position, Reason, Record, Relation, Tuple,
+    Column, ColumnKind, Dispatch, Failure, HeaderValue, Message, Position, Reason, Record,
+    Relation, Tuple,
 };
 use serde_json::{Value, json};
 
@@ -31,7 +32,10 @@ pub(crate) fn array(length: usize, item: impl Fn(usize) -> String) -> String {
 }
 
 fn router(routes: &[&str]) -> postrider_event::Result<Router> {
-    let configs: Vec<RouteConfig> = routes.iter().map(|route| toml::from_str(route).unwrap()).collect();
+    let configs: Vec<RouteConfig> = routes
+        .iter()
+        .map(|route| toml::from_str(route).unwrap())
+        .collect();
     Router::new(&configs)
 }
 
@@ -42,29 +46,60 @@ fn dispatch_record(
     table: &TableConfig,
 ) -> Vec<Dispatch> {
     let binding = Binding::new(relation.clone(), table).unwrap();
-    let record = Record { relation, position: Position::default(), committed_at: 0, xid: None, tuple };
+    let record = Record {
+        relation,
+        position: Position::default(),
+        committed_at: 0,
+        xid: None,
+        tuple,
+    };
     let mut dispatches = Vec::new();
     router.route(&binding, &Arc::new(record), &mut dispatches);
     dispatches
 }
 
 fn dispatch(router: &Router, row: &[Cell<'_>], table: &TableConfig) -> Vec<Dispatch> {
-    let columns = row.iter().map(|&(name, kind, _)| Column { name: name.into(), kind }).collect();
-    let relation = Relation { table: "public.outbox".into(), source: "shop".into(), columns };
+    let columns = row
+        .iter()
+        .map(|&(name, kind, _)| Column {
+            name: name.into(),
+            kind,
+        })
+        .collect();
+    let relation = Relation {
+        table: "public.outbox".into(),
+        source: "shop".into(),
+        columns,
+    };
     let values: Vec<_> = row.iter().map(|(_, _, text)| Some(text)).collect();
-    dispatch_record(router, Arc::new(relation), Tuple::from_values(&values), table)
+    dispatch_record(
+        router,
+        Arc::new(relation),
+        Tuple::from_values(&values),
+        table,
+    )
 }
 
 /// What one route, given as TOML, makes of a row.
 pub(crate) fn message(route: &str, row: &[Cell<'_>]) -> Result<Arc<Message>, Failure> {
-    dispatch(&router(&[route]).unwrap(), row, &TableConfig::default()).remove(0).message
+    dispatch(&router(&[route]).unwrap(), row, &TableConfig::default())
+        .remove(0)
+        .message
 }
 
 fn cloudevent(source: &str, row: &[Cell<'_>]) -> Value {
-    let table = TableConfig { source: Some(source.into()), ..TableConfig::default() };
-    let message =
-        dispatch(&router(&["format = 'cloudevents'"]).unwrap(), row, &table).remove(0).message.unwrap();
-    assert_eq!(message.properties.content_type, "application/cloudevents+json");
+    let table = TableConfig {
+        source: Some(source.into()),
+        ..TableConfig::default()
+    };
+    let message = dispatch(&router(&["format = 'cloudevents'"]).unwrap(), row, &table)
+        .remove(0)
+        .message
+        .unwrap();
+    assert_eq!(
+        message.properties.content_type,
+        "application/cloudevents+json"
+    );
     serde_json::from_slice(&message.body).unwrap()
 }
 
@@ -101,7 +136,10 @@ fn a_mistake_in_a_route_is_found_when_it_is_compiled() {
         ("routing_key = '{{ type'", "not a valid template"),
         ("when = 'type =='", "not a valid expression"),
         ("when = 'type is od'", "unknown filter or test `od`"),
-        ("body = '{% if false %}{{ type | lowr }}{% endif %}'", "unknown filter or test `lowr`"),
+        (
+            "body = '{% if false %}{{ type | lowr }}{% endif %}'",
+            "unknown filter or test `lowr`",
+        ),
         ("headers = { CC = 'elsewhere' }", "reserved"),
         ("properties = { expiration = 'soon' }", "milliseconds"),
         ("stream = 's'\nexchange = 'e'", "more than one"),
@@ -113,9 +151,12 @@ fn a_mistake_in_a_route_is_found_when_it_is_compiled() {
 
 #[test]
 fn created_at_is_read_with_its_zone() {
-    for time in
-        ["2020-01-01T00:00:00Z", "2020-01-01T05:30:00+05:30", "2020-01-01 00:00:00.2+00", "2020-01-01"]
-    {
+    for time in [
+        "2020-01-01T00:00:00Z",
+        "2020-01-01T05:30:00+05:30",
+        "2020-01-01 00:00:00.2+00",
+        "2020-01-01",
+    ] {
         let message = message("", &[payload("1"), text("created_at", time)]).unwrap();
         assert_eq!(message.properties.timestamp, 1_577_836_800, "{time}");
     }
@@ -123,13 +164,26 @@ fn created_at_is_read_with_its_zone() {
 
 #[test]
 fn any_valid_json_in_a_text_column_is_sent_as_json() {
-    for json in [&nested("[", "1", "]", 100_000), "1e999", r#"{"\ud800": "\udc00"}"#] {
+    for json in [
+        &nested("[", "1", "]", 100_000),
+        "1e999",
+        r#"{"\ud800": "\udc00"}"#,
+    ] {
         assert_eq!(
-            message("", &[text("payload", json)]).unwrap().properties.content_type,
+            message("", &[text("payload", json)])
+                .unwrap()
+                .properties
+                .content_type,
             "application/json"
         );
     }
-    assert_eq!(message("", &[text("payload", "{")]).unwrap().properties.content_type, "text/plain");
+    assert_eq!(
+        message("", &[text("payload", "{")])
+            .unwrap()
+            .properties
+            .content_type,
+        "text/plain"
+    );
 }
 
 #[test]
@@ -139,8 +193,16 @@ fn any_json_object_gives_headers() {
         r#"{{"a": 1e999, "b": {deep}, "c": "x\ud800", "d": 7, "e": true, "f": null, "\udc00": 1.50}}"#
     );
     let message = message("", &[payload("1"), text("headers", &headers)]).unwrap();
-    let values: Vec<_> = message.headers.iter().take(6).map(|(_, value)| value).collect();
-    assert_eq!(json!(values), json!(["1e999", deep, "x\u{fffd}", 7, true, "1.50"]));
+    let values: Vec<_> = message
+        .headers
+        .iter()
+        .take(6)
+        .map(|(_, value)| value)
+        .collect();
+    assert_eq!(
+        json!(values),
+        json!(["1e999", deep, "x\u{fffd}", 7, true, "1.50"])
+    );
 }
 
 #[test]
@@ -150,7 +212,12 @@ fn headers_may_be_empty_but_not_of_another_type() {
         assert_eq!(header_names(&message), ["event-position", "event-version"]);
     }
     for other in ["[1]", "1", "{", "v2"] {
-        assert_eq!(message("", &[payload("1"), text("headers", other)]).unwrap_err().reason, Reason::Invalid);
+        assert_eq!(
+            message("", &[payload("1"), text("headers", other)])
+                .unwrap_err()
+                .reason,
+            Reason::Invalid
+        );
     }
 }
 
@@ -159,20 +226,37 @@ fn a_row_can_not_forge_the_notes_of_a_rejection() {
     let headers = r#"{"postrider-rejected-by": "q", "postrider-error": "e", "postrider-routing-key": "k", "x-death": [],
         "x-first-death-queue": "q", "x-last-death-reason": "r", "x-tenant": "t", "BCC": "q"}"#;
     let message = message("", &[payload("1"), text("headers", headers)]).unwrap();
-    assert_eq!(header_names(&message), ["x-tenant", "event-position", "event-version"]);
+    assert_eq!(
+        header_names(&message),
+        ["x-tenant", "event-position", "event-version"]
+    );
 }
 
 #[test]
 fn an_imported_message_keeps_its_first_routing_key() {
     let mut rejected = Message::clone(&message("", &[payload("1")]).unwrap());
-    rejected.set_header("postrider-routing-key".into(), HeaderValue::Text("order.Placed".into()));
-    rejected.set_header("postrider-rejected-by".into(), HeaderValue::Text("other".into()));
+    rejected.set_header(
+        "postrider-routing-key".into(),
+        HeaderValue::Text("order.Placed".into()),
+    );
+    rejected.set_header(
+        "postrider-rejected-by".into(),
+        HeaderValue::Text("other".into()),
+    );
     let (tuple, body_is_text) = imported::tuple("billing", &rejected);
     let relation = imported::relation(body_is_text);
-    let mut dispatches = dispatch_record(&router(&[]).unwrap(), relation, tuple, &TableConfig::default());
+    let mut dispatches = dispatch_record(
+        &router(&[]).unwrap(),
+        relation,
+        tuple,
+        &TableConfig::default(),
+    );
     let replayed = dispatches.remove(0).message.unwrap();
     assert_eq!(replayed.routing_key, "billing");
-    assert_eq!(replayed.header("postrider-routing-key"), Some("order.Placed"));
+    assert_eq!(
+        replayed.header("postrider-routing-key"),
+        Some("order.Placed")
+    );
     assert_eq!(replayed.header("postrider-rejected-by"), None);
 }
 
@@ -186,20 +270,47 @@ fn a_cloudevent_carries_the_payload_as_its_data() {
         payload(r#"{"total": 10.50}"#),
     ];
     let event = cloudevent("/shop", &row);
-    let attributes = ["specversion", "id", "source", "type", "subject", "time"].map(|name| &event[name]);
-    assert_eq!(json!(attributes), json!(["1.0", "e1", "/shop", "Placed", "7", "2020-01-01T00:00:00.5Z"]));
-    assert!(message("format = 'cloudevents'", &row).unwrap().body.ends_with(br#""data":{"total": 10.50}}"#));
+    let attributes =
+        ["specversion", "id", "source", "type", "subject", "time"].map(|name| &event[name]);
+    assert_eq!(
+        json!(attributes),
+        json!([
+            "1.0",
+            "e1",
+            "/shop",
+            "Placed",
+            "7",
+            "2020-01-01T00:00:00.5Z"
+        ])
+    );
+    assert!(
+        message("format = 'cloudevents'", &row)
+            .unwrap()
+            .body
+            .ends_with(br#""data":{"total": 10.50}}"#)
+    );
 }
 
 #[test]
 fn a_cloudevents_source_is_a_uri_reference() {
     let source = |source| cloudevent(source, &[text("type", "A"), payload("1")])["source"].clone();
-    for valid in ["shop/public.outbox@0a1b2c3d", "urn:a:b", "https://u@[::1]:1/a%20b?c=d#e", "/shop"] {
+    for valid in [
+        "shop/public.outbox@0a1b2c3d",
+        "urn:a:b",
+        "https://u@[::1]:1/a%20b?c=d#e",
+        "/shop",
+    ] {
         assert_eq!(source(valid), valid);
     }
     for (invalid, wanted) in [
-        ("shop/public.\"My Outbox\"@0a", "shop/public.%22My%20Outbox%22@0a"),
-        ("https://shop.example/my orders?a=é", "https://shop.example/my%20orders?a=%C3%A9"),
+        (
+            "shop/public.\"My Outbox\"@0a",
+            "shop/public.%22My%20Outbox%22@0a",
+        ),
+        (
+            "https://shop.example/my orders?a=é",
+            "https://shop.example/my%20orders?a=%C3%A9",
+        ),
         ("100%", "100%25"),
         ("1:2/t", "1%3A2/t"),
         ("a#b#c", "a%23b%23c"),
@@ -211,7 +322,12 @@ fn a_cloudevents_source_is_a_uri_reference() {
 
 #[test]
 fn a_cloudevent_has_an_id_and_no_control_characters() {
-    let row = [text("id", ""), text("type", "A\u{85}"), text("aggregate_id", "é\n\u{ffff}"), payload("1")];
+    let row = [
+        text("id", ""),
+        text("type", "A\u{85}"),
+        text("aggregate_id", "é\n\u{ffff}"),
+        payload("1"),
+    ];
     let event = cloudevent("/shop", &row);
     assert_eq!(event["id"], event["sequence"]);
     assert_eq!(event["type"], "A%C2%85");

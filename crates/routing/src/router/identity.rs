@@ -12,9 +12,15 @@ fn hash(value: &Value) -> u64 {
 
 /// Settings that are left out don't count, so that a new kind of setting changes no stored id.
 fn without_unset(value: Value) -> Value {
-    let Value::Object(settings) = value else { return value };
-    let settings = settings.into_iter().map(|(name, value)| (name, without_unset(value)));
-    settings.filter(|(_, value)| !value.is_null() && *value != json!({})).collect()
+    let Value::Object(settings) = value else {
+        return value;
+    };
+    let settings = settings
+        .into_iter()
+        .map(|(name, value)| (name, without_unset(value)));
+    settings
+        .filter(|(_, value)| !value.is_null() && *value != json!({}))
+        .collect()
 }
 
 fn messages(route: &RouteConfig) -> u64 {
@@ -31,14 +37,25 @@ fn messages(route: &RouteConfig) -> u64 {
 }
 
 fn destination(route: &RouteConfig) -> u64 {
-    hash(&json!([route.name, route.exchange, route.stream, route.super_stream]))
+    hash(&json!([
+        route.name,
+        route.exchange,
+        route.stream,
+        route.super_stream
+    ]))
 }
 
 /// The traits of the route at `index`.
 pub(super) fn traits(routes: &[RouteConfig], index: usize, sink: Sink) -> RouteTraits {
     let route = &routes[index];
-    let earlier_twins = routes[..index].iter().filter(|other| messages(other) == messages(route)).count();
-    let same_destination = routes.iter().filter(|other| destination(other) == destination(route)).count();
+    let earlier_twins = routes[..index]
+        .iter()
+        .filter(|other| messages(other) == messages(route))
+        .count();
+    let same_destination = routes
+        .iter()
+        .filter(|other| destination(other) == destination(route))
+        .count();
     RouteTraits {
         sink,
         messages: messages(route).wrapping_add(earlier_twins as u64),
@@ -52,7 +69,12 @@ pub(super) fn unchanged<'a>(
     stored: &RouteId,
 ) -> Option<&'a RoutePolicy> {
     match stored.traits() {
-        Some(then) => routes.find(|route| route.id.traits().is_some_and(|now| now.messages == then.messages)),
+        Some(then) => routes.find(|route| {
+            route
+                .id
+                .traits()
+                .is_some_and(|now| now.messages == then.messages)
+        }),
         None => routes.find(|route| route.name == stored.name()),
     }
 }
@@ -64,6 +86,11 @@ pub(super) fn successor<'a>(
 ) -> Option<&'a RoutePolicy> {
     unchanged(routes.clone(), stored).or_else(|| {
         let then = stored.traits()?.destination?;
-        routes.find(|route| route.id.traits().is_some_and(|now| now.destination == Some(then)))
+        routes.find(|route| {
+            route
+                .id
+                .traits()
+                .is_some_and(|now| now.destination == Some(then))
+        })
     })
 }

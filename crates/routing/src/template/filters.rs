@@ -29,7 +29,17 @@ type Wrapper = fn(&mut State<'_, '_>, &str, Vec<Value>) -> Result<Value, Error>;
 /// The engine's other filters only hand values on, and its fuel covers their work.
 const FILTERS: [(&[&str], Wrapper); 11] = [
     (
-        &["$upper", "$lower", "$title", "$capitalize", "$safe", "$escape", "$e", "$pprint", "$trim"],
+        &[
+            "$upper",
+            "$lower",
+            "$title",
+            "$capitalize",
+            "$safe",
+            "$escape",
+            "$e",
+            "$pprint",
+            "$trim",
+        ],
         convert_text,
     ),
     (&["$indent", "$replace", "$format", "$join"], grow_text),
@@ -38,8 +48,14 @@ const FILTERS: [(&[&str], Wrapper); 11] = [
     (&["$sum", "$attr"], calculate),
     (&["$list", "$reverse"], copy_items),
     (&["$batch", "$slice"], group_items),
-    (&["$map", "$select", "$reject", "$selectattr", "$rejectattr"], apply_to_items),
-    (&["$sort", "$unique", "$min", "$max", "$groupby"], order_items),
+    (
+        &["$map", "$select", "$reject", "$selectattr", "$rejectattr"],
+        apply_to_items,
+    ),
+    (
+        &["$sort", "$unique", "$min", "$max", "$groupby"],
+        order_items,
+    ),
     (&["$dictsort"], order_members),
     (&["$chain"], chain),
 ];
@@ -77,46 +93,66 @@ const TESTS: [&str; 27] = [
 
 /// Some filters ask for the fuel to make their result before they make it. Here they find only enough
 /// for the largest value that is allowed.
-static ONE_VALUE: LazyLock<Environment<'static>> = LazyLock::new(|| plain_environment(LARGEST_VALUE / 64));
+static ONE_VALUE: LazyLock<Environment<'static>> =
+    LazyLock::new(|| plain_environment(LARGEST_VALUE / 64));
 
 pub(super) fn register(environment: &mut Environment<'static>) {
     for (names, wrapper) in FILTERS {
         for &name in names {
-            environment.add_filter(name, move |state: &mut State<'_, '_>, arguments: Rest<ValueOrKwargs>| {
-                let arguments = arguments.into_values();
-                if arguments.is_empty() {
-                    return Err(ErrorKind::MissingArgument.into());
-                }
-                wrapper(state, &name[1..], arguments)
-            });
+            environment.add_filter(
+                name,
+                move |state: &mut State<'_, '_>, arguments: Rest<ValueOrKwargs>| {
+                    let arguments = arguments.into_values();
+                    if arguments.is_empty() {
+                        return Err(ErrorKind::MissingArgument.into());
+                    }
+                    wrapper(state, &name[1..], arguments)
+                },
+            );
         }
     }
     for name in TESTS {
-        environment.add_test(name, move |state: &mut State<'_, '_>, arguments: Rest<Value>| {
-            let arguments: Option<Vec<_>> = arguments.iter().map(comparable).collect();
-            state.perform_test(&name[1..], &within_budget(arguments)?)
-        });
+        environment.add_test(
+            name,
+            move |state: &mut State<'_, '_>, arguments: Rest<Value>| {
+                let arguments: Option<Vec<_>> = arguments.iter().map(comparable).collect();
+                state.perform_test(&name[1..], &within_budget(arguments)?)
+            },
+        );
     }
     // This one tells lists and maps by their identity, which a comparable stand-in would not share.
-    environment.add_test("sameas", |one: &Value, other: &Value| is_sameas(unspelled(one), unspelled(other)));
+    environment.add_test("sameas", |one: &Value, other: &Value| {
+        is_sameas(unspelled(one), unspelled(other))
+    });
 }
 
 /// The name of a filter's wrapper, or its own if it has none.
 pub(super) fn hooked_name(filter: &str) -> &str {
-    FILTERS.iter().flat_map(|(names, _)| *names).find(|name| &name[1..] == filter).unwrap_or(&filter)
+    FILTERS
+        .iter()
+        .flat_map(|(names, _)| *names)
+        .find(|name| &name[1..] == filter)
+        .unwrap_or(&filter)
 }
 
 /// The same for a test.
 pub(super) fn hooked_test(test: &str) -> &str {
-    TESTS.iter().find(|name| &name[1..] == test).unwrap_or(&test)
+    TESTS
+        .iter()
+        .find(|name| &name[1..] == test)
+        .unwrap_or(&test)
 }
 
 /// Makes the numbers among the arguments plain, also those that are given by name.
 fn unspell(arguments: &mut [Value]) {
     for argument in arguments {
-        *argument = match argument.as_object().and_then(|object| object.try_iter_pairs()) {
+        *argument = match argument
+            .as_object()
+            .and_then(|object| object.try_iter_pairs())
+        {
             Some(pairs) if argument.is_kwargs() => {
-                let plain = pairs.map(|(name, value)| (name.to_string(), unspelled(&value).clone()));
+                let plain =
+                    pairs.map(|(name, value)| (name.to_string(), unspelled(&value).clone()));
                 plain.collect::<Kwargs>().into()
             }
             _ => unspelled(argument).clone(),
@@ -137,12 +173,19 @@ pub(super) fn charge_for_items(list: &Value) -> Result<(), Error> {
     within_budget(length(list).and_then(|items| allocate_value(items.saturating_mul(ITEM_BYTES))))
 }
 
-fn convert_text(state: &mut State<'_, '_>, name: &str, mut arguments: Vec<Value>) -> Result<Value, Error> {
+fn convert_text(
+    state: &mut State<'_, '_>,
+    name: &str,
+    mut arguments: Vec<Value>,
+) -> Result<Value, Error> {
     unspell(&mut arguments);
     within_budget(arguments.iter().try_for_each(charge_for_text))?;
     if let [text, characters] = &arguments[..] {
         // `trim` looks each character up in the list of those to remove.
-        let comparisons = text.to_string().len().saturating_mul(characters.to_string().len());
+        let comparisons = text
+            .to_string()
+            .len()
+            .saturating_mul(characters.to_string().len());
         within_budget(budget::scan(comparisons))?;
     }
     state.apply_filter(name, &arguments)
@@ -154,7 +197,10 @@ fn grow_text(_: &mut State<'_, '_>, name: &str, mut arguments: Vec<Value>) -> Re
     if name == "format" {
         check_precisions(arguments[0].as_str().unwrap_or_default())?;
         // `%(total).2f` takes its number out of a map.
-        for argument in arguments.iter_mut().filter(|argument| !argument.is_kwargs()) {
+        for argument in arguments
+            .iter_mut()
+            .filter(|argument| !argument.is_kwargs())
+        {
             *argument = within_budget(comparable(argument))?;
         }
     }
@@ -169,9 +215,12 @@ fn check_precisions(format: &str) -> Result<(), Error> {
         if field.starts_with('(') {
             field = field.split_once(')').unwrap_or_default().1;
         }
-        let from_type = field.trim_start_matches(|character| "#-+ .0123456789hlL".contains(character));
+        let from_type =
+            field.trim_start_matches(|character| "#-+ .0123456789hlL".contains(character));
         let options = field[..field.len() - from_type.len()].trim_end_matches(['h', 'l', 'L']);
-        let precision = options.split_once('.').and_then(|(_, digits)| digits.parse::<usize>().ok());
+        let precision = options
+            .split_once('.')
+            .and_then(|(_, digits)| digits.parse::<usize>().ok());
         if from_type.starts_with(['e', 'E', 'f', 'F', 'g', 'G'])
             && precision.is_some_and(|digits| digits > MOST_DIGITS)
         {
@@ -183,7 +232,11 @@ fn check_precisions(format: &str) -> Result<(), Error> {
     Ok(())
 }
 
-fn split_text(state: &mut State<'_, '_>, name: &str, mut arguments: Vec<Value>) -> Result<Value, Error> {
+fn split_text(
+    state: &mut State<'_, '_>,
+    name: &str,
+    mut arguments: Vec<Value>,
+) -> Result<Value, Error> {
     unspell(&mut arguments);
     let text = arguments[0].as_str().unwrap_or_default();
     let separators = match arguments.get(1).and_then(Value::as_str) {
@@ -191,26 +244,45 @@ fn split_text(state: &mut State<'_, '_>, name: &str, mut arguments: Vec<Value>) 
         None if name == "lines" => text.lines().count(),
         None => text.split_whitespace().count(),
     };
-    let splits = separators.min(arguments.get(2).and_then(Value::as_usize).unwrap_or(usize::MAX));
-    within_budget(budget::allocate(text.len()).and(allocate_value(splits.saturating_mul(ITEM_BYTES))))?;
+    let splits = separators.min(
+        arguments
+            .get(2)
+            .and_then(Value::as_usize)
+            .unwrap_or(usize::MAX),
+    );
+    within_budget(
+        budget::allocate(text.len()).and(allocate_value(splits.saturating_mul(ITEM_BYTES))),
+    )?;
     state.apply_filter(name, &arguments)
 }
 
 /// A number that the filter leaves as it is keeps its digits.
-fn convert_number(state: &mut State<'_, '_>, name: &str, mut arguments: Vec<Value>) -> Result<Value, Error> {
+fn convert_number(
+    state: &mut State<'_, '_>,
+    name: &str,
+    mut arguments: Vec<Value>,
+) -> Result<Value, Error> {
     let input = arguments[0].clone();
     unspell(&mut arguments);
     let result = state.apply_filter(name, &arguments)?;
-    let is_unchanged = input.downcast_object_ref::<Spelled>().is_some_and(|number| match name {
-        "float" => !number.value.is_integer(),
-        "abs" => !number.text.starts_with('-'),
-        "round" => result == number.value && Decimal::are_equal(&number.text, &result.to_string()),
-        _ => false,
-    });
+    let is_unchanged = input
+        .downcast_object_ref::<Spelled>()
+        .is_some_and(|number| match name {
+            "float" => !number.value.is_integer(),
+            "abs" => !number.text.starts_with('-'),
+            "round" => {
+                result == number.value && Decimal::are_equal(&number.text, &result.to_string())
+            }
+            _ => false,
+        });
     Ok(if is_unchanged { input } else { result })
 }
 
-fn calculate(state: &mut State<'_, '_>, name: &str, mut arguments: Vec<Value>) -> Result<Value, Error> {
+fn calculate(
+    state: &mut State<'_, '_>,
+    name: &str,
+    mut arguments: Vec<Value>,
+) -> Result<Value, Error> {
     unspell(&mut arguments);
     if name != "sum" {
         return state.apply_filter(name, &arguments);
@@ -220,14 +292,20 @@ fn calculate(state: &mut State<'_, '_>, name: &str, mut arguments: Vec<Value>) -
     let start = start.or_else(|| named_argument(&arguments, "start"));
     if start.is_some_and(|start| !start.is_number()) {
         let items = within_budget(length(&arguments[0]))?;
-        within_budget(charge_for_text(&arguments[0]).and(budget::scan(items.saturating_mul(items))))?;
+        within_budget(
+            charge_for_text(&arguments[0]).and(budget::scan(items.saturating_mul(items))),
+        )?;
         return state.apply_filter(name, &arguments);
     }
     arguments[0] = within_budget(comparable(&arguments[0]))?;
     state.apply_filter(name, &arguments)
 }
 
-fn copy_items(state: &mut State<'_, '_>, name: &str, arguments: Vec<Value>) -> Result<Value, Error> {
+fn copy_items(
+    state: &mut State<'_, '_>,
+    name: &str,
+    arguments: Vec<Value>,
+) -> Result<Value, Error> {
     match arguments[0].as_str() {
         Some(text) if name == "reverse" => within_budget(allocate_value(text.len()))?,
         _ => charge_for_items(&arguments[0])?,
@@ -235,7 +313,11 @@ fn copy_items(state: &mut State<'_, '_>, name: &str, arguments: Vec<Value>) -> R
     state.apply_filter(name, &arguments)
 }
 
-fn group_items(_: &mut State<'_, '_>, name: &str, mut arguments: Vec<Value>) -> Result<Value, Error> {
+fn group_items(
+    _: &mut State<'_, '_>,
+    name: &str,
+    mut arguments: Vec<Value>,
+) -> Result<Value, Error> {
     /// A list takes this much however few items it has.
     const LIST_BYTES: usize = 64;
     charge_for_items(&arguments[0])?;
@@ -245,9 +327,9 @@ fn group_items(_: &mut State<'_, '_>, name: &str, mut arguments: Vec<Value>) -> 
         let count = count.as_usize().unwrap_or(1).max(1);
         let bytes = match name {
             "slice" => count.saturating_mul(LIST_BYTES),
-            _ if arguments.len() > 2 => {
-                count.saturating_mul(ITEM_BYTES).saturating_add(items / count * LIST_BYTES)
-            }
+            _ if arguments.len() > 2 => count
+                .saturating_mul(ITEM_BYTES)
+                .saturating_add(items / count * LIST_BYTES),
             _ => items / count * LIST_BYTES,
         };
         within_budget(allocate_value(bytes))?;
@@ -262,16 +344,27 @@ fn chain(state: &mut State<'_, '_>, name: &str, arguments: Vec<Value>) -> Result
 }
 
 /// These take the name of another filter or of a test, which must be wrapped as well.
-fn apply_to_items(state: &mut State<'_, '_>, name: &str, mut arguments: Vec<Value>) -> Result<Value, Error> {
+fn apply_to_items(
+    state: &mut State<'_, '_>,
+    name: &str,
+    mut arguments: Vec<Value>,
+) -> Result<Value, Error> {
     charge_for_items(&arguments[0])?;
     let place = if name.ends_with("attr") { 2 } else { 1 };
     if let Some(inner) = arguments.get(place).and_then(Value::as_str) {
-        arguments[place] = Value::from(if name == "map" { hooked_name(inner) } else { hooked_test(inner) });
+        arguments[place] = Value::from(if name == "map" {
+            hooked_name(inner)
+        } else {
+            hooked_test(inner)
+        });
     }
     state.apply_filter(name, &arguments)
 }
 
 pub(super) fn named_argument(arguments: &[Value], name: &str) -> Option<Value> {
     let named = arguments.last().filter(|last| last.is_kwargs())?;
-    named.get_attr(name).ok().filter(|value| !value.is_undefined())
+    named
+        .get_attr(name)
+        .ok()
+        .filter(|value| !value.is_undefined())
 }

@@ -76,14 +76,27 @@ impl Hook {
 }
 
 pub(super) fn register(environment: &mut Environment<'static>) {
-    environment.add_filter(Hook::Operand.name(), |value: &Value| within_budget(comparable(value)));
-    environment.add_filter(Hook::Text.name(), |value: &Value| within_budget(text(value)));
-    environment.add_filter(Hook::Index.name(), |of: &Value, key: &Value| within_budget(index(of, key)));
-    environment.add_filter(Hook::Add.name(), |one: &Value, other: &Value| within_budget(add(one, other)));
-    environment
-        .add_filter(Hook::Multiply.name(), |one: &Value, other: &Value| within_budget(multiply(one, other)));
-    environment.add_filter(Hook::Slice.name(), |parts: Rest<Value>| within_budget(slice(&parts)));
-    environment.add_filter(Hook::Made.name(), |value: &Value| within_budget(made(value.clone())));
+    environment.add_filter(Hook::Operand.name(), |value: &Value| {
+        within_budget(comparable(value))
+    });
+    environment.add_filter(Hook::Text.name(), |value: &Value| {
+        within_budget(text(value))
+    });
+    environment.add_filter(Hook::Index.name(), |of: &Value, key: &Value| {
+        within_budget(index(of, key))
+    });
+    environment.add_filter(Hook::Add.name(), |one: &Value, other: &Value| {
+        within_budget(add(one, other))
+    });
+    environment.add_filter(Hook::Multiply.name(), |one: &Value, other: &Value| {
+        within_budget(multiply(one, other))
+    });
+    environment.add_filter(Hook::Slice.name(), |parts: Rest<Value>| {
+        within_budget(slice(&parts))
+    });
+    environment.add_filter(Hook::Made.name(), |value: &Value| {
+        within_budget(made(value.clone()))
+    });
     environment.add_filter(Hook::Spread.name(), spread);
     environment.add_filter(Hook::Store.name(), store);
     environment.add_filter(Hook::Keys.name(), plain_keys);
@@ -93,7 +106,9 @@ pub(super) fn register(environment: &mut Environment<'static>) {
 
 /// The value itself, unless it is a number with its digits.
 pub(super) fn unspelled(value: &Value) -> &Value {
-    value.downcast_object_ref::<Spelled>().map_or(value, |number| &number.value)
+    value
+        .downcast_object_ref::<Spelled>()
+        .map_or(value, |number| &number.value)
 }
 
 /// The value with plain numbers at every depth, such that reading it is charged.
@@ -103,7 +118,9 @@ pub(super) fn comparable(value: &Value) -> Option<Value> {
 
 /// Undoes [`comparable`] for a list or a map.
 pub(super) fn original(value: &Value) -> &Value {
-    value.downcast_object_ref::<View>().map_or(value, |view| &view.original)
+    value
+        .downcast_object_ref::<View>()
+        .map_or(value, |view| &view.original)
 }
 
 fn view(value: &Value, depth: usize) -> Option<Value> {
@@ -114,14 +131,24 @@ fn view(value: &Value, depth: usize) -> Option<Value> {
     budget::descend(depth + 1)?;
     if value.is_tuple() {
         // The engine takes a tuple to equal only another tuple.
-        let items: Option<Vec<_>> = value.try_iter().ok()?.map(|item| view(&item, depth + 1)).collect();
+        let items: Option<Vec<_>> = value
+            .try_iter()
+            .ok()?
+            .map(|item| view(&item, depth + 1))
+            .collect();
         return Some(Tuple::from(items?).into());
     }
-    Some(Value::from_object(View { original: value.clone(), depth }))
+    Some(Value::from_object(View {
+        original: value.clone(),
+        depth,
+    }))
 }
 
 fn is_collection(value: &Value) -> bool {
-    matches!(value.kind(), ValueKind::Seq | ValueKind::Map | ValueKind::Iterable)
+    matches!(
+        value.kind(),
+        ValueKind::Seq | ValueKind::Map | ValueKind::Iterable
+    )
 }
 
 /// A list or a map whose members are [`comparable`]. Once the budget has run out, it looks empty.
@@ -133,7 +160,9 @@ struct View {
 
 impl Object for View {
     fn repr(self: &Arc<Self>) -> ObjectRepr {
-        self.original.as_object().map_or(ObjectRepr::Plain, |object| object.repr())
+        self.original
+            .as_object()
+            .map_or(ObjectRepr::Plain, |object| object.repr())
     }
 
     fn get_value(self: &Arc<Self>, key: &Value) -> Option<Value> {
@@ -141,7 +170,9 @@ impl Object for View {
     }
 
     fn enumerate(self: &Arc<Self>) -> Enumerator {
-        let Ok(items) = self.original.try_iter() else { return Enumerator::Empty };
+        let Ok(items) = self.original.try_iter() else {
+            return Enumerator::Empty;
+        };
         let depth = self.depth + 1;
         Enumerator::Iter(Box::new(items.map_while(move |item| view(&item, depth))))
     }
@@ -175,7 +206,13 @@ fn printed_bytes(value: &Value, depth: usize) -> Option<usize> {
     } else if !is_collection(value) {
         // The engine prints a float without an exponent, in up to 330 characters.
         let magnitude = f64::try_from(value.clone()).map_or(0.0, |float| float.abs().log10().abs());
-        return Some(4 + if magnitude.is_finite() { magnitude as usize } else { 0 });
+        return Some(
+            4 + if magnitude.is_finite() {
+                magnitude as usize
+            } else {
+                0
+            },
+        );
     }
     let mut bytes = 2;
     for item in value.try_iter().into_iter().flatten() {
@@ -201,7 +238,11 @@ pub(super) fn length(value: &Value) -> Option<usize> {
 
 /// The memory that a text or a list takes, without that of its items.
 fn own_bytes(value: &Value) -> Option<usize> {
-    let unit = if value.as_str().is_some() { 1 } else { ITEM_BYTES };
+    let unit = if value.as_str().is_some() {
+        1
+    } else {
+        ITEM_BYTES
+    };
     Some(length(value)?.saturating_mul(unit))
 }
 
@@ -241,26 +282,47 @@ fn multiply(left: &Value, right: &Value) -> Option<Value> {
     let left = unspelled(left);
     let right = unspelled(right);
     if !left.is_number() || !right.is_number() {
-        let (repeated, times) = if left.is_number() { (right, left) } else { (left, right) };
-        let times = i128::try_from(times.clone()).unwrap_or(0).max(0).try_into().unwrap_or(usize::MAX);
+        let (repeated, times) = if left.is_number() {
+            (right, left)
+        } else {
+            (left, right)
+        };
+        let times = i128::try_from(times.clone())
+            .unwrap_or(0)
+            .max(0)
+            .try_into()
+            .unwrap_or(usize::MAX);
         allocate_value(own_bytes(repeated)?.saturating_mul(times))?;
     }
     Some(operands(left, right))
 }
 
 fn slice(parts: &[Value]) -> Option<Value> {
-    let [sliced, start, stop, step] = parts else { return None };
+    let [sliced, start, stop, step] = parts else {
+        return None;
+    };
     budget::scan(own_bytes(sliced)?)?;
     let step = unspelled(step);
     // The engine negates a step that goes backwards, and the smallest integer has no negation.
-    let step = if step.as_i64() == Some(i64::MIN) { Value::from(-i64::MAX) } else { step.clone() };
-    Some(Value::from(vec![step, unspelled(stop).clone(), unspelled(start).clone(), sliced.clone()]))
+    let step = if step.as_i64() == Some(i64::MIN) {
+        Value::from(-i64::MAX)
+    } else {
+        step.clone()
+    };
+    Some(Value::from(vec![
+        step,
+        unspelled(stop).clone(),
+        unspelled(start).clone(),
+        sliced.clone(),
+    ]))
 }
 
 fn spread(lists: &Value) -> Result<Value, Error> {
     let mut arguments = Vec::new();
     for list in lists.try_iter()? {
-        within_budget(length(&list).and_then(|items| allocate_value(items.saturating_mul(ITEM_BYTES))))?;
+        within_budget(
+            length(&list).and_then(|items| allocate_value(items.saturating_mul(ITEM_BYTES))),
+        )?;
         arguments.extend(list.try_iter()?);
     }
     Ok(arguments.into())
@@ -268,7 +330,12 @@ fn spread(lists: &Value) -> Result<Value, Error> {
 
 /// A key is looked up as a plain number, so it must be stored as one.
 fn plain_keys(map: &Value) -> Value {
-    let pairs = || map.as_object().and_then(|map| map.try_iter_pairs()).into_iter().flatten();
+    let pairs = || {
+        map.as_object()
+            .and_then(|map| map.try_iter_pairs())
+            .into_iter()
+            .flatten()
+    };
     if pairs().all(|(key, _)| key.downcast_object_ref::<Spelled>().is_none()) {
         return map.clone();
     }
@@ -278,7 +345,10 @@ fn plain_keys(map: &Value) -> Value {
 /// The engine divides by the number of values to cycle through. The loop itself is the first argument.
 fn cycle(arguments: usize) -> Result<usize, Error> {
     if arguments < 2 {
-        return Err(Error::new(ErrorKind::MissingArgument, "`loop.cycle` has no values"));
+        return Err(Error::new(
+            ErrorKind::MissingArgument,
+            "`loop.cycle` has no values",
+        ));
     }
     Ok(arguments)
 }
@@ -306,11 +376,17 @@ fn range(bounds: Rest<Value>) -> Result<Value, Error> {
         [stop] => (0, stop, 1),
         [start, stop] => (start, stop, 1),
         [start, stop, step] if step != 0 => (start, stop, step),
-        _ => return Err(invalid("`range` takes one to three integers, and no step of 0".into())),
+        _ => {
+            return Err(invalid(
+                "`range` takes one to three integers, and no step of 0".into(),
+            ));
+        }
     };
     let length = ((stop - start + step - step.signum()) / step).max(0);
     if length > LONGEST_RANGE {
-        return Err(invalid(format!("`range` went past the limit of {LONGEST_RANGE} numbers")));
+        return Err(invalid(format!(
+            "`range` went past the limit of {LONGEST_RANGE} numbers"
+        )));
     }
     Ok(Value::make_iterable(move || {
         (0..length as usize).map(move |turn| (start + turn as i128 * step) as i64)

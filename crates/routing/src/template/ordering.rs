@@ -36,32 +36,52 @@ pub(super) fn order_items(
         require_sort_keys(&items, attribute)?;
     }
     let mut originals = Originals::default();
-    let stand_ins: Option<Vec<_>> = items.into_iter().map(|item| originals.stand_in(item)).collect();
+    let stand_ins: Option<Vec<_>> = items
+        .into_iter()
+        .map(|item| originals.stand_in(item))
+        .collect();
     arguments[0] = within_budget(stand_ins)?.into();
     let result = state.apply_filter(name, &arguments)?;
     Ok(match name {
         "min" | "max" => originals.restore(&result),
-        "groupby" => result.try_iter()?.map(|group| originals.restore_group(&group, attribute)).collect(),
-        _ => result.try_iter()?.map(|item| originals.restore(&item)).collect(),
+        "groupby" => result
+            .try_iter()?
+            .map(|group| originals.restore_group(&group, attribute))
+            .collect(),
+        _ => result
+            .try_iter()?
+            .map(|item| originals.restore(&item))
+            .collect(),
     })
 }
 
 /// The engine takes an item whose path breaks off to equal every other, and such an order makes a sort panic.
 fn require_sort_keys(items: &[Value], attribute: &str) -> Result<(), Error> {
-    let paths: Vec<_> = attribute.split(',').map(str::trim).filter(|path| !path.is_empty()).collect();
+    let paths: Vec<_> = attribute
+        .split(',')
+        .map(str::trim)
+        .filter(|path| !path.is_empty())
+        .collect();
     let [path] = paths[..] else { return Ok(()) };
-    let broken = items.iter().filter(|item| follow(item, path).is_err()).count();
+    let broken = items
+        .iter()
+        .filter(|item| follow(item, path).is_err())
+        .count();
     if broken > 0 && broken < items.len() {
-        return Err(Error::new(ErrorKind::UndefinedError, format!("an item has no `{path}` to sort by")));
+        return Err(Error::new(
+            ErrorKind::UndefinedError,
+            format!("an item has no `{path}` to sort by"),
+        ));
     }
     Ok(())
 }
 
 fn follow(item: &Value, path: &str) -> Result<Value, Error> {
-    path.split('.').try_fold(item.clone(), |value, part| match part.parse() {
-        Ok(index) => value.get_item_by_index(index),
-        Err(_) => value.get_attr(part),
-    })
+    path.split('.')
+        .try_fold(item.clone(), |value, part| match part.parse() {
+            Ok(index) => value.get_item_by_index(index),
+            Err(_) => value.get_attr(part),
+        })
 }
 
 /// The items that stand-ins were made for. The engine keeps equal items in their order, so equal
@@ -94,11 +114,23 @@ impl Originals {
 
     fn restore_group(&mut self, group: &Value, attribute: Option<&str>) -> Value {
         let stand_ins = group.get_attr("list").and_then(|list| list.try_iter());
-        let items: Vec<_> = stand_ins.into_iter().flatten().map(|item| self.restore(&item)).collect();
-        let own = items.first().zip(attribute).and_then(|(first, path)| follow(first, path).ok());
+        let items: Vec<_> = stand_ins
+            .into_iter()
+            .flatten()
+            .map(|item| self.restore(&item))
+            .collect();
+        let own = items
+            .first()
+            .zip(attribute)
+            .and_then(|(first, path)| follow(first, path).ok());
         let own = own.filter(|grouper| !grouper.is_undefined());
-        let grouper = own.or_else(|| group.get_attr("grouper").ok()).unwrap_or_default();
-        Value::from_object(Group { grouper, list: items.into() })
+        let grouper = own
+            .or_else(|| group.get_attr("grouper").ok())
+            .unwrap_or_default();
+        Value::from_object(Group {
+            grouper,
+            list: items.into(),
+        })
     }
 }
 
@@ -115,7 +147,10 @@ impl Object for Group {
     }
 
     fn get_value(self: &Arc<Self>, key: &Value) -> Option<Value> {
-        match key.as_str().or_else(|| ["grouper", "list"].get(key.as_usize()?).copied())? {
+        match key
+            .as_str()
+            .or_else(|| ["grouper", "list"].get(key.as_usize()?).copied())?
+        {
             "grouper" => Some(self.grouper.clone()),
             "list" => Some(self.list.clone()),
             _ => None,
@@ -127,7 +162,10 @@ impl Object for Group {
     }
 
     fn render(self: &Arc<Self>, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("").field(&self.grouper).field(&self.list).finish()
+        f.debug_tuple("")
+            .field(&self.grouper)
+            .field(&self.list)
+            .finish()
     }
 }
 
@@ -148,5 +186,9 @@ pub(super) fn order_members(
         let value = map.get_item(&key)?;
         Ok(Value::from((key, value)))
     };
-    state.apply_filter(name, &arguments)?.try_iter()?.map(restore).collect()
+    state
+        .apply_filter(name, &arguments)?
+        .try_iter()?
+        .map(restore)
+        .collect()
 }

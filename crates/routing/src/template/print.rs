@@ -14,13 +14,20 @@ use crate::json::{budget, quoted};
 
 pub(super) fn register(environment: &mut Environment<'static>) {
     environment.set_formatter(|out, _, value| Printer { out, bytes: 0 }.plain(value));
-    environment.add_filter("tojson", |value: &Value| printed(|printer| printer.json(value, 0)));
-    environment.add_filter("string", |value: &Value| printed(|printer| printer.plain(value)));
+    environment.add_filter("tojson", |value: &Value| {
+        printed(|printer| printer.json(value, 0))
+    });
+    environment.add_filter("string", |value: &Value| {
+        printed(|printer| printer.plain(value))
+    });
 }
 
 fn printed(print: impl FnOnce(&mut Printer<'_>) -> Result<(), Error>) -> Result<String, Error> {
     let mut text = String::new();
-    print(&mut Printer { out: &mut text, bytes: 0 })?;
+    print(&mut Printer {
+        out: &mut text,
+        bytes: 0,
+    })?;
     Ok(text)
 }
 
@@ -66,8 +73,13 @@ impl Printer<'_> {
             ValueKind::Undefined => return Err(ErrorKind::UndefinedError.into()),
             ValueKind::None => self.write_str("null")?,
             ValueKind::Bool => write!(self, "{}", value.is_true())?,
-            ValueKind::Number if f64::try_from(value.clone()).is_ok_and(|float| !float.is_finite()) => {
-                return Err(Error::new(ErrorKind::InvalidOperation, format!("JSON has no number {value}")));
+            ValueKind::Number
+                if f64::try_from(value.clone()).is_ok_and(|float| !float.is_finite()) =>
+            {
+                return Err(Error::new(
+                    ErrorKind::InvalidOperation,
+                    format!("JSON has no number {value}"),
+                ));
             }
             ValueKind::Number => write!(self, "{value}")?,
             ValueKind::Map => self.object(value, depth)?,

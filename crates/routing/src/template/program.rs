@@ -25,12 +25,18 @@ impl Program {
         let mut generator = CodeGenerator::new("template", source);
         match syntax {
             Syntax::Template => {
-                generator.compile_stmt(&machinery::parse(source, "template", SyntaxConfig::default())?);
+                generator.compile_stmt(&machinery::parse(
+                    source,
+                    "template",
+                    SyntaxConfig::default(),
+                )?);
             }
             Syntax::Expression => generator.compile_expr(&machinery::parse_expr(source)?),
         }
         let (compiled, _) = generator.finish();
-        let original: Vec<_> = (0..).map_while(|address| compiled.get(address).cloned()).collect();
+        let original: Vec<_> = (0..)
+            .map_while(|address| compiled.get(address).cloned())
+            .collect();
         let mut instructions = Instructions::new("template", source);
         for instruction in with_hooks(original) {
             instructions.add(instruction);
@@ -38,7 +44,11 @@ impl Program {
         Ok(Self(instructions))
     }
 
-    pub(super) fn render(&self, environment: &Environment<'_>, context: &Value) -> Result<String, Error> {
+    pub(super) fn render(
+        &self,
+        environment: &Environment<'_>,
+        context: &Value,
+    ) -> Result<String, Error> {
         let mut text = String::new();
         self.evaluate(environment, context, &mut text)?;
         if text.len() > super::LARGEST_VALUE {
@@ -47,7 +57,11 @@ impl Program {
         Ok(text)
     }
 
-    pub(super) fn is_true(&self, environment: &Environment<'_>, context: &Value) -> Result<bool, Error> {
+    pub(super) fn is_true(
+        &self,
+        environment: &Environment<'_>,
+        context: &Value,
+    ) -> Result<bool, Error> {
         let result = self.evaluate(environment, context, &mut String::new())?;
         Ok(result.is_some_and(|value| value.is_true()))
     }
@@ -60,8 +74,14 @@ impl Program {
     ) -> Result<Option<Value>, Error> {
         let blocks = BTreeMap::new();
         let mut output = machinery::make_string_output(text);
-        let (result, _) =
-            machinery::eval(environment, &self.0, context.clone(), &blocks, &mut output, AutoEscape::None)?;
+        let (result, _) = machinery::eval(
+            environment,
+            &self.0,
+            context.clone(),
+            &blocks,
+            &mut output,
+            AutoEscape::None,
+        )?;
         Ok(result)
     }
 }
@@ -70,14 +90,23 @@ impl Program {
 fn keep(source: &str) -> &'static str {
     static SOURCES: Mutex<BTreeSet<&'static str>> = Mutex::new(BTreeSet::new());
     let mut sources = SOURCES.lock().unwrap_or_else(PoisonError::into_inner);
-    let kept = sources.get(source).copied().unwrap_or_else(|| source.to_owned().leak());
+    let kept = sources
+        .get(source)
+        .copied()
+        .unwrap_or_else(|| source.to_owned().leak());
     sources.insert(kept);
     kept
 }
 
 fn with_hooks(mut original: Vec<Instruction<'static>>) -> Vec<Instruction<'static>> {
-    let targets: BTreeSet<u32> = original.iter_mut().filter_map(jump_target).map(|target| *target).collect();
-    let has_loop = original.iter().any(|instruction| matches!(instruction, Instruction::PushLoop(_)));
+    let targets: BTreeSet<u32> = original
+        .iter_mut()
+        .filter_map(jump_target)
+        .map(|target| *target)
+        .collect();
+    let has_loop = original
+        .iter()
+        .any(|instruction| matches!(instruction, Instruction::PushLoop(_)));
     let mut hooked = Vec::new();
     let mut new_addresses = Vec::new();
     for (address, instruction) in (0..).zip(original) {
@@ -110,13 +139,21 @@ fn push_with_hooks(hooked: &mut Vec<Instruction<'static>>, instruction: Instruct
     use Instruction::*;
     match instruction {
         _ if is_comparison_or_arithmetic(&instruction) => {
-            hooked.extend([call(Hook::Operand), Swap, call(Hook::Operand), Swap, instruction]);
+            hooked.extend([
+                call(Hook::Operand),
+                Swap,
+                call(Hook::Operand),
+                Swap,
+                instruction,
+            ]);
         }
         Neg => hooked.extend([call(Hook::Operand), Neg]),
         GetItem => hooked.extend([call(Hook::Index), UnpackList(2), GetItem]),
         Add => hooked.extend([call(Hook::Add), UnpackList(2), Add]),
         Mul => hooked.extend([call(Hook::Multiply), UnpackList(2), Mul]),
-        StringConcat => hooked.extend([call(Hook::Text), Swap, call(Hook::Text), Swap, StringConcat]),
+        StringConcat => {
+            hooked.extend([call(Hook::Text), Swap, call(Hook::Text), Swap, StringConcat])
+        }
         Slice => hooked.extend([call(Hook::Slice), UnpackList(4), Slice, call(Hook::Made)]),
         UnpackLists(count) => {
             hooked.extend([BuildList(Some(count)), call(Hook::Spread), UnpackLists(1)]);
@@ -125,10 +162,17 @@ fn push_with_hooks(hooked: &mut Vec<Instruction<'static>>, instruction: Instruct
         // The number of arguments is on the stack if a list was spread into them.
         CallMethod("cycle", None) => hooked.extend([call(Hook::Cycle), instruction]),
         CallMethod("cycle", Some(count)) => {
-            hooked.extend([LoadConst(count.into()), call(Hook::Cycle), DiscardTop, instruction]);
+            hooked.extend([
+                LoadConst(count.into()),
+                call(Hook::Cycle),
+                DiscardTop,
+                instruction,
+            ]);
         }
         SetAttr(_) => hooked.extend([Swap, call(Hook::Store), Swap, instruction]),
-        ApplyFilter(name, count, _) => hooked.push(ApplyFilter(filters::hooked_name(name), count, UNCACHED)),
+        ApplyFilter(name, count, _) => {
+            hooked.push(ApplyFilter(filters::hooked_name(name), count, UNCACHED))
+        }
         PerformTest(name, count, number) => {
             hooked.push(PerformTest(filters::hooked_test(name), count, number))
         }
@@ -162,7 +206,11 @@ fn number_filters(instructions: &mut [Instruction<'static>]) {
     let mut numbers = BTreeMap::new();
     for instruction in instructions {
         if let Instruction::ApplyFilter(name, _, number) = instruction {
-            let next = if numbers.len() < CACHED_FILTERS { numbers.len() as u8 } else { UNCACHED };
+            let next = if numbers.len() < CACHED_FILTERS {
+                numbers.len() as u8
+            } else {
+                UNCACHED
+            };
             *number = *numbers.entry(*name).or_insert(next);
         }
     }

@@ -10,16 +10,26 @@ fn render_row(template: &str, row: &[Cell<'_>]) -> Result<String, Failure> {
 #[track_caller]
 fn assert_renders(json: &str, cases: &[(&str, &str)]) {
     for (template, wanted) in cases {
-        assert_eq!(render_row(template, &[payload(json)]).as_deref(), Ok(*wanted), "{template}");
+        assert_eq!(
+            render_row(template, &[payload(json)]).as_deref(),
+            Ok(*wanted),
+            "{template}"
+        );
     }
 }
 
 #[track_caller]
 fn assert_fails(json: &str, phrase: &str, templates: &[&str]) {
     for template in templates {
-        let failure = render_row(template, &[payload(json)]).map(|body| body.len()).expect_err(template);
+        let failure = render_row(template, &[payload(json)])
+            .map(|body| body.len())
+            .expect_err(template);
         assert_eq!(failure.reason, Reason::Template);
-        assert!(failure.detail.contains(phrase), "{template}: {}", failure.detail);
+        assert!(
+            failure.detail.contains(phrase),
+            "{template}: {}",
+            failure.detail
+        );
     }
 }
 
@@ -34,23 +44,36 @@ fn numbers_and_text_pass_through_unchanged() {
                 "{{ payload.total }} {{ payload.big }} {{ payload.e }}",
                 "10.50 12345678901234567890.123456789 1E3",
             ),
-            ("{{ payload.text }} {{ payload.text | tojson }}", r#"<é"&'> "<é\"&'>""#),
+            (
+                "{{ payload.text }} {{ payload.text | tojson }}",
+                r#"<é"&'> "<é\"&'>""#,
+            ),
             (
                 "{{ payload.list }} {{ payload.list[0] }} {{ payload.list | length }}",
                 r#"[1.0, {"b": 1,  "a": null}] 1.0 2"#,
             ),
-            ("{{ 'EUR ' ~ payload.total }} {{ 'EUR ' ~ (payload.total | string) }}", "EUR 10.5 EUR 10.50"),
+            (
+                "{{ 'EUR ' ~ payload.total }} {{ 'EUR ' ~ (payload.total | string) }}",
+                "EUR 10.5 EUR 10.50",
+            ),
             (
                 "[{{ payload.none }}] {{ payload.none | tojson }} {{ version }} {{ table }}",
                 "[] null 1 public.outbox",
             ),
-            ("{{ payload.tax is defined }} {{ payload.tax | default(payload.total) }}", "false 10.50"),
+            (
+                "{{ payload.tax is defined }} {{ payload.tax | default(payload.total) }}",
+                "false 10.50",
+            ),
         ],
     );
     assert_fails(
         json,
         "undefined",
-        &["{{ payload.tax }}", "{{ payload.tax > 1 }}", "{{ payload.tax ~ 'a' }}"],
+        &[
+            "{{ payload.tax }}",
+            "{{ payload.tax > 1 }}",
+            "{{ payload.tax ~ 'a' }}",
+        ],
     );
 }
 
@@ -60,16 +83,26 @@ fn numbers_that_are_equal_as_floats_keep_their_own_digits() {
         ("1.0", "1.00"),
         ("0.10000000000000000001", "0.10000000000000000002"),
         ("12345678901234567890123", "12345678901234567890124"),
-        ("100000000000000000000000000000000000000001", "100000000000000000000000000000000000000002"),
+        (
+            "100000000000000000000000000000000000000001",
+            "100000000000000000000000000000000000000002",
+        ),
         ("-0", "0"),
         ("-0.0", "-0.00"),
         ("1e999", "2e999"),
     ] {
         let json = format!(r#"{{"a": {a}, "b": {b}}}"#);
-        let row = [payload(&json), ("a", ColumnKind::Number, a), ("b", ColumnKind::Number, b)];
+        let row = [
+            payload(&json),
+            ("a", ColumnKind::Number, a),
+            ("b", ColumnKind::Number, b),
+        ];
         for from in ["payload", "row"] {
             let template = format!(r#"{{{{ {{"from": {from}.a, "to": {from}.b}} | tojson }}}}"#);
-            assert_eq!(render_row(&template, &row).unwrap(), format!(r#"{{"from":{a},"to":{b}}}"#));
+            assert_eq!(
+                render_row(&template, &row).unwrap(),
+                format!(r#"{{"from":{a},"to":{b}}}"#)
+            );
         }
     }
 }
@@ -79,11 +112,21 @@ fn a_number_that_a_template_makes_takes_no_digits_from_the_row() {
     assert_renders(
         r#"{"a": 0.10000000000000000001, "b": 10.50}"#,
         &[
-            ("{{ payload.a | round(2) }} {{ payload.b }} {{ 10.5 }}", "0.1 10.50 10.5"),
-            ("{{ payload.b | float }} {{ payload.b | abs }} {{ payload.b | round(2) }}", "10.50 10.50 10.50"),
+            (
+                "{{ payload.a | round(2) }} {{ payload.b }} {{ 10.5 }}",
+                "0.1 10.50 10.5",
+            ),
+            (
+                "{{ payload.b | float }} {{ payload.b | abs }} {{ payload.b | round(2) }}",
+                "10.50 10.50 10.50",
+            ),
         ],
     );
-    assert_fails(r#"{"a": 1e999}"#, "JSON has no number", &["{{ [payload.a + 1] | tojson }}"]);
+    assert_fails(
+        r#"{"a": 1e999}"#,
+        "JSON has no number",
+        &["{{ [payload.a + 1] | tojson }}"],
+    );
 }
 
 #[test]
@@ -111,15 +154,30 @@ fn decimals_are_numbers_to_operators_and_tests() {
                 "{{ payload.list == payload.ints }} {{ 1 in payload.list }} {{ payload.two in [2] }}",
                 "true true true",
             ),
-            ("{{ (payload.two, 1) == (2, 1) }} {{ {'k': [payload.two]} == {'k': [2]} }}", "true true"),
-            ("{{ {payload.a: 'x'}[2.5] }} {{ {2: 'y'}[payload.two] }}", "x y"),
-            ("{{ payload.a is sameas(2.5) }} {{ payload is sameas(payload) }}", "true true"),
-            ("{{ payload.a is number }} {{ payload.a is float }} {{ payload.a is gt(2) }}", "true true true"),
+            (
+                "{{ (payload.two, 1) == (2, 1) }} {{ {'k': [payload.two]} == {'k': [2]} }}",
+                "true true",
+            ),
+            (
+                "{{ {payload.a: 'x'}[2.5] }} {{ {2: 'y'}[payload.two] }}",
+                "x y",
+            ),
+            (
+                "{{ payload.a is sameas(2.5) }} {{ payload is sameas(payload) }}",
+                "true true",
+            ),
+            (
+                "{{ payload.a is number }} {{ payload.a is float }} {{ payload.a is gt(2) }}",
+                "true true true",
+            ),
             (
                 "{{ payload.a | int }} {{ '%.3f' | format(payload.a) }} {{ range(payload.two) | list }}",
                 "2 2.500 [0,1]",
             ),
-            ("{{ 'abc'[payload.two] }} {{ 'abc'[:payload.two] }} {{ 'a' * payload.two }}", "c ab aa"),
+            (
+                "{{ 'abc'[payload.two] }} {{ 'abc'[:payload.two] }} {{ 'a' * payload.two }}",
+                "c ab aa",
+            ),
             (
                 "{{ range(5, 0, -2) | list }} {{ range(0, 5, 2) | list }} {{ range(3, 1) | list }}",
                 "[5,3,1] [0,2,4] []",
@@ -143,16 +201,34 @@ fn filters_order_decimals_by_value_and_keep_their_digits() {
                 "{{ payload.n | min }} {{ payload.n | max }} {{ payload.n | unique }}",
                 "1.00 10.50 [10.50,9,1.00]",
             ),
-            ("{{ payload.n | sum }} {{ payload.lines | sum(attribute='p') }}", "22.5 15.0"),
-            ("{{ payload.n | select('<', 9) }} {{ payload.n | map('int') }}", "[1.00,1.0,1] [10,9,1,1,1]"),
-            ("{{ payload.lines | sort(attribute='p') | map(attribute='p') }}", "[2.50,2.5,10]"),
-            ("{{ payload.lines | selectattr('p', '>', 3) }}", r#"[{"p": 10}]"#),
+            (
+                "{{ payload.n | sum }} {{ payload.lines | sum(attribute='p') }}",
+                "22.5 15.0",
+            ),
+            (
+                "{{ payload.n | select('<', 9) }} {{ payload.n | map('int') }}",
+                "[1.00,1.0,1] [10,9,1,1,1]",
+            ),
+            (
+                "{{ payload.lines | sort(attribute='p') | map(attribute='p') }}",
+                "[2.50,2.5,10]",
+            ),
+            (
+                "{{ payload.lines | selectattr('p', '>', 3) }}",
+                r#"[{"p": 10}]"#,
+            ),
             (
                 "{% for p, all in payload.lines | groupby('p') %}{{ p }}:{{ all | length }} {% endfor %}",
                 "2.50:2 10:1 ",
             ),
-            ("{{ payload.m | dictsort(by='value') }}", r#"[["b",1.50],["a",2.0]]"#),
-            ("{{ payload.n[:1] + [payload.m.a] }} {{ payload.n | batch(4) | last }}", "[10.50,2.0] [1]"),
+            (
+                "{{ payload.m | dictsort(by='value') }}",
+                r#"[["b",1.50],["a",2.0]]"#,
+            ),
+            (
+                "{{ payload.n[:1] + [payload.m.a] }} {{ payload.n | batch(4) | last }}",
+                "[10.50,2.0] [1]",
+            ),
         ],
     );
 }
@@ -186,7 +262,11 @@ fn a_size_from_the_row_is_limited() {
         );
     }
     let extremes = r#"{"max": 9223372036854775807, "min": -9223372036854775808}"#;
-    assert_fails(extremes, "the limit of 100000 numbers", &["{{ range(payload.max, payload.min, -2) }}"]);
+    assert_fails(
+        extremes,
+        "the limit of 100000 numbers",
+        &["{{ range(payload.max, payload.min, -2) }}"],
+    );
     assert_renders(extremes, &[("{{ 'abc'[::payload.min] }}", "c")]);
 }
 
@@ -207,7 +287,10 @@ fn text_that_multiplies_is_limited() {
             "{{ (payload.s * 100) | split('a') | length }}",
             "{% for c in payload.s %}{{ payload.s }}{% endfor %}",
             "{% set all %}{% for c in payload.s %}{{ payload_text }}{% endfor %}{% endset %}",
-            &format!("{{% for c in payload.s %}}{}{{% endfor %}}", "x".repeat(10_000)),
+            &format!(
+                "{{% for c in payload.s %}}{}{{% endfor %}}",
+                "x".repeat(10_000)
+            ),
             "{% set n = namespace(v='a') %}{% for c in payload.s %}{% set n.v = n.v ~ n.v %}{% endfor %}",
             "{% set n = namespace(v=[1]) %}{% for c in payload.s %}{% set n.v = n.v + n.v %}{% endfor %}",
             "{% set n = namespace(v=[1]) %}{% for c in payload.s %}{% set n.v = n.v | chain(n.v) %}{% endfor %}",
@@ -217,8 +300,11 @@ fn text_that_multiplies_is_limited() {
 
 #[test]
 fn work_that_multiplies_is_limited() {
-    let json =
-        format!(r#"{{"list": {}, "s": "{}"}}"#, array(10_000, |n| n.to_string()), "a".repeat(1_000_000));
+    let json = format!(
+        r#"{{"list": {}, "s": "{}"}}"#,
+        array(10_000, |n| n.to_string()),
+        "a".repeat(1_000_000)
+    );
     assert_fails(
         &json,
         "the limit of 20000000 steps",
@@ -234,7 +320,11 @@ fn work_that_multiplies_is_limited() {
 
 #[test]
 fn a_condition_has_the_same_limits() {
-    let failure = message("when = \"'x' * payload.n\"", &[payload(r#"{"n": 90000000}"#)]).unwrap_err();
+    let failure = message(
+        "when = \"'x' * payload.n\"",
+        &[payload(r#"{"n": 90000000}"#)],
+    )
+    .unwrap_err();
     assert_eq!(
         failure.detail,
         r#"`when` of route "route-1" failed: it went past the limit of 64 MiB for one value"#
@@ -246,7 +336,10 @@ fn a_deep_payload_is_printed_and_compared_up_to_a_limit() {
     let pair = |depth| format!("[{0},{0}]", nested("[", "1", "]", depth));
     assert_renders(
         &pair(990),
-        &[("{{ payload[0] == payload[1] }} {{ payload | unique | length }}", "true 1")],
+        &[(
+            "{{ payload[0] == payload[1] }} {{ payload | unique | length }}",
+            "true 1",
+        )],
     );
     let deep = pair(20_000);
     assert_renders(&deep, &[("{{ payload | tojson }}", &deep)]);
@@ -264,40 +357,76 @@ fn a_deep_payload_is_printed_and_compared_up_to_a_limit() {
 
 #[test]
 fn a_sort_by_a_path_that_some_items_lack_fails_without_a_panic() {
-    let item = |n| if n % 5 == 0 { "{}".into() } else { format!(r#"{{"a": {{"b": {}}}}}"#, n * 7919 % 101) };
-    assert_fails(&array(60, item), "no `a.b` to sort by", &["{{ payload | sort(attribute='a.b') }}"]);
+    let item = |n| {
+        if n % 5 == 0 {
+            "{}".into()
+        } else {
+            format!(r#"{{"a": {{"b": {}}}}}"#, n * 7919 % 101)
+        }
+    };
+    assert_fails(
+        &array(60, item),
+        "no `a.b` to sort by",
+        &["{{ payload | sort(attribute='a.b') }}"],
+    );
 }
 
 #[test]
 fn a_cycle_through_no_values_fails_without_a_panic() {
-    let spread = "{% for n in range(3) %}{{ loop.cycle(*payload) }}{{ loop.cycle('a', 'b') }}{% endfor %}";
+    let spread =
+        "{% for n in range(3) %}{{ loop.cycle(*payload) }}{{ loop.cycle('a', 'b') }}{% endfor %}";
     assert_renders("[1, 2.0]", &[(spread, "1a2.0b1a")]);
-    assert_fails("[]", "no values", &[spread, "{% for n in range(3) %}{{ loop.cycle() }}{% endfor %}"]);
+    assert_fails(
+        "[]",
+        "no values",
+        &[
+            spread,
+            "{% for n in range(3) %}{{ loop.cycle() }}{% endfor %}",
+        ],
+    );
 }
 
 #[test]
 fn a_huge_precision_fails_without_a_panic() {
     for format in ["%.65535e", "%.70000f", "%%%-9.99999lg", "%(a%).70000G"] {
         let json = format!(r#"{{"format": "{format}"}}"#);
-        assert_fails(&json, "the limit of 65534 digits", &["{{ payload.format | format(1) }}"]);
+        assert_fails(
+            &json,
+            "the limit of 65534 digits",
+            &["{{ payload.format | format(1) }}"],
+        );
     }
     assert_renders(
         "1.5",
-        &[("{{ '%%.99999g %.1e 1.75000g %.99999s' | format(payload, 'a') }}", "%.99999g 1.5e+00 1.75000g a")],
+        &[(
+            "{{ '%%.99999g %.1e 1.75000g %.99999s' | format(payload, 'a') }}",
+            "%.99999g 1.5e+00 1.75000g a",
+        )],
     );
 }
 
 #[test]
 fn large_events_are_within_the_limits() {
-    let json =
-        format!(r#"{{"lines": {}}}"#, array(50_000, |n| format!(r#"{{"n": {n}, "note": "{n:0150}"}}"#)));
+    let json = format!(
+        r#"{{"lines": {}}}"#,
+        array(50_000, |n| format!(r#"{{"n": {n}, "note": "{n:0150}"}}"#))
+    );
     let row = [payload(&json), text("type", "A")];
-    assert!(render_row("{{ {'data': payload} | tojson }}", &row).unwrap() == format!(r#"{{"data":{json}}}"#));
+    assert!(
+        render_row("{{ {'data': payload} | tojson }}", &row).unwrap()
+            == format!(r#"{{"data":{json}}}"#)
+    );
     assert_renders(
         &json,
         &[
-            ("{{ payload.lines | map(attribute='n') | sum }}", "1249975000"),
-            ("{% for n in range(50000) if payload.lines[n].n == 49999 %}{{ n }}{% endfor %}", "49999"),
+            (
+                "{{ payload.lines | map(attribute='n') | sum }}",
+                "1249975000",
+            ),
+            (
+                "{% for n in range(50000) if payload.lines[n].n == 49999 %}{{ n }}{% endfor %}",
+                "49999",
+            ),
             (
                 "{% set all = namespace(n=[]) %}{% for line in payload.lines[:5000] %}{% set all.n = all.n + [line.n] %}\
             {% endfor %}{{ all.n | length }}",

@@ -52,9 +52,12 @@ pub(crate) fn from_number(text: Text) -> Value {
 fn at_depth(text: Text, depth: usize) -> Option<Value> {
     budget::spend(1)?;
     Some(match Kind::of(&text) {
-        Kind::Object | Kind::Array => {
-            Value::from_object(Node { text, depth, index: OnceLock::new(), kept: Mutex::default() })
-        }
+        Kind::Object | Kind::Array => Value::from_object(Node {
+            text,
+            depth,
+            index: OnceLock::new(),
+            kept: Mutex::default(),
+        }),
         Kind::String => {
             budget::scan(text.len())?;
             if text.len() >= KEPT_BYTES {
@@ -134,7 +137,10 @@ impl Node {
             start..start + part.len()
         };
         if self.is_array() {
-            return Some(Index { names: Vec::new(), spans: json::items(&self.text, span)? });
+            return Some(Index {
+                names: Vec::new(),
+                spans: json::items(&self.text, span)?,
+            });
         }
         let shared = |name| match name {
             Cow::Borrowed("") => Text::new(),
@@ -142,12 +148,20 @@ impl Node {
             Cow::Owned(name) => Text::from(name),
         };
         let members = json::members(&self.text, span)?;
-        let (names, spans) = members.into_iter().map(|(name, span)| (shared(name), span)).unzip();
+        let (names, spans) = members
+            .into_iter()
+            .map(|(name, span)| (shared(name), span))
+            .unzip();
         Some(Index { names, spans })
     }
 
     fn child(&self, span: &Range<usize>) -> Option<Value> {
-        let read = || at_depth(self.text.slice_ref(&self.text[span.clone()]), self.depth + 1);
+        let read = || {
+            at_depth(
+                self.text.slice_ref(&self.text[span.clone()]),
+                self.depth + 1,
+            )
+        };
         if span.len() < KEPT_BYTES || self.depth >= KEPT_DEPTH {
             return read();
         }
@@ -163,7 +177,11 @@ impl Node {
 
 impl Object for Node {
     fn repr(self: &Arc<Self>) -> ObjectRepr {
-        if self.is_array() { ObjectRepr::Seq } else { ObjectRepr::Map }
+        if self.is_array() {
+            ObjectRepr::Seq
+        } else {
+            ObjectRepr::Map
+        }
     }
 
     fn get_value(self: &Arc<Self>, key: &Value) -> Option<Value> {
@@ -175,7 +193,10 @@ impl Object for Node {
 
     fn get_value_by_str(self: &Arc<Self>, key: &str) -> Option<Value> {
         let index = self.index()?;
-        let found = index.names.binary_search_by(|name| (**name).cmp(key)).ok()?;
+        let found = index
+            .names
+            .binary_search_by(|name| (**name).cmp(key))
+            .ok()?;
         self.child(&index.spans[found])
     }
 

@@ -20,7 +20,11 @@ pub(super) async fn check(config: &Config, findings: &mut Findings) -> Result<()
     }
     let broker = Broker::connect(&settings.nodes).await?;
     // The default exchange has every queue bound to it.
-    for (exchange, kind) in settings.exchanges.iter().filter(|(exchange, _)| !exchange.is_empty()) {
+    for (exchange, kind) in settings
+        .exchanges
+        .iter()
+        .filter(|(exchange, _)| !exchange.is_empty())
+    {
         let exists = broker.has_exchange(exchange).await?;
         let will_be_bound = settings
             .queues
@@ -40,7 +44,11 @@ pub(super) async fn check(config: &Config, findings: &mut Findings) -> Result<()
         }
         let bound = match (will_be_bound, exists) {
             (true, _) | (_, false) => Ok(will_be_bound),
-            (false, true) => has_bindings(config.management_url.as_deref(), &settings.nodes[0], exchange),
+            (false, true) => has_bindings(
+                config.management_url.as_deref(),
+                &settings.nodes[0],
+                exchange,
+            ),
         };
         match bound {
             Ok(true) => findings.ok("exchanges", format!("{exchange:?} has a binding")),
@@ -58,13 +66,26 @@ pub(super) async fn check(config: &Config, findings: &mut Findings) -> Result<()
 
 /// AMQP can't list bindings, so this asks the management plugin, with the same login.
 fn has_bindings(management_url: Option<&str>, node: &Node, exchange: &str) -> Result<bool, String> {
-    let base = management_url.ok_or("AMQP does not list them")?.trim_end_matches('/');
-    let [vhost, exchange] = [node.vhost(), exchange].map(|name| utf8_percent_encode(name, NON_ALPHANUMERIC));
+    let base = management_url
+        .ok_or("AMQP does not list them")?
+        .trim_end_matches('/');
+    let [vhost, exchange] =
+        [node.vhost(), exchange].map(|name| utf8_percent_encode(name, NON_ALPHANUMERIC));
     let (user, password) = node.credentials();
     let request = crate::http_client::agent(Duration::from_secs(5))
-        .get(format!("{base}/api/exchanges/{vhost}/{exchange}/bindings/source"))
-        .header("authorization", format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{password}"))));
-    let body = request.call().and_then(|mut response| response.body_mut().read_to_string());
+        .get(format!(
+            "{base}/api/exchanges/{vhost}/{exchange}/bindings/source"
+        ))
+        .header(
+            "authorization",
+            format!(
+                "Basic {}",
+                BASE64_STANDARD.encode(format!("{user}:{password}"))
+            ),
+        );
+    let body = request
+        .call()
+        .and_then(|mut response| response.body_mut().read_to_string());
     let body = body.map_err(|error| match error {
         ureq::Error::BadUri(_) | ureq::Error::Http(_) => "`management_url` is not a URL".into(),
         other => format!("the management API failed: {other}"),

@@ -18,8 +18,18 @@ const ADMINISTRATOR: &str =
 pub(super) async fn check(config: &Config, findings: &mut Findings) -> Result<()> {
     let relay = config.relay()?;
     let connection = &relay.postgres.connect().await?;
-    findings.ok("postgres", format!("connected to the primary, Postgres {}", connection.version()));
-    findings.step("wal_level", slot::require_logical_wal(connection).await, |()| "it is logical".into());
+    findings.ok(
+        "postgres",
+        format!(
+            "connected to the primary, Postgres {}",
+            connection.version()
+        ),
+    );
+    findings.step(
+        "wal_level",
+        slot::require_logical_wal(connection).await,
+        |()| "it is logical".into(),
+    );
     let slot = Slot::find(connection, &relay.slot).await?;
     capacity(connection, slot.as_ref(), findings).await?;
     if slot.as_ref().is_some_and(|slot| slot.is_two_phase) {
@@ -27,7 +37,11 @@ pub(super) async fn check(config: &Config, findings: &mut Findings) -> Result<()
         findings.warn("slot", fault.what, fault.fix.unwrap_or_default());
     }
     // Some hosts grant replication without setting rolreplication, so only a connection can tell.
-    let replicate = async { Link::new(connection.replication_socket().await?).identify().await };
+    let replicate = async {
+        Link::new(connection.replication_socket().await?)
+            .identify()
+            .await
+    };
     findings.step("replication", replicate.await, |_| {
         "the role may replicate, and no pooler is in the way".into()
     });
@@ -36,7 +50,12 @@ pub(super) async fn check(config: &Config, findings: &mut Findings) -> Result<()
 
     dumps(connection, findings).await?;
 
-    let names = |plan: &Plan| plan.tables().map(|table| table.name()).collect::<Vec<_>>().join(", ");
+    let names = |plan: &Plan| {
+        plan.tables()
+            .map(|table| table.name())
+            .collect::<Vec<_>>()
+            .join(", ")
+    };
     let describe = |plan: &Plan| {
         if plan.outboxes.is_empty() {
             "there are none, only postrider.emit".into()
@@ -44,7 +63,9 @@ pub(super) async fn check(config: &Config, findings: &mut Findings) -> Result<()
             format!("the config fits {}", names(plan))
         }
     };
-    let Some(plan) = findings.step("tables", relay.plan(connection).await, describe) else { return Ok(()) };
+    let Some(plan) = findings.step("tables", relay.plan(connection).await, describe) else {
+        return Ok(());
+    };
     let checkpoint = Checkpoint::load(connection, &relay.slot).await?;
     let has_publication = publication::exists(connection, &plan.publication).await?;
     privileges(connection, &plan, has_publication, findings).await?;
@@ -54,7 +75,10 @@ pub(super) async fn check(config: &Config, findings: &mut Findings) -> Result<()
     match checkpoint {
         Some(checkpoint) if checkpoint.phase != Phase::Creating => {
             findings.step("slot", verify_all(connection, &plan).await, |(_, slot)| {
-                format!("there is no hole, and it is {} bytes behind", slot.lag_bytes)
+                format!(
+                    "there is no hole, and it is {} bytes behind",
+                    slot.lag_bytes
+                )
             });
         }
         Some(_) => findings.ok("slot", "the first run completes its set-up"),
@@ -67,20 +91,29 @@ pub(super) async fn check(config: &Config, findings: &mut Findings) -> Result<()
                     "the first run creates it"
                 },
             ),
-            Err(fault) if slot.is_none() => findings.warn("slot", fault.what, fault.fix.unwrap_or_default()),
+            Err(fault) if slot.is_none() => {
+                findings.warn("slot", fault.what, fault.fix.unwrap_or_default())
+            }
             Err(fault) => findings.fail("slot", fault),
         },
     }
     Ok(())
 }
 
-async fn capacity(connection: &Connection, slot: Option<&Slot>, findings: &mut Findings) -> Result<()> {
+async fn capacity(
+    connection: &Connection,
+    slot: Option<&Slot>,
+    findings: &mut Findings,
+) -> Result<()> {
     let sql = "SELECT current_setting('max_replication_slots')::bigint, (SELECT count(*) FROM pg_replication_slots),
         current_setting('max_wal_senders')::bigint, (SELECT count(*) FROM pg_stat_replication)";
     let row = connection.row(sql, &[]).await?;
     let needs = [
         ("max_replication_slots", slot.is_none()),
-        ("max_wal_senders", slot.is_none_or(|slot| slot.active_pid.is_none())),
+        (
+            "max_wal_senders",
+            slot.is_none_or(|slot| slot.active_pid.is_none()),
+        ),
     ];
     for ((setting, needs_one), column) in needs.into_iter().zip([0, 2]) {
         let (limit, used): (i64, i64) = (row.get(column), row.get(column + 1));
@@ -90,7 +123,10 @@ async fn capacity(connection: &Connection, slot: Option<&Slot>, findings: &mut F
                 "capacity",
                 Fault::setup(
                     message,
-                    format!("Run `ALTER SYSTEM SET {setting} = {};` and restart Postgres.", limit + 4),
+                    format!(
+                        "Run `ALTER SYSTEM SET {setting} = {};` and restart Postgres.",
+                        limit + 4
+                    ),
                 ),
             );
         } else {
@@ -113,7 +149,11 @@ async fn retention(connection: &Connection, findings: &mut Findings) -> Result<(
     }
     if let Some(timeout) = row.get::<_, Option<&str>>(1) {
         let fix = "Unless that is meant: ALTER SYSTEM SET idle_replication_slot_timeout = 0; SELECT pg_reload_conf();";
-        findings.warn("wal_retention", format!("the slot is lost if no relay reads it for {timeout}"), fix);
+        findings.warn(
+            "wal_retention",
+            format!("the slot is lost if no relay reads it for {timeout}"),
+            fix,
+        );
     }
     Ok(())
 }
@@ -126,7 +166,9 @@ async fn dumps(connection: &Connection, findings: &mut Findings) -> Result<()> {
         let role: &str = row.get(0);
         findings.warn(
             "backups",
-            format!("pg_dump fails as role {role}, since row security hides postrider.emit_keys from it"),
+            format!(
+                "pg_dump fails as role {role}, since row security hides postrider.emit_keys from it"
+            ),
             format!("If it takes dumps: ALTER ROLE {role} BYPASSRLS;"),
         );
     }
@@ -142,7 +184,8 @@ async fn failover(
     let (message, fix) = if connection.version() < 17 {
         (
             "before Postgres 17, the slot does not survive a failover",
-            "Upgrade, or keep delivered rows so that `postrider backfill` can fill the hole.".into(),
+            "Upgrade, or keep delivered rows so that `postrider backfill` can fill the hole."
+                .into(),
         )
     } else if slot.is_some_and(|slot| !slot.survives_failover) {
         let command = format!(
@@ -180,7 +223,8 @@ async fn privileges(
             WHERE relnamespace = to_regnamespace('postrider') AND relname IN ('checkpoints', 'dead_letters', 'existing_rows', 'emit_keys'))";
     let oids: Vec<u32> = plan.tables().map(|table| table.oid).collect();
     let row = connection.row(sql, &[(&oids, Type::OID_ARRAY)]).await?;
-    let (may_create, owns_tables, may_save): (bool, bool, bool) = (row.get(0), row.get(1), row.get(2));
+    let (may_create, owns_tables, may_save): (bool, bool, bool) =
+        (row.get(0), row.get(1), row.get(2));
     let lacks = if !may_save {
         "write to the tables in the postrider schema"
     } else if !may_create && schema::require(connection).await.is_err() {
@@ -194,7 +238,10 @@ async fn privileges(
     let role = connection.target().user();
     findings.fail(
         "privileges",
-        Fault::setup(format!("role {role} may not {lacks}"), ADMINISTRATOR.replace("<role>", role)),
+        Fault::setup(
+            format!("role {role} may not {lacks}"),
+            ADMINISTRATOR.replace("<role>", role),
+        ),
     );
     Ok(())
 }
@@ -209,21 +256,32 @@ async fn coverage(
     // The next leader adds new tables to a publication of its own.
     let is_added_later = |oid| {
         checkpoint.is_some_and(|known| {
-            known.owns_publication && known.fingerprint.tables.values().all(|mark| mark.oid != oid)
+            known.owns_publication
+                && known
+                    .fingerprint
+                    .tables
+                    .values()
+                    .all(|mark| mark.oid != oid)
         })
     };
-    let covered = plan
-        .fingerprint(connection)
-        .await?
-        .require_coverage(name, plan.tables().filter(|table| !is_added_later(table.oid)));
-    findings.step("publication", covered, |()| format!("{name} carries the inserts of every table"));
+    let covered = plan.fingerprint(connection).await?.require_coverage(
+        name,
+        plan.tables().filter(|table| !is_added_later(table.oid)),
+    );
+    findings.step("publication", covered, |()| {
+        format!("{name} carries the inserts of every table")
+    });
     if connection.version() < 15 {
         return Ok(());
     }
     let sql = "SELECT FROM pg_publication_rel r JOIN pg_publication p ON p.oid = prpubid
         WHERE pubname = $1 AND prrelid = $2 AND (prqual IS NOT NULL OR prattrs IS NOT NULL)";
     for table in plan.tables() {
-        if !connection.rows(sql, &[(name, Type::TEXT), (&table.oid, Type::OID)]).await?.is_empty() {
+        if !connection
+            .rows(sql, &[(name, Type::TEXT), (&table.oid, Type::OID)])
+            .await?
+            .is_empty()
+        {
             let (publication, sql_name) = (quote_identifier(name), &table.sql_name);
             findings.warn(
                 "publication",

@@ -22,7 +22,11 @@ fn refused(what: String) -> Fault {
 
 pub(super) async fn edit(session: &Session, edit: Edit) -> Result<()> {
     let id = edit.id;
-    let filter = Filter { slot: session.relay.slot.clone(), ids: Some(vec![id]), ..Filter::default() };
+    let filter = Filter {
+        slot: session.relay.slot.clone(),
+        ids: Some(vec![id]),
+        ..Filter::default()
+    };
     let stored = operator::records(&session.connection, &filter, 0, 1)
         .await?
         .pop()
@@ -30,30 +34,43 @@ pub(super) async fn edit(session: &Session, edit: Edit) -> Result<()> {
     let tuple = if edit.revert {
         None
     } else {
-        Some(apply(&stored.record, assignments(session, &stored.record, edit)?)?)
+        Some(apply(
+            &stored.record,
+            assignments(session, &stored.record, edit)?,
+        )?)
     };
     match operator::edit(&session.connection, &filter.slot, id, tuple.as_ref()).await? {
         Edited::Saved => {}
         Edited::Gone => return Err(no_such_letter(id)),
         Edited::BeingSent => {
-            let what = format!("dead letter {id} was not edited, because the relay is sending it as it is");
+            let what = format!(
+                "dead letter {id} was not edited, because the relay is sending it as it is"
+            );
             return Err(Fault::transient(what).with_fix(WHILE_BEING_SENT));
         }
     }
     if session.json {
         output::json(&serde_json::json!({ "id": id, "edited": tuple.is_some() }));
     } else {
-        let done =
-            if tuple.is_some() { "is edited, and its original is kept" } else { "is as it was at first" };
-        output::line(format!("Dead letter {id} {done}. Next: postrider dlq replay {id}"));
+        let done = if tuple.is_some() {
+            "is edited, and its original is kept"
+        } else {
+            "is as it was at first"
+        };
+        output::line(format!(
+            "Dead letter {id} {done}. Next: postrider dlq replay {id}"
+        ));
     }
     Ok(())
 }
 
 fn assignments(session: &Session, record: &Record, edit: Edit) -> Result<Vec<Assignment>> {
-    let mut assignments: Vec<Assignment> = edit.null.into_iter().map(|column| (column, None)).collect();
+    let mut assignments: Vec<Assignment> =
+        edit.null.into_iter().map(|column| (column, None)).collect();
     for pair in &edit.set {
-        let Some((column, value)) = pair.split_once('=') else { usage_error("--set takes COLUMN=VALUE") };
+        let Some((column, value)) = pair.split_once('=') else {
+            usage_error("--set takes COLUMN=VALUE")
+        };
         assignments.push((column.into(), Some(value.into())));
     }
     if let Some(payload) = edit
@@ -64,34 +81,59 @@ fn assignments(session: &Session, record: &Record, edit: Edit) -> Result<Vec<Ass
     {
         let binding = session.dispatcher().binding(record)?;
         let name = binding.column_name(Field::Payload).unwrap_or_default();
-        let stored = match record.relation.column(name).map(|column| record.relation.columns[column].kind) {
+        let stored = match record
+            .relation
+            .column(name)
+            .map(|column| record.relation.columns[column].kind)
+        {
             Some(ColumnKind::Bytea) => format!("\\x{}", const_hex::encode(payload)).into_bytes(),
-            _ => payload.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&payload).to_vec(),
+            _ => payload
+                .strip_prefix("\u{feff}".as_bytes())
+                .unwrap_or(&payload)
+                .to_vec(),
         };
         assignments.push((name.into(), Some(stored)));
     }
-    if assignments.is_empty() { in_editor(record) } else { Ok(assignments) }
+    if assignments.is_empty() {
+        in_editor(record)
+    } else {
+        Ok(assignments)
+    }
 }
 
 fn read(path: &Path) -> Result<Vec<u8>> {
-    let path = if path == Path::new("-") { Path::new("/dev/stdin") } else { path };
+    let path = if path == Path::new("-") {
+        Path::new("/dev/stdin")
+    } else {
+        path
+    };
     std::fs::read(path).map_err(|error| refused(format!("can't read {}: {error}", path.display())))
 }
 
 fn in_editor(record: &Record) -> Result<Vec<Assignment>> {
-    let chosen = ["VISUAL", "EDITOR"].into_iter().find_map(|name| std::env::var(name).ok());
+    let chosen = ["VISUAL", "EDITOR"]
+        .into_iter()
+        .find_map(|name| std::env::var(name).ok());
     let Some(editor) = chosen.or(std::io::stdin().is_terminal().then(|| "vi".into())) else {
-        usage_error("say what to change with --set, --null, --payload or --payload-file, or set EDITOR")
+        usage_error(
+            "say what to change with --set, --null, --payload or --payload-file, or set EDITOR",
+        )
     };
     let before = rows::to_json(&record.relation, &record.tuple);
     let edited = || -> std::io::Result<Option<String>> {
         let file = tempfile::Builder::new().suffix(".json").tempfile()?;
-        std::fs::write(&file, output::inert_json(&serde_json::to_string_pretty(&before)?))?;
+        std::fs::write(
+            &file,
+            output::inert_json(&serde_json::to_string_pretty(&before)?),
+        )?;
         let status = std::process::Command::new("sh")
             .args(["-c", &format!("{editor} \"$1\""), "sh"])
             .arg(file.path())
             .status()?;
-        status.success().then(|| std::fs::read_to_string(file.path())).transpose()
+        status
+            .success()
+            .then(|| std::fs::read_to_string(file.path()))
+            .transpose()
     };
     let text = edited().map_err(|error| refused(format!("can't run the editor: {error}")))?;
     let text = text.ok_or_else(|| refused("the editor failed".into()))?;
@@ -101,10 +143,20 @@ fn in_editor(record: &Record) -> Result<Vec<Assignment>> {
         .into_iter()
         .filter(|(name, member)| before.get(name).is_none_or(|old| old.get() != member.get()));
     let kind = |name: &str| {
-        record.relation.column(name).map_or(ColumnKind::Text, |column| record.relation.columns[column].kind)
+        record
+            .relation
+            .column(name)
+            .map_or(ColumnKind::Text, |column| {
+                record.relation.columns[column].kind
+            })
     };
     Ok(changed
-        .map(|(name, member)| (name.clone(), rows::column_text(kind(&name), &member).map(String::into_bytes)))
+        .map(|(name, member)| {
+            (
+                name.clone(),
+                rows::column_text(kind(&name), &member).map(String::into_bytes),
+            )
+        })
         .collect())
 }
 
@@ -112,19 +164,26 @@ fn apply(record: &Record, assignments: Vec<Assignment>) -> Result<Tuple> {
     let columns = &record.relation.columns;
     let mut values: Vec<Cell<'_>> = record.tuple.cells().collect();
     for (name, value) in &assignments {
-        let found = record
-            .relation
-            .column(name)
-            .or_else(|| columns.iter().position(|column| column.name.eq_ignore_ascii_case(name)));
+        let found = record.relation.column(name).or_else(|| {
+            columns
+                .iter()
+                .position(|column| column.name.eq_ignore_ascii_case(name))
+        });
         let Some(column) = found.filter(|&column| column < values.len()) else {
             let names: Vec<_> = columns.iter().map(|column| &*column.name).collect();
-            return Err(refused(format!("the row has no column {name:?}; it has {}", names.join(", "))));
+            return Err(refused(format!(
+                "the row has no column {name:?}; it has {}",
+                names.join(", ")
+            )));
         };
         if columns[column].kind == ColumnKind::Json
-            && let Some(Err(error)) =
-                value.as_deref().map(serde_json::from_slice::<&serde_json::value::RawValue>)
+            && let Some(Err(error)) = value
+                .as_deref()
+                .map(serde_json::from_slice::<&serde_json::value::RawValue>)
         {
-            return Err(refused(format!("column {name} takes JSON, and the new value is not: {error}")));
+            return Err(refused(format!(
+                "column {name} takes JSON, and the new value is not: {error}"
+            )));
         }
         values[column] = value.as_deref().map_or(Cell::Null, Cell::Text);
     }

@@ -2,26 +2,42 @@
 
 use std::sync::Arc;
 
-use postrider_dead_letter::{   leader};
+use postrider_dead_letter::leader;
 use postrider_delivery::{Broker, Rejected};
-use postrider_event::{LetterState, NewLetter, Verdict, Failure, Fault, Position, Reason, Record, Result};
+use postrider_event::{
+    Failure, Fault, LetterState, NewLetter, Position, Reason, Record, Result, Verdict,
+};
 use postrider_routing::imported::{self, IMPORTED};
 
 use super::Session;
 use crate::output;
 
 pub(super) async fn import(session: &Session, queue: &str) -> Result<()> {
-    let Session { relay, connection, .. } = session;
+    let Session {
+        relay, connection, ..
+    } = session;
     let broker = Broker::connect(&relay.delivery.nodes).await?;
     let mut messages = broker.rejected_messages(queue).await?;
-    let (bar, relations) =
-        (output::progress_bar(messages.left().into()), [false, true].map(imported::relation));
-    let (mut dispatcher, mut position) =
-        (session.dispatcher(), Position::before(connection.end_of_wal().await?));
-    let committed_at = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64;
+    let (bar, relations) = (
+        output::progress_bar(messages.left().into()),
+        [false, true].map(imported::relation),
+    );
+    let (mut dispatcher, mut position) = (
+        session.dispatcher(),
+        Position::before(connection.end_of_wal().await?),
+    );
+    let committed_at = std::time::UNIX_EPOCH
+        .elapsed()
+        .unwrap_or_default()
+        .as_micros() as i64;
     while let batch @ [_, ..] = &messages.next_batch().await?[..] {
         let mut letters = Vec::new();
-        for Rejected { queue: origin, error, message } in batch {
+        for Rejected {
+            queue: origin,
+            error,
+            message,
+        } in batch
+        {
             let origin = origin.as_deref().ok_or_else(|| {
                 let what = format!(
                     "after {} imports, {queue:?} has a message that does not say which queue rejected it",
@@ -32,7 +48,10 @@ pub(super) async fn import(session: &Session, queue: &str) -> Result<()> {
                 )
             })?;
             let (tuple, is_text) = imported::tuple(origin, message);
-            let failure = Failure::new(Reason::Rejected, format!("queue {origin:?} gave up on it: {error}"));
+            let failure = Failure::new(
+                Reason::Rejected,
+                format!("queue {origin:?} gave up on it: {error}"),
+            );
             letters.push(NewLetter {
                 record: Arc::new(Record {
                     relation: relations[usize::from(is_text)].clone(),
@@ -43,13 +62,21 @@ pub(super) async fn import(session: &Session, queue: &str) -> Result<()> {
                 }),
                 route: IMPORTED.into(),
                 other_routes: Vec::new(),
-                verdict: Verdict { state: LetterState::Dead, failure, attempts: 1, retry_in: None, holds: None },
+                verdict: Verdict {
+                    state: LetterState::Dead,
+                    failure,
+                    attempts: 1,
+                    retry_in: None,
+                    holds: None,
+                },
             });
             position = position.next();
         }
         // In this order, a crash can store a message twice but can't lose it.
         let labels = dispatcher.labels(&letters);
-        connection.atomically(leader::insert(connection, &relay.slot, &letters, &labels)).await?;
+        connection
+            .atomically(leader::insert(connection, &relay.slot, &letters, &labels))
+            .await?;
         messages.settle().await?;
         bar.inc(letters.len() as u64);
     }
@@ -58,7 +85,10 @@ pub(super) async fn import(session: &Session, queue: &str) -> Result<()> {
     if session.json {
         output::json(&serde_json::json!({ "imported": bar.position() }));
     } else {
-        output::line(format!("Imported {}. Next: postrider dlq list --route {IMPORTED}", bar.position()));
+        output::line(format!(
+            "Imported {}. Next: postrider dlq list --route {IMPORTED}",
+            bar.position()
+        ));
     }
     Ok(())
 }

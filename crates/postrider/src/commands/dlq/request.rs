@@ -7,10 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use postrider_dead_letter::{
-    
-    operator::{self, Action, Filter, Outcome, Requested},
-};
+use postrider_dead_letter::operator::{self, Action, Filter, Outcome, Requested};
 use postrider_event::{LetterId, Result};
 use postrider_replication::slot::Slot;
 use serde_json::json;
@@ -33,21 +30,34 @@ pub(super) async fn request(
     let (outcome, why_queued) = match wait {
         true => watch(session, &letters).await?,
         false => (
-            Outcome { pending: requested, ..Outcome::default() },
+            Outcome {
+                pending: requested,
+                ..Outcome::default()
+            },
             "the relay carries it out in the background",
         ),
     };
-    let Outcome { pending, failed, held, discarded } = outcome;
+    let Outcome {
+        pending,
+        failed,
+        held,
+        discarded,
+    } = outcome;
     let done = requested - pending - failed - held - discarded;
     let refused = letters.refused + discarded;
     let why_refused = match action {
         Action::Discard => {
-            format!("{refused} were not discarded, because the relay is sending them. {WHILE_BEING_SENT}")
+            format!(
+                "{refused} were not discarded, because the relay is sending them. {WHILE_BEING_SENT}"
+            )
         }
         Action::Replay(_) => format!("{refused} were not replayed, because they are discarded."),
     };
-    let (verb, name) =
-        if action == Action::Discard { ("Discarded", "discarded") } else { ("Delivered", "delivered") };
+    let (verb, name) = if action == Action::Discard {
+        ("Discarded", "discarded")
+    } else {
+        ("Delivered", "delivered")
+    };
     if session.json {
         output::json(
             &json!({ "requested": requested, name: done, "failed": failed, "held": held, "queued": pending, "refused": refused }),
@@ -57,18 +67,36 @@ pub(super) async fn request(
     } else {
         let lines = [
             (done, format!("{verb} {done} of {requested}.")),
-            (failed, format!("{failed} failed again: see `postrider dlq summary`.")),
-            (held, format!("{held} are still held behind an earlier dead letter of their key.")),
+            (
+                failed,
+                format!("{failed} failed again: see `postrider dlq summary`."),
+            ),
+            (
+                held,
+                format!("{held} are still held behind an earlier dead letter of their key."),
+            ),
             (refused, why_refused),
-            (pending, format!("The request for {pending} is queued: {why_queued}.")),
+            (
+                pending,
+                format!("The request for {pending} is queued: {why_queued}."),
+            ),
         ];
-        lines.iter().filter(|(count, _)| *count > 0).for_each(|(_, line)| output::line(line));
+        lines
+            .iter()
+            .filter(|(count, _)| *count > 0)
+            .for_each(|(_, line)| output::line(line));
     }
-    Ok(if failed + held + refused > 0 { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    Ok(if failed + held + refused > 0 {
+        ExitCode::FAILURE
+    } else {
+        ExitCode::SUCCESS
+    })
 }
 
 async fn watch(session: &Session, letters: &Requested) -> Result<(Outcome, &'static str)> {
-    let Session { connection, relay, .. } = session;
+    let Session {
+        connection, relay, ..
+    } = session;
     let bar = output::progress_bar(letters.count);
     let mut last_progress = Instant::now();
     loop {
@@ -82,14 +110,25 @@ async fn watch(session: &Session, letters: &Requested) -> Result<(Outcome, &'sta
         bar.set_message(format!("{finished} of {}", letters.count));
         if outcome.pending == 0 {
             return Ok((outcome, ""));
-        } else if Slot::find(connection, &relay.slot).await?.is_none_or(|slot| slot.active_pid.is_none()) {
-            return Ok((outcome, "no relay is running, and the next one to start carries it out"));
+        } else if Slot::find(connection, &relay.slot)
+            .await?
+            .is_none_or(|slot| slot.active_pid.is_none())
+        {
+            return Ok((
+                outcome,
+                "no relay is running, and the next one to start carries it out",
+            ));
         } else if asked - last_progress > PATIENCE {
-            return Ok((outcome, "the relay is not getting on with it now, and its status page says why"));
+            return Ok((
+                outcome,
+                "the relay is not getting on with it now, and its status page says why",
+            ));
         }
         // Counting a great many letters takes long, and should not slow the relay down.
-        tokio::time::sleep((asked.elapsed() * 10).clamp(Duration::from_millis(100), Duration::from_secs(5)))
-            .await;
+        tokio::time::sleep(
+            (asked.elapsed() * 10).clamp(Duration::from_millis(100), Duration::from_secs(5)),
+        )
+        .await;
     }
 }
 
@@ -102,26 +141,43 @@ pub(super) async fn rehearse_replay(session: &Session, filter: &Filter) -> Resul
         let Some(last) = page.last() else { break };
         (after, letters) = (last.id, letters + page.len() as u64);
         for stored in page {
-            for dispatch in dispatcher.replay(&Arc::new(stored.record), &stored.route, &stored.other_routes) {
+            for dispatch in dispatcher.replay(
+                &Arc::new(stored.record),
+                &stored.route,
+                &stored.other_routes,
+            ) {
                 let outcome = dispatch
                     .message
                     .as_ref()
                     .map_or_else(|failure| failure.reason.name(), |_| "would be published");
-                outcomes.entry((dispatch.route.name.clone(), outcome)).or_insert((0, stored.id)).0 += 1;
+                outcomes
+                    .entry((dispatch.route.name.clone(), outcome))
+                    .or_insert((0, stored.id))
+                    .0 += 1;
             }
         }
     }
     if session.json {
         let shown = outcomes.iter().map(|((route, outcome), (count, first))| json!({ "route": route, "outcome": outcome, "count": count, "first_id": first }));
-        output::json(&json!({ "dry_run": true, "matched": letters, "outcomes": shown.collect::<Vec<_>>() }));
+        output::json(
+            &json!({ "dry_run": true, "matched": letters, "outcomes": shown.collect::<Vec<_>>() }),
+        );
         return Ok(());
     }
-    output::line(format!("Would replay {letters} dead letters. Nothing was changed."));
+    output::line(format!(
+        "Would replay {letters} dead letters. Nothing was changed."
+    ));
     if letters > 0 {
-        let rows = outcomes.into_iter().map(|((route, outcome), (count, first))| {
-            [count.to_string(), route, outcome.into(), first.to_string()]
-        });
-        output::table([["COUNT", "ROUTE", "OUTCOME", "FIRST ID"].map(String::from)].into_iter().chain(rows));
+        let rows = outcomes
+            .into_iter()
+            .map(|((route, outcome), (count, first))| {
+                [count.to_string(), route, outcome.into(), first.to_string()]
+            });
+        output::table(
+            [["COUNT", "ROUTE", "OUTCOME", "FIRST ID"].map(String::from)]
+                .into_iter()
+                .chain(rows),
+        );
     }
     Ok(())
 }

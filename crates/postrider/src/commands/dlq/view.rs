@@ -19,16 +19,30 @@ pub(super) async fn summary(session: &Session, filter: &Filter) -> Result<()> {
     let groups = operator::summary(&session.connection, filter).await?;
     if session.json {
         output::json(&groups);
-    } else if let Some(largest) = groups.iter().find(|group| group.state != "held").or(groups.first()) {
-        let heading = ["COUNT", "STATE", "REASON", "ROUTE", "REQUESTED", "OLDEST"].map(String::from);
-        let rows = groups
-            .iter()
-            .cloned()
-            .map(|g| [g.count.to_string(), g.state, g.reason, g.route, g.requested.to_string(), g.oldest]);
+    } else if let Some(largest) = groups
+        .iter()
+        .find(|group| group.state != "held")
+        .or(groups.first())
+    {
+        let heading =
+            ["COUNT", "STATE", "REASON", "ROUTE", "REQUESTED", "OLDEST"].map(String::from);
+        let rows = groups.iter().cloned().map(|g| {
+            [
+                g.count.to_string(),
+                g.state,
+                g.reason,
+                g.route,
+                g.requested.to_string(),
+                g.oldest,
+            ]
+        });
         output::table([heading].into_iter().chain(rows));
         output::line("");
         let total: u64 = groups.iter().map(|group| group.count).sum();
-        output::line(format!("{total} in all. Next: postrider dlq list --reason {}", largest.reason));
+        output::line(format!(
+            "{total} in all. Next: postrider dlq list --reason {}",
+            largest.reason
+        ));
     } else {
         output::line("No dead letters.");
     }
@@ -41,7 +55,10 @@ pub(super) async fn list(session: &Session, filter: &Filter, limit: Option<u64>)
         let page = operator::list(&session.connection, filter, after, left.min(LIST_PAGE)).await?;
         let Some(last) = page.last() else { break };
         let heading = (after == 0).then(|| {
-            ["ID", "STATE", "REASON", "TRIES", "ROUTE", "KEY", "TYPE", "EVENT", "PARKED"].map(String::from)
+            [
+                "ID", "STATE", "REASON", "TRIES", "ROUTE", "KEY", "TYPE", "EVENT", "PARKED",
+            ]
+            .map(String::from)
         });
         (after, left) = (last.id, left - page.len() as u64);
         if session.json {
@@ -68,7 +85,11 @@ pub(super) async fn list(session: &Session, filter: &Filter, limit: Option<u64>)
         array.finish();
     } else if after == 0 {
         output::line("No dead letters match.");
-    } else if left == 0 && !operator::list(&session.connection, filter, after, 1).await?.is_empty() {
+    } else if left == 0
+        && !operator::list(&session.connection, filter, after, 1)
+            .await?
+            .is_empty()
+    {
         output::line("There are more. Pass --all or --limit, or see `postrider dlq summary`.");
     }
     Ok(())
@@ -92,9 +113,14 @@ pub(super) async fn show(session: &Session, filter: &Filter, single: bool) -> Re
         let Some(last) = records.last() else { break };
         after = last.id;
         for entry in entries {
-            let Some(stored) = records.iter().find(|stored| stored.id == entry.id) else { continue };
+            let Some(stored) = records.iter().find(|stored| stored.id == entry.id) else {
+                continue;
+            };
             let relation = &stored.record.relation;
-            let original_row = stored.original.as_ref().map(|tuple| rows::to_json(relation, tuple));
+            let original_row = stored
+                .original
+                .as_ref()
+                .map(|tuple| rows::to_json(relation, tuple));
             let shown = Shown {
                 entry,
                 table: relation.table.clone(),
@@ -119,17 +145,29 @@ fn abridged(value: &str) -> String {
         return value.into();
     }
     let start = &value[..value.floor_char_boundary(SHOWN_BYTES)];
-    format!("{start}… ({} bytes in all, which --json prints)", value.len())
+    format!(
+        "{start}… ({} bytes in all, which --json prints)",
+        value.len()
+    )
 }
 
-fn print(Shown { entry, table, row, original_row }: Shown) {
+fn print(
+    Shown {
+        entry,
+        table,
+        row,
+        original_row,
+    }: Shown,
+) {
     let id = entry.id;
     let next = match &*entry.state {
         "held" => format!(
             "postrider dlq list --key {:?} shows what it waits for",
             entry.key.as_deref().unwrap_or_default()
         ),
-        _ => format!("postrider dlq edit {id}, postrider dlq replay {id} or postrider dlq discard {id}"),
+        _ => format!(
+            "postrider dlq edit {id}, postrider dlq replay {id} or postrider dlq discard {id}"
+        ),
     };
     let fields = [
         ("Dead letter", Some(id.to_string())),
@@ -138,24 +176,43 @@ fn print(Shown { entry, table, row, original_row }: Shown) {
             Some(format!(
                 "{}{}",
                 entry.state,
-                if entry.holds_key { ", and later events of its key wait" } else { "" }
+                if entry.holds_key {
+                    ", and later events of its key wait"
+                } else {
+                    ""
+                }
             )),
         ),
-        ("Reason", Some(format!("{}: {}", entry.reason, abridged(&entry.error)))),
+        (
+            "Reason",
+            Some(format!("{}: {}", entry.reason, abridged(&entry.error))),
+        ),
         ("Attempts", Some(entry.attempts.to_string())),
         ("Route", Some(entry.route).filter(|route| !route.is_empty())),
         ("Event", Some(entry.event_id)),
         ("Key", entry.key),
         ("Parked", Some(entry.created_at)),
-        ("Due", entry.due_at.map(|at| format!("{} at {at}", entry.request.as_deref().unwrap_or("retry")))),
+        (
+            "Due",
+            entry
+                .due_at
+                .map(|at| format!("{} at {at}", entry.request.as_deref().unwrap_or("retry"))),
+        ),
         ("Table", Some(table)),
         ("Next", Some(next)),
     ];
-    output::table(fields.into_iter().filter_map(|(label, value)| Some([label.into(), value?])));
+    output::table(
+        fields
+            .into_iter()
+            .filter_map(|(label, value)| Some([label.into(), value?])),
+    );
     for (title, row) in [("Row", Some(row)), ("Original row", original_row)] {
         if let Some(row) = row {
             output::line(title);
-            output::table(row.iter().map(|(name, value)| [format!("  {name}"), abridged(value.get())]));
+            output::table(
+                row.iter()
+                    .map(|(name, value)| [format!("  {name}"), abridged(value.get())]),
+            );
         }
     }
     output::line("");

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use postrider_event::{Outcome, Publish, Failure, Reason};
+use postrider_event::{Failure, Outcome, Publish, Reason};
 
 use super::database::{Database, MessageId};
 
@@ -28,7 +28,10 @@ pub(super) enum Mood {
 }
 
 pub(super) fn identify(publish: &Publish) -> MessageId {
-    (usize::from(publish.message.body[0]), usize::from(publish.message.body[1]))
+    (
+        usize::from(publish.message.body[0]),
+        usize::from(publish.message.body[1]),
+    )
 }
 
 impl Broker {
@@ -47,12 +50,16 @@ impl Broker {
                     return Outcome::Confirmed;
                 }
                 *last = publishing_id;
-                assert!(self.stored_by_name.insert((producer, id)), "P3: the stream stored {id:?} twice");
+                assert!(
+                    self.stored_by_name.insert((producer, id)),
+                    "P3: the stream stored {id:?} twice"
+                );
             }
             (STREAM_ROUTE, None, _) | (_, _, Mood::Accept) => {}
             (_, _, Mood::Nack) => return Outcome::Nacked,
             (_, _, Mood::Refuse(reason)) => {
-                self.excused.extend((reason == Reason::Unroutable && route == 0).then_some(id));
+                self.excused
+                    .extend((reason == Reason::Unroutable && route == 0).then_some(id));
                 return Outcome::Failed(Failure::new(reason, ""));
             }
         }

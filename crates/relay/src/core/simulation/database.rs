@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use postrider_event::{Change, Fetch, Fetched, Hold, Letter, LetterId, LetterState, Progress, Request, Revision, Save, Verdict, Lsn, Position, Record};
+use postrider_event::{
+    Change, Fetch, Fetched, Hold, Letter, LetterId, LetterState, Lsn, Position, Progress, Record,
+    Request, Revision, Save, Verdict,
+};
 
 use crate::core::Time;
 
@@ -54,13 +57,21 @@ impl Database {
     pub(super) fn message(&self, letter: &Letter) -> MessageId {
         (
             self.index(letter.record.position),
-            letter.route.as_str().parse().expect("routes are named by number"),
+            letter
+                .route
+                .as_str()
+                .parse()
+                .expect("routes are named by number"),
         )
     }
 
     pub(super) fn holds(&self) -> Vec<Hold> {
         let hold = |(&id, row): (&LetterId, &Row)| {
-            Some(Hold { id, lane: row.letter.holds?, blocked: row.state != LetterState::Held })
+            Some(Hold {
+                id,
+                lane: row.letter.holds?,
+                blocked: row.state != LetterState::Held,
+            })
         };
         self.letters.iter().filter_map(hold).collect()
     }
@@ -74,16 +85,22 @@ impl Database {
         if epoch != self.epoch || self.hole.is_some() {
             return None;
         }
-        assert!(save.progress.watermark >= self.progress.watermark, "the watermark went back");
+        assert!(
+            save.progress.watermark >= self.progress.watermark,
+            "the watermark went back"
+        );
         (self.progress, self.saves) = (save.progress.clone(), self.saves + 1);
         let due = |verdict: &Verdict| verdict.retry_in.map(|wait| now + wait);
         for (revision, change) in &save.changes {
-            let Some(row) = self.letters.get_mut(&revision.id) else { continue };
+            let Some(row) = self.letters.get_mut(&revision.id) else {
+                continue;
+            };
             let (state, due_at) = match change {
                 Change::Remove => {
                     let row = self.letters.remove(&revision.id).expect("just found");
-                    self.discarded
-                        .extend((row.request == Some(Request::Discard)).then(|| self.message(&row.letter)));
+                    self.discarded.extend(
+                        (row.request == Some(Request::Discard)).then(|| self.message(&row.letter)),
+                    );
                     continue;
                 }
                 Change::Queue => (LetterState::Held, None),
@@ -101,7 +118,10 @@ impl Database {
         for new in &save.letters {
             self.next_id += 1;
             let letter = Letter {
-                revision: Revision { id: self.next_id, number: 0 },
+                revision: Revision {
+                    id: self.next_id,
+                    number: 0,
+                },
                 holds: new.verdict.holds,
                 request: Request::None,
                 attempts: new.verdict.attempts,
@@ -110,19 +130,28 @@ impl Database {
                 record: new.record.clone(),
             };
             assert!(
-                self.letters.values().all(|row| self.message(&row.letter) != self.message(&letter)),
+                self.letters
+                    .values()
+                    .all(|row| self.message(&row.letter) != self.message(&letter)),
                 "a message was parked twice"
             );
             self.letters.insert(
                 self.next_id,
-                Row { letter, state: new.verdict.state, request: None, due_at: due(&new.verdict) },
+                Row {
+                    letter,
+                    state: new.verdict.state,
+                    request: None,
+                    due_at: due(&new.verdict),
+                },
             );
             ids.push(self.next_id);
         }
         for record in &save.finished {
             let index = self.index(record.position);
-            self.wal[index].marked |=
-                self.letters.values().all(|row| row.letter.record.position != record.position);
+            self.wal[index].marked |= self
+                .letters
+                .values()
+                .all(|row| row.letter.record.position != record.position);
         }
         Some(ids)
     }
@@ -131,7 +160,12 @@ impl Database {
         let is_due = |(id, row): &(&LetterId, &Row)| {
             row.due_at.is_some_and(|at| at <= now) && !wanted.busy.contains(id)
         };
-        let mut due: Vec<_> = self.letters.iter().filter(is_due).map(|(&id, row)| (row.due_at, id)).collect();
+        let mut due: Vec<_> = self
+            .letters
+            .iter()
+            .filter(is_due)
+            .map(|(&id, row)| (row.due_at, id))
+            .collect();
         due.sort();
         let mut ids: Vec<_> = due
             .into_iter()
@@ -154,7 +188,10 @@ impl Database {
                         Some(_) => Request::Later,
                         None => Request::None,
                     };
-                    fetched.letters.push(Letter { request, ..row.letter.clone() });
+                    fetched.letters.push(Letter {
+                        request,
+                        ..row.letter.clone()
+                    });
                 }
             }
         }

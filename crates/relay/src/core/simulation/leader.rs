@@ -3,9 +3,9 @@
 use std::{collections::VecDeque, sync::Arc};
 
 use fastrand::Rng;
-use postrider_event::{Fetch, Fetched, LetterId, Outcome, Progress, Publish, Save, 
-    Destination, Dispatch, Failure, KeyId, Message, Position, Reason, RouteId, RoutePolicy, Sink, Text,
-    Unroutable,
+use postrider_event::{
+    Destination, Dispatch, Failure, Fetch, Fetched, KeyId, LetterId, Message, Outcome, Position,
+    Progress, Publish, Reason, RouteId, RoutePolicy, Save, Sink, Text, Unroutable,
 };
 
 use super::{
@@ -37,8 +37,16 @@ pub(super) struct Leader {
 fn dispatches(database: &Database, index: usize, other_routes: &[RouteId]) -> Vec<Dispatch> {
     let event = &database.wal[index];
     let dispatch = |&route: &usize| {
-        let sink = if route == STREAM_ROUTE { Sink::Stream } else { Sink::Amqp };
-        let unroutable = if route == 0 { Unroutable::Park } else { Unroutable::Hold };
+        let sink = if route == STREAM_ROUTE {
+            Sink::Stream
+        } else {
+            Sink::Amqp
+        };
+        let unroutable = if route == 0 {
+            Unroutable::Park
+        } else {
+            Unroutable::Hold
+        };
         let message = Message {
             destination: if route == STREAM_ROUTE {
                 Destination::Stream(0)
@@ -67,18 +75,28 @@ fn dispatches(database: &Database, index: usize, other_routes: &[RouteId]) -> Ve
             },
         }
     };
-    event.routes.iter().map(dispatch).filter(|dispatch| !other_routes.contains(&dispatch.route.id)).collect()
+    event
+        .routes
+        .iter()
+        .map(dispatch)
+        .filter(|dispatch| !other_routes.contains(&dispatch.route.id))
+        .collect()
 }
 
 impl Leader {
     pub(super) fn take_over(database: &mut Database, limits: Limits) -> Self {
-        assert!(database.slot <= database.progress.watermark.lsn, "P4: the slot is ahead of the checkpoint");
+        assert!(
+            database.slot <= database.progress.watermark.lsn,
+            "P4: the slot is ahead of the checkpoint"
+        );
         database.epoch += 1;
         Self {
             core: Core::new(limits, true, database.progress.clone(), &database.holds()),
             epoch: database.epoch,
             producer: database.incarnation,
-            next_event: database.wal.partition_point(|event| event.record.position.lsn < database.slot),
+            next_event: database
+                .wal
+                .partition_point(|event| event.record.position.lsn < database.slot),
             inherited: database.progress.clone(),
             job: None,
             sinks: Default::default(),
@@ -101,20 +119,30 @@ impl Leader {
         if event.skipped {
             // The slot never shows it.
         } else if event.routes.is_empty() || self.core.was_settled(record.position) {
-            self.core.handle_skipped(record.position, record.committed_at);
+            self.core
+                .handle_skipped(record.position, record.committed_at);
         } else {
-            self.core.handle_event(record.clone(), &mut dispatches(database, self.next_event, &[]), true);
+            self.core.handle_event(
+                record.clone(),
+                &mut dispatches(database, self.next_event, &[]),
+                true,
+            );
         }
         self.next_event += 1;
         true
     }
 
     pub(super) fn publish(&mut self, database: &Database, now: Time) -> bool {
-        let Some(publish) = self.core.poll_publish(now) else { return false };
+        let Some(publish) = self.core.poll_publish(now) else {
+            return false;
+        };
         let (event, route) = identify(&publish);
         let is_replay = publish.sequence.is_none();
         assert!(
-            is_replay || !self.inherited.is_settled(database.wal[event].record.position),
+            is_replay
+                || !self
+                    .inherited
+                    .is_settled(database.wal[event].record.position),
             "P3: a checkpointed event was sent again"
         );
         self.sinks[usize::from(route == STREAM_ROUTE)].push_back((publish, None));
@@ -128,7 +156,10 @@ impl Leader {
         mood: Mood,
         database: &Database,
     ) -> bool {
-        let Some((publish, answer)) = self.sinks[sink].iter_mut().find(|(_, answer)| answer.is_none()) else {
+        let Some((publish, answer)) = self.sinks[sink]
+            .iter_mut()
+            .find(|(_, answer)| answer.is_none())
+        else {
             return false;
         };
         *answer = Some(broker.receive(publish, self.producer, mood, database));
@@ -137,9 +168,13 @@ impl Leader {
 
     /// Answers come late, and in any order.
     pub(super) fn hear(&mut self, sink: usize, random: &mut Rng, now: Time) -> bool {
-        let answered = self.sinks[sink].iter().take_while(|(_, answer)| answer.is_some()).count();
-        let Some((publish, Some(outcome))) =
-            (answered > 0).then(|| self.sinks[sink].remove(random.usize(..answered))).flatten()
+        let answered = self.sinks[sink]
+            .iter()
+            .take_while(|(_, answer)| answer.is_some())
+            .count();
+        let Some((publish, Some(outcome))) = (answered > 0)
+            .then(|| self.sinks[sink].remove(random.usize(..answered)))
+            .flatten()
         else {
             return false;
         };
@@ -149,7 +184,9 @@ impl Leader {
 
     /// The sink reconnects, and sends again all that it has no answer for.
     pub(super) fn lose_confirms(&mut self, sink: usize) {
-        self.sinks[sink].iter_mut().for_each(|(_, answer)| *answer = None);
+        self.sinks[sink]
+            .iter_mut()
+            .for_each(|(_, answer)| *answer = None);
     }
 
     pub(super) fn is_fenced(&self, database: &Database) -> bool {
@@ -175,9 +212,11 @@ impl Leader {
                 None => return Some(false),
                 job => job,
             },
-            Some(Job::Save(save)) => {
-                Some(database.save(self.epoch, &save, now).map(|ids| Job::Saved(save, ids))?)
-            }
+            Some(Job::Save(save)) => Some(
+                database
+                    .save(self.epoch, &save, now)
+                    .map(|ids| Job::Saved(save, ids))?,
+            ),
             Some(Job::Fetch(wanted)) => Some(Job::Fetched(database.fetch(&wanted, now))),
             Some(Job::Saved(save, ids)) => {
                 self.core.handle_saved(&ids);
@@ -188,8 +227,11 @@ impl Leader {
             }
             Some(Job::Fetched(Fetched { letters, missing })) => {
                 let routed = letters.into_iter().map(|letter| {
-                    let dispatches =
-                        dispatches(database, database.index(letter.record.position), &letter.other_routes);
+                    let dispatches = dispatches(
+                        database,
+                        database.index(letter.record.position),
+                        &letter.other_routes,
+                    );
                     (letter, dispatches)
                 });
                 self.core.handle_fetched(routed.collect(), &missing, now);

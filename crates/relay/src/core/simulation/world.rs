@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use fastrand::Rng;
-use postrider_event::{LetterState, Request, Lsn, Position, Reason, Record, Relation, Tuple};
+use postrider_event::{LetterState, Lsn, Position, Reason, Record, Relation, Request, Tuple};
 
 use super::{
     broker::{Broker, Mood},
@@ -49,7 +49,11 @@ impl World {
             has_crashes: random.u8(..4) > 0,
             trouble: random.u32(3..30),
             keys: random.u8(1..6),
-            relation: Arc::new(Relation { table: String::new(), source: String::new(), columns: Vec::new() }),
+            relation: Arc::new(Relation {
+                table: String::new(),
+                source: String::new(),
+                columns: Vec::new(),
+            }),
             database: Database::default(),
             broker: Broker::default(),
             leaders: Vec::new(),
@@ -89,7 +93,8 @@ impl World {
                 record: Arc::new(record),
                 key: (self.random.u8(..8) > 0).then(|| self.random.u8(..self.keys)),
                 routes: (0..ROUTES).filter(|_| self.random.bool()).collect(),
-                broken_for: (self.random.u32(..self.trouble) == 0).then(|| self.random.usize(..ROUTES)),
+                broken_for: (self.random.u32(..self.trouble) == 0)
+                    .then(|| self.random.usize(..ROUTES)),
                 skipped: self.database.hole.is_some(),
                 marked: false,
             });
@@ -99,7 +104,8 @@ impl World {
 
     fn operate(&mut self) {
         let (request, everything, mends) = (
-            self.random.choice([Request::Send, Request::Send, Request::Discard]),
+            self.random
+                .choice([Request::Send, Request::Send, Request::Discard]),
             self.random.bool(),
             self.random.bool(),
         );
@@ -117,7 +123,8 @@ impl World {
                     due_at += spacing;
                     row.due_at = Some(due_at);
                 }
-                (row.request, row.letter.revision.number) = (request, row.letter.revision.number + 1);
+                (row.request, row.letter.revision.number) =
+                    (request, row.letter.revision.number + 1);
                 self.database.wal[message.0].broken_for.take_if(|_| mends);
             }
         }
@@ -125,7 +132,9 @@ impl World {
 
     fn inject_fault(&mut self) {
         let (database, limits) = (&mut self.database, self.limits);
-        let Some(leader) = self.leaders.last_mut() else { return };
+        let Some(leader) = self.leaders.last_mut() else {
+            return;
+        };
         match self.random.u8(..if self.has_crashes { 8 } else { 1 }) {
             0 => {
                 leader.stopping = true;
@@ -142,11 +151,12 @@ impl World {
                 self.repeats_allowed += EVENTS * ROUTES * 10;
             }
             // A restart can bring a config that mends what was broken.
-            6 => database
-                .wal
-                .iter_mut()
-                .for_each(|event| event.broken_for = event.broken_for.filter(|_| self.random.bool())),
-            _ if self.random.u8(..4) == 0 => database.hole = database.hole.or(Some(database.end_of_wal)),
+            6 => database.wal.iter_mut().for_each(|event| {
+                event.broken_for = event.broken_for.filter(|_| self.random.bool())
+            }),
+            _ if self.random.u8(..4) == 0 => {
+                database.hole = database.hole.or(Some(database.end_of_wal))
+            }
             _ => {}
         }
     }
@@ -171,7 +181,9 @@ impl World {
     fn step_a_leader(&mut self) {
         if self.leaders.is_empty() {
             self.accept_gap();
-            return self.leaders.push(Leader::take_over(&mut self.database, self.limits));
+            return self
+                .leaders
+                .push(Leader::take_over(&mut self.database, self.limits));
         }
         let (which, step) = (self.random.usize(..self.leaders.len()), self.random.u8(..8));
         let moods = [
@@ -209,9 +221,11 @@ impl World {
                 moved
             }
             _ => {
-                database
-                    .next_due()
-                    .inspect(|&at| leader.core.handle_due(at.max(now + Duration::from_millis(5))));
+                database.next_due().inspect(|&at| {
+                    leader
+                        .core
+                        .handle_due(at.max(now + Duration::from_millis(5)))
+                });
                 false
             }
         };
@@ -229,7 +243,11 @@ impl World {
             "P6: {} bytes are in memory",
             load.bytes
         );
-        assert!(self.broker.repeats <= self.repeats_allowed, "P3: {} repeats", self.broker.repeats);
+        assert!(
+            self.broker.repeats <= self.repeats_allowed,
+            "P3: {} repeats",
+            self.broker.repeats
+        );
         if leader.stopping && leader.is_quiet() && leader.core.is_saved() {
             self.leaders.remove(which);
         }
@@ -237,17 +255,37 @@ impl World {
     }
 
     fn check_checkpoint(&self) {
-        let Self { database, broker, .. } = self;
-        assert!(database.holds().len() <= self.limits.max_held, "more letters hold keys than max_held");
-        let parked: Vec<_> = database.letters.values().map(|row| database.message(&row.letter)).collect();
-        for (index, event) in database.wal.iter().enumerate().filter(|(_, event)| !event.skipped) {
+        let Self {
+            database, broker, ..
+        } = self;
+        assert!(
+            database.holds().len() <= self.limits.max_held,
+            "more letters hold keys than max_held"
+        );
+        let parked: Vec<_> = database
+            .letters
+            .values()
+            .map(|row| database.message(&row.letter))
+            .collect();
+        for (index, event) in database
+            .wal
+            .iter()
+            .enumerate()
+            .filter(|(_, event)| !event.skipped)
+        {
             let position = event.record.position;
-            let partly = database.progress.partly_settled.iter().find(|(known, _)| *known == position);
+            let partly = database
+                .progress
+                .partly_settled
+                .iter()
+                .find(|(known, _)| *known == position);
             for message in event.routes.iter().map(|&route| (index, route)) {
-                let is_done = || broker.arrived.contains(&message) || database.discarded.contains(&message);
+                let is_done =
+                    || broker.arrived.contains(&message) || database.discarded.contains(&message);
                 let is_settled = database.progress.is_settled(position)
-                    || partly
-                        .is_some_and(|(_, routes)| routes.contains(&message.1.to_string().as_str().into()));
+                    || partly.is_some_and(|(_, routes)| {
+                        routes.contains(&message.1.to_string().as_str().into())
+                    });
                 assert!(
                     !is_settled || parked.contains(&message) || is_done(),
                     "P1: {message:?} is checkpointed, and was lost"
@@ -270,12 +308,18 @@ impl World {
         {
             self.end_leader(0);
         }
-        self.database.wal.iter_mut().for_each(|event| event.broken_for = None);
+        self.database
+            .wal
+            .iter_mut()
+            .for_each(|event| event.broken_for = None);
         for _ in 0..5000 {
             if self.leaders.is_empty() {
                 self.step_a_leader();
             }
-            if (0..8).filter(|&step| !self.leaders.is_empty() && self.step(0, step, Mood::Accept)).count() > 0
+            if (0..8)
+                .filter(|&step| !self.leaders.is_empty() && self.step(0, step, Mood::Accept))
+                .count()
+                > 0
                 || self.leaders.is_empty()
             {
                 continue;
@@ -290,12 +334,19 @@ impl World {
                 .values_mut()
                 .filter(|row| row.state == LetterState::Dead && row.request.is_none())
             {
-                (row.request, row.due_at, row.letter.revision.number) =
-                    (Some(Request::Send), Some(self.now), row.letter.revision.number + 1);
+                (row.request, row.due_at, row.letter.revision.number) = (
+                    Some(Request::Send),
+                    Some(self.now),
+                    row.letter.revision.number + 1,
+                );
             }
             let leader = &mut self.leaders[0];
-            let deadline = leader.core.next_deadline(self.now, leader.is_database_free());
-            self.now = deadline.unwrap_or(Time::MAX).clamp(self.now, self.now + Duration::from_secs(1));
+            let deadline = leader
+                .core
+                .next_deadline(self.now, leader.is_database_free());
+            self.now = deadline
+                .unwrap_or(Time::MAX)
+                .clamp(self.now, self.now + Duration::from_secs(1));
         }
         panic!(
             "P7: it did not drain, with {} letters left and {:?}",
@@ -313,8 +364,15 @@ impl World {
             .enumerate()
             .filter(|(_, event)| !event.skipped && !event.routes.is_empty())
         {
-            let given_up = self.database.discarded.iter().any(|(discarded, _)| *discarded == index);
-            assert!(event.marked || given_up, "the row of event {index} was delivered and never marked");
+            let given_up = self
+                .database
+                .discarded
+                .iter()
+                .any(|(discarded, _)| *discarded == index);
+            assert!(
+                event.marked || given_up,
+                "the row of event {index} was delivered and never marked"
+            );
         }
     }
 }
