@@ -1,18 +1,11 @@
+//! What a route makes of a record.
+
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::{Message, RouteId};
-
-/// The protocol that carries a route's messages.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Sink {
-    /// AMQP 0-9-1, to exchanges.
-    Amqp,
-    /// RabbitMQ's stream protocol.
-    Stream,
-}
+use crate::{Message, RouteId, Sink};
 
 /// Identifies the messages that must keep their order: those of one aggregate and key, in one sink.
 ///
@@ -22,7 +15,7 @@ pub enum Sink {
 pub struct KeyId(pub u64);
 
 impl KeyId {
-    /// The lane of a key.
+    /// The id of a key in one sink.
     pub fn of(sink: Sink, aggregate: &[u8], key: &[u8]) -> Self {
         let seed = match sink {
             Sink::Amqp => 0,
@@ -73,10 +66,26 @@ pub struct RoutePolicy {
     pub unroutable: Unroutable,
 }
 
+/// What keeps a route's messages in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Discipline {
+    /// A message is answered before the next of its key is sent.
+    OneAtATime,
+    /// Any number of a key's messages may await their answers.
+    Pipelined,
+    /// All keys leave strictly in commit order. The destination drops repeats by their sequence
+    /// numbers, and so would also drop a message that a later one has overtaken.
+    Fifo,
+}
+
 impl RoutePolicy {
-    /// Whether one of its messages must be answered before the next of the same key is sent.
-    pub fn is_exclusive(&self) -> bool {
-        self.sink == Sink::Amqp && self.ordering == Ordering::Key
+    /// What keeps its messages in order.
+    pub fn discipline(&self) -> Discipline {
+        match (self.sink, self.ordering) {
+            (Sink::Stream, _) => Discipline::Fifo,
+            (Sink::Amqp, Ordering::Key) => Discipline::OneAtATime,
+            (Sink::Amqp, Ordering::Pipelined) => Discipline::Pipelined,
+        }
     }
 }
 
@@ -166,7 +175,7 @@ pub struct Dispatch {
     /// The route.
     pub route: Arc<RoutePolicy>,
     /// None for an event without a key.
-    pub lane: Option<KeyId>,
+    pub key: Option<KeyId>,
     /// The message, or why there is none.
     pub message: Result<Arc<Message>, Failure>,
 }
@@ -176,7 +185,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn lanes_keep_the_values_that_dead_letters_store() {
+    fn key_ids_keep_the_values_that_dead_letters_store() {
         assert_eq!(
             KeyId::of(Sink::Amqp, b"order", b"42"),
             KeyId(9_230_421_106_384_216_511)

@@ -43,7 +43,7 @@ pub struct Verdict {
     pub attempts: u32,
     /// How long until the next attempt.
     pub retry_in: Option<Duration>,
-    /// The lane that must wait for it.
+    /// The key that must wait for it.
     pub holds: Option<KeyId>,
 }
 
@@ -80,17 +80,37 @@ pub struct Revision {
     pub number: i32,
 }
 
-/// What is asked of a stored letter.
+/// What an operator has asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Request {
-    /// Nothing.
-    None,
-    /// A replay or a retry, but not yet.
-    Later,
-    /// A replay or a retry.
-    Send,
-    /// To be dropped.
+    /// Send the letter through today's routes.
+    Replay,
+    /// Drop it.
     Discard,
+}
+
+impl Request {
+    /// Every request.
+    pub const ALL: [Self; 2] = [Self::Replay, Self::Discard];
+
+    /// The name that is stored and shown.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Replay => "replay",
+            Self::Discard => "discard",
+        }
+    }
+}
+
+/// When a stored letter's request or retry is to be carried out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Due {
+    /// It has neither.
+    Never,
+    /// Its time has yet to come.
+    Later,
+    /// Its time has come.
+    Now,
 }
 
 /// A stored letter, as the leader needs it.
@@ -98,10 +118,12 @@ pub enum Request {
 pub struct Letter {
     /// Its id and version.
     pub revision: Revision,
-    /// The lane that waits for it.
+    /// The key that waits for it.
     pub holds: Option<KeyId>,
-    /// What is asked of it.
-    pub request: Request,
+    /// What an operator has asked for.
+    pub request: Option<Request>,
+    /// When that, or its next retry, is to happen.
+    pub due: Due,
     /// How often it has been tried.
     pub attempts: u32,
     /// The route that failed.
@@ -117,8 +139,8 @@ pub struct Letter {
 pub struct Hold {
     /// The letter.
     pub id: LetterId,
-    /// Its key's lane.
-    pub lane: KeyId,
+    /// The key.
+    pub key: KeyId,
     /// Whether it waits for more than the letters before it.
     pub blocked: bool,
 }

@@ -2,6 +2,9 @@
 //!
 //! A [`Record`] is a row as Postgres sent it, an [`Event`] is what its columns mean, and a
 //! [`Dispatch`] is what one route makes of it: a [`Message`], or the [`Failure`] that prevents one.
+//!
+//! The rest is what the engine asks for and is told: a [`Publish`] and its [`Outcome`], a [`Save`],
+//! and a [`Fetch`] of stored [`Letter`]s.
 
 mod dispatch;
 mod event;
@@ -14,14 +17,17 @@ mod publish;
 mod read_failure;
 mod record;
 mod route_id;
+mod sink;
 mod tuple;
 
 pub use bytestring::ByteString as Text;
-pub use dispatch::{Dispatch, Failure, KeyId, Ordering, Reason, RoutePolicy, Sink, Unroutable};
+pub use dispatch::{
+    Discipline, Dispatch, Failure, KeyId, Ordering, Reason, RoutePolicy, Unroutable,
+};
 pub use event::{Event, EventLabels};
 pub use fault::{Fault, FaultKind, Result, Retry};
 pub use letter::{
-    Change, Fetch, Fetched, Hold, Letter, LetterId, LetterState, NewLetter, Request, Revision,
+    Change, Due, Fetch, Fetched, Hold, Letter, LetterId, LetterState, NewLetter, Request, Revision,
     Verdict,
 };
 pub use message::{
@@ -33,4 +39,5 @@ pub use publish::{Outcome, Publish, SinkState, StreamAhead, Ticket};
 pub use read_failure::ReadFailure;
 pub use record::{Column, ColumnKind, DAMAGED, EMITTED, Record, Relation};
 pub use route_id::{RouteId, RouteTraits};
+pub use sink::Sink;
 pub use tuple::{Cell, Tuple};

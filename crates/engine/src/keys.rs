@@ -1,0 +1,156 @@
+//! Every key that has something under way, with indexes by what each waits for.
+
+use std::{collections::BTreeSet, ops::Bound};
+
+use postrider_event::{Hold, KeyId, LetterId};
+use rustc_hash::FxHashMap;
+
+use crate::{
+    flight::LineId,
+    key::Key,
+    letter_line::{LetterLine, WaitsFor},
+};
+
+#[derive(Default)]
+pub(crate) struct Keys {
+    all: FxHashMap<LineId, Key>,
+    /// Those that may have a letter to load.
+    loadable: BTreeSet<KeyId>,
+    /// Those that have a letter which waits for a release.
+    unreleased: BTreeSet<KeyId>,
+    /// The last of those that [`Self::next_unreleased`] gave.
+    last_listed: Option<KeyId>,
+    letters: usize,
+}
+
+impl Keys {
+    pub(crate) fn new(holds: &[Hold]) -> Self {
+        let mut keys = Self::default();
+        for hold in holds {
+            let waits_for = if hold.blocked {
+                WaitsFor::Release
+            } else {
+                WaitsFor::ItsTurn
+            };
+            keys.change_letters(hold.key, |letters| letters.push(Some(hold.id), waits_for));
+        }
+        keys
+    }
+
+    pub(crate) fn get(&self, line: LineId) -> Option<&Key> {
+        self.all.get(&line)
+    }
+
+    /// A key that is not known yet is idle.
+    pub(crate) fn get_mut(&mut self, line: LineId) -> &mut Key {
+        self.all.entry(line).or_default()
+    }
+
+    pub(crate) fn forget_if_unused(&mut self, line: LineId) {
+        if self.get(line).is_some_and(Key::is_unused) {
+            self.all.remove(&line);
+        }
+    }
+
+    /// How many stored letters hold keys.
+    pub(crate) fn letter_count(&self) -> usize {
+        self.letters
+    }
+
+    pub(crate) fn letters(&self, key: KeyId) -> Option<&LetterLine> {
+        self.get(LineId::Main(key))?.letters()
+    }
+
+    /// The one way to change a key's stored letters, which keeps the indexes true.
+    pub(crate) fn change_letters<T>(
+        &mut self,
+        id: KeyId,
+        change: impl FnOnce(&mut LetterLine) -> T,
+    ) -> T {
+        let key = self.all.entry(LineId::Main(id)).or_default();
+        self.letters -= key.letters().map_or(0, LetterLine::len);
+        let outcome = key.change_letters(change);
+        let letters = key.letters();
+        self.letters += letters.map_or(0, LetterLine::len);
+        if letters.and_then(LetterLine::first) == Some(WaitsFor::ItsTurn) {
+            self.loadable.insert(id);
+        }
+        if letters.is_some_and(LetterLine::has_unreleased) {
+            self.unreleased.insert(id);
+        } else {
+            self.unreleased.remove(&id);
+        }
+        self.forget_if_unused(LineId::Main(id));
+        outcome
+    }
+
+    pub(crate) fn may_have_loadable(&self) -> bool {
+        !self.loadable.is_empty()
+    }
+
+    /// Up to `limit` letters whose turn has come, and at most `per_key` of one key.
+    pub(crate) fn next_loadable(
+        &mut self,
+        limit: usize,
+        per_key: usize,
+        is_busy: impl Fn(LetterId) -> bool,
+    ) -> Vec<(LetterId, KeyId)> {
+        let mut found = Vec::new();
+        let mut exhausted = Vec::new();
+        for &key in &self.loadable {
+            let before = found.len();
+            if before >= limit {
+                break;
+            }
+            let ids = self
+                .letters(key)
+                .into_iter()
+                .flat_map(|letters| letters.to_load(per_key));
+            let free = ids.take_while(|&id| !is_busy(id)).take(limit - before);
+            found.extend(free.map(|id| (id, key)));
+            if found.len() == before {
+                exhausted.push(key);
+            }
+        }
+        for key in exhausted {
+            self.loadable.remove(&key);
+        }
+        found
+    }
+
+    /// For up to `limit` keys, the first letter that waits for a release. Each call goes on from the last.
+    pub(crate) fn next_unreleased(&mut self, limit: usize) -> Vec<(LetterId, KeyId)> {
+        let from = self.last_listed.map_or(Bound::Unbounded, Bound::Excluded);
+        let keys: Vec<KeyId> = self
+            .unreleased
+            .range((from, Bound::Unbounded))
+            .take(limit)
+            .copied()
+            .collect();
+        self.last_listed = keys.last().copied().filter(|_| keys.len() == limit);
+        let with_letter = |key| Some((self.letters(key)?.first_unreleased()?, key));
+        keys.into_iter().filter_map(with_letter).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_held_key_is_listed_in_turn() {
+        let hold = |id| Hold {
+            id,
+            key: KeyId(id as u64),
+            blocked: true,
+        };
+        let mut keys = Keys::new(&[hold(1), hold(2), hold(3)]);
+        let mut next = || {
+            keys.next_unreleased(2)
+                .into_iter()
+                .map(|(id, _)| id)
+                .collect::<Vec<_>>()
+        };
+        assert_eq!([next(), next(), next()], [vec![1, 2], vec![3], vec![1, 2]]);
+    }
+}

@@ -1,0 +1,56 @@
+//! The bounds that a config sets.
+
+use std::time::Duration;
+
+/// The time since some fixed moment.
+pub type Time = Duration;
+
+/// The bounds that the engine keeps.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// How many messages may be read and not yet settled. A crash repeats at most 1.5 times this.
+    pub window_events: usize,
+    /// How many bytes of rows and messages may be in memory.
+    pub window_bytes: usize,
+    /// How often a message is tried before it is `dead`.
+    pub max_attempts: u32,
+    /// How many dead letters may hold keys. With 0, none does.
+    pub max_held: usize,
+    /// The pause before the second attempt. It doubles each time.
+    pub retry_delay: Duration,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            window_events: 4000,
+            window_bytes: 8 << 20,
+            max_attempts: 10,
+            max_held: 100_000,
+            retry_delay: Duration::from_secs(1),
+        }
+    }
+}
+
+impl Limits {
+    /// How many messages may have been sent without being saved as settled, which a crash would repeat.
+    pub(crate) fn repeatable(&self) -> usize {
+        self.window_events * 3 / 2
+    }
+
+    /// How many stored letters may be in memory. They have a budget of their own, so that a window
+    /// full of events that wait for them can't stop them.
+    pub(crate) fn loaded_letters(&self) -> usize {
+        (self.window_events / 4).max(1)
+    }
+
+    /// How many bytes those letters may have.
+    pub(crate) fn loaded_bytes(&self) -> usize {
+        (self.window_bytes / 2).max(1)
+    }
+
+    /// How many of those letters may belong to one key.
+    pub(crate) fn loaded_per_key(&self) -> usize {
+        (self.window_events / 16).max(2)
+    }
+}

@@ -1,0 +1,163 @@
+//! The stored letters that are in memory, and when to fetch more.
+
+use std::time::Duration;
+
+use postrider_event::{Fetch, KeyId, Letter, LetterId, RouteId, Verdict};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::{Limits, Time, keys::Keys};
+
+/// How long to wait for the budget to be half free, before fetching for what room there is.
+const FETCH_PATIENCE: Duration = Duration::from_millis(100);
+
+/// A letter that is being sent.
+pub(crate) struct Replay {
+    pub letter: Letter,
+    pub bytes: usize,
+    /// How many of its messages have yet to be confirmed or to fail.
+    pub unfinished: usize,
+    pub delivered_to: Vec<RouteId>,
+    /// What becomes of it, if a message has failed.
+    pub verdict: Option<Verdict>,
+}
+
+/// Which letters may be fetched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Scope {
+    All,
+    /// While a sink takes nothing, letters stay in the table, where operators can still change them.
+    OnlyDiscards,
+}
+
+#[derive(Default)]
+pub(crate) struct Replays {
+    loaded: FxHashMap<LetterId, Replay>,
+    /// Letters whose stored row is out of date until the next save.
+    changed: FxHashSet<LetterId>,
+    bytes: usize,
+    /// When the table's next request or retry is due.
+    due_at: Option<Time>,
+    /// Whether a fetch of [`Scope::OnlyDiscards`] may have passed over letters that were due.
+    has_passed_over: bool,
+    last_fetch: Time,
+    /// The letters that the fetch under way asks for by id.
+    asked_for: Vec<(LetterId, KeyId)>,
+}
+
+impl Replays {
+    pub(crate) fn insert(&mut self, replay: Replay) {
+        self.bytes += replay.bytes;
+        self.loaded.insert(replay.letter.revision.id, replay);
+    }
+
+    pub(crate) fn get(&self, id: LetterId) -> &Replay {
+        &self.loaded[&id]
+    }
+
+    pub(crate) fn get_mut(&mut self, id: LetterId) -> &mut Replay {
+        self.loaded
+            .get_mut(&id)
+            .expect("a letter stays loaded until its last message is finished")
+    }
+
+    pub(crate) fn remove(&mut self, id: LetterId) -> Option<Replay> {
+        let replay = self.loaded.remove(&id)?;
+        self.bytes -= replay.bytes;
+        Some(replay)
+    }
+
+    pub(crate) fn loaded_ids(&self) -> Vec<LetterId> {
+        self.loaded.keys().copied().collect()
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub(crate) fn change_made(&mut self, id: LetterId) {
+        self.changed.insert(id);
+    }
+
+    pub(crate) fn change_saved(&mut self, id: LetterId) {
+        self.changed.remove(&id);
+    }
+
+    /// Whether the engine knows more of this letter than its stored row does.
+    pub(crate) fn is_busy(&self, id: LetterId) -> bool {
+        self.loaded.contains_key(&id) || self.changed.contains(&id)
+    }
+
+    /// Whether no letter is in hand, and none is known to be due.
+    pub(crate) fn is_idle(&self, now: Time) -> bool {
+        let has_due = self.has_passed_over || self.due_at.is_some_and(|at| at <= now);
+        self.loaded.is_empty() && self.changed.is_empty() && !has_due
+    }
+
+    pub(crate) fn expect_due(&mut self, at: Time) {
+        self.due_at = Some(self.due_at.map_or(at, |known| known.min(at)));
+    }
+
+    /// When the next fetch is due, if there is room for one.
+    pub(crate) fn fetch_due(&self, scope: Scope, keys: &Keys, limits: &Limits) -> Option<Time> {
+        let is_full = self.loaded.len() >= limits.loaded_letters()
+            || self.bytes >= limits.loaded_bytes()
+            || self.changed.len() > 2 * limits.loaded_letters();
+        if is_full {
+            return None;
+        }
+        let has_work = scope == Scope::All && (self.has_passed_over || keys.may_have_loadable());
+        let wanted = if has_work { Time::ZERO } else { self.due_at? };
+        let is_crowded = self.loaded.len() * 2 > limits.loaded_letters()
+            || self.bytes * 2 > limits.loaded_bytes();
+        Some(if is_crowded {
+            wanted.max(self.last_fetch + FETCH_PATIENCE)
+        } else {
+            wanted
+        })
+    }
+
+    /// The letters to load, if a fetch is due and there may be any.
+    pub(crate) fn poll_fetch(
+        &mut self,
+        scope: Scope,
+        keys: &mut Keys,
+        limits: &Limits,
+        now: Time,
+    ) -> Option<Fetch> {
+        if self.fetch_due(scope, keys, limits)? > now {
+            return None;
+        }
+        let room = limits.loaded_letters() - self.loaded.len();
+        let is_due = self.due_at.take_if(|at| *at <= now).is_some() || self.has_passed_over;
+        self.has_passed_over = scope == Scope::OnlyDiscards;
+        let for_keys = match scope {
+            Scope::OnlyDiscards => 0,
+            Scope::All if is_due => room / 2,
+            Scope::All => room,
+        };
+        self.asked_for =
+            keys.next_loadable(for_keys, limits.loaded_per_key(), |id| self.is_busy(id));
+        if self.asked_for.is_empty() && !is_due {
+            return None;
+        }
+        self.last_fetch = now;
+        Some(Fetch {
+            released: self.asked_for.iter().map(|(id, _)| *id).collect(),
+            due: if is_due {
+                room - self.asked_for.len()
+            } else {
+                0
+            },
+            busy: self.loaded.keys().chain(&self.changed).copied().collect(),
+            bytes: limits.loaded_bytes() - self.bytes,
+            only_discards: scope == Scope::OnlyDiscards,
+        })
+    }
+
+    /// Ends the fetch under way. Returns the keys of the letters that it found missing.
+    pub(crate) fn finish_fetch(&mut self, missing: &[LetterId]) -> Vec<(LetterId, KeyId)> {
+        let mut asked_for = std::mem::take(&mut self.asked_for);
+        asked_for.retain(|(id, _)| missing.contains(id));
+        asked_for
+    }
+}

@@ -1,0 +1,49 @@
+//! Records and dispatches for unit tests.
+
+use std::sync::Arc;
+
+use postrider_event::{
+    Destination, Dispatch, KeyId, Message, Position, Record, Relation, RoutePolicy, Sink, Tuple,
+};
+
+pub(crate) fn record(position: Position) -> Arc<Record> {
+    let relation = Relation {
+        table: String::new(),
+        source: String::new(),
+        columns: Vec::new(),
+    };
+    let tuple = Tuple::from_values(&[Some("payload")]);
+    Arc::new(Record {
+        relation: Arc::new(relation),
+        position,
+        committed_at: 0,
+        xid: None,
+        tuple,
+    })
+}
+
+pub(crate) fn route(name: &str) -> Arc<RoutePolicy> {
+    Arc::new(RoutePolicy {
+        name: name.into(),
+        id: name.into(),
+        index: 0,
+        sink: Sink::Amqp,
+        ordering: Default::default(),
+        unroutable: Default::default(),
+    })
+}
+
+pub(crate) fn dispatch(route_name: &str, key: Option<KeyId>) -> Dispatch {
+    let message = Message {
+        destination: Destination::Exchange(route_name.into()),
+        routing_key: Default::default(),
+        properties: Default::default(),
+        headers: Vec::new(),
+        body: Default::default(),
+    };
+    Dispatch {
+        route: route(route_name),
+        key,
+        message: Ok(Arc::new(message)),
+    }
+}

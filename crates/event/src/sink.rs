@@ -1,0 +1,10 @@
+//! The ways to the broker.
+
+/// The protocol that carries a route's messages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Sink {
+    /// AMQP 0-9-1, to exchanges.
+    Amqp,
+    /// RabbitMQ's stream protocol.
+    Stream,
+}
