@@ -5,16 +5,17 @@ use std::{
     time::{Instant, SystemTime},
 };
 
-use postrider_dead_letter::leader;
-use postrider_event::{EventLabels, Fault, LetterId, Lsn, Progress, Result, Save};
+use postrider_event::{EventLabels, Fault, LetterId, Lsn, Progress, Record, Result, Save};
+use postrider_outbox::{Plan, cleanup};
 use postrider_postgres::{Connection, redact};
 use postrider_replication::{
-    publication,
+    publication::Fingerprint,
     storage::{PendingDetaches, Sighting},
 };
-use tokio_postgres::types::{Json, PgLsn, Type};
+use postrider_store::{existing, leader};
+use tokio_postgres::types::{Json, PgLsn, ToSql, Type};
 
-use crate::{Checkpoint, Phase, Plan, cleanup, existing, hole};
+use crate::{Checkpoint, Phase, hole};
 
 /// A detach can stay pending for good. Looking at its rows may take one part in this many of the leader's time.
 const DETACH_DUTY_CYCLE: u32 = 20;
@@ -49,64 +50,60 @@ async fn prepare(connection: &Connection) -> Result<SystemTime> {
 }
 
 impl Lease {
-    /// Fences off earlier leaders, then looks for a hole. The caller must already hold the slot.
-    pub async fn take(connection: &Connection, plan: &Plan) -> Result<Self> {
+    /// Fences off earlier leaders. The caller must already hold the slot.
+    pub async fn take(connection: &Connection, slot: &str) -> Result<Self> {
         let server_started = prepare(connection).await?;
-        let raise = "UPDATE postrider.checkpoints SET epoch = epoch + 1, sending = '{}',
-            clock_ids_until = coalesce(clock_ids_until, pg_current_wal_lsn()) WHERE slot = $1 RETURNING epoch";
-        let epoch = connection
-            .row(raise, &[(&plan.slot, Type::TEXT)])
-            .await?
-            .get(0);
-        let (mut checkpoint, _) = hole::verify(connection, plan).await?;
-        hole::require_known_tables(plan, &checkpoint)?;
-
-        let mut fingerprint = plan.fingerprint(connection).await?;
-        let known = |oid| {
-            checkpoint
-                .fingerprint
-                .tables
-                .values()
-                .any(|mark| mark.oid == oid)
-        };
-        for table in plan.tables().filter(|table| !known(table.oid)) {
-            if checkpoint.owns_publication && !fingerprint.covers(table) {
-                connection
-                    .run(&publication::add_table_sql(&plan.publication, table))
-                    .await?;
-                fingerprint = plan.fingerprint(connection).await?;
-            }
-            tracing::warn!(
-                table = table.name(),
-                "relaying a new table from now on; `postrider backfill` sends its older rows"
-            );
-        }
-        hole::check_publication(&checkpoint, &fingerprint, &plan.publication)?;
-        fingerprint.require_coverage(&plan.publication, plan.tables())?;
-        if fingerprint != checkpoint.fingerprint {
-            let sql =
-                "UPDATE postrider.checkpoints SET fingerprint = $2 WHERE slot = $1 AND epoch = $3";
-            let marks = Json(&fingerprint);
-            connection
-                .rows(
-                    sql,
-                    &[
-                        (&plan.slot, Type::TEXT),
-                        (&marks, Type::JSONB),
-                        (&epoch, Type::INT8),
-                    ],
-                )
-                .await?;
-            checkpoint.fingerprint = fingerprint;
-        }
+        let sql = "UPDATE postrider.checkpoints SET epoch = epoch + 1, sending = '{}',
+                clock_ids_until = coalesce(clock_ids_until, pg_current_wal_lsn())
+            WHERE slot = $1 RETURNING epoch";
+        let raised = connection.row(sql, &[(&slot, Type::TEXT)]).await?;
+        let mut checkpoint = Checkpoint::require(connection, slot).await?;
         let storage = RefCell::new(checkpoint.storage.take());
         Ok(Self {
             checkpoint,
-            epoch,
+            epoch: raised.get("epoch"),
             server_started,
             storage,
             next_look_at_detaches: Instant::now().into(),
         })
+    }
+
+    /// Makes this the fingerprint that later changes to the publication are judged against.
+    pub async fn save_fingerprint(
+        &mut self,
+        connection: &Connection,
+        fingerprint: Fingerprint,
+    ) -> Result<()> {
+        if fingerprint == self.checkpoint.fingerprint {
+            return Ok(());
+        }
+        self.update(
+            connection,
+            "fingerprint = $3",
+            &[(&Json(&fingerprint), Type::JSONB)],
+        )
+        .await?;
+        self.checkpoint.fingerprint = fingerprint;
+        Ok(())
+    }
+
+    /// Changes the checkpoint's row, unless a newer leader has taken over. The values are numbered
+    /// from `$3` on.
+    async fn update(
+        &self,
+        connection: &Connection,
+        assignments: &str,
+        values: &[(&(dyn ToSql + Sync), Type)],
+    ) -> Result<()> {
+        let sql = format!(
+            "UPDATE postrider.checkpoints SET {assignments} WHERE slot = $1 AND epoch = $2"
+        );
+        let fence = [
+            (&self.checkpoint.slot as _, Type::TEXT),
+            (&self.epoch as _, Type::INT8),
+        ];
+        connection.rows(&sql, &[&fence, values].concat()).await?;
+        Ok(())
     }
 
     /// Opens a session in place of one that was lost. It fails if the server has been started again since the
@@ -129,7 +126,7 @@ impl Lease {
         } = &self.checkpoint;
         let (marks, mut storage) = tokio::try_join!(
             fingerprint.retake(connection, publication),
-            plan.storage(connection)
+            Sighting::take(connection, plan)
         )?;
         let cause = match fingerprint.harmful_change(&marks, publication) {
             None => self.check_storage(connection, plan, &mut storage).await?,
@@ -156,8 +153,8 @@ impl Lease {
             } else {
                 PendingDetaches::Postpone
             };
-            let cause = plan
-                .storage_change(connection, earlier, now, pending)
+            let cause = now
+                .harmful_change(connection, earlier, plan, pending)
                 .await?;
             if is_due {
                 self.next_look_at_detaches
@@ -273,8 +270,13 @@ impl Lease {
                 self.save_column_history(connection, history).await?;
             }
             if backfilling {
-                existing::forget_sent(connection, &self.checkpoint, save.progress.watermark)
-                    .await?;
+                existing::forget_sent(
+                    connection,
+                    &plan.slot,
+                    self.checkpoint.start_lsn,
+                    save.progress.watermark,
+                )
+                .await?;
             }
             let ids = write_outcomes(connection, plan, save, &annex.labels).await?;
             if !ids.is_empty() {
@@ -347,6 +349,16 @@ pub async fn write_outcomes(
 ) -> Result<Vec<LetterId>> {
     leader::apply(connection, &save.changes).await?;
     let ids = leader::insert(connection, &plan.slot, &save.letters, labels).await?;
-    cleanup::after_publish(connection, plan, &save.finished).await?;
+    if !save.finished.is_empty() {
+        // A row stays as it is while any of its routes has a dead letter.
+        let undelivered = leader::undelivered(connection, &plan.slot, &save.finished).await?;
+        let delivered: Vec<&Record> = save
+            .finished
+            .iter()
+            .map(|record| &**record)
+            .filter(|record| !undelivered.contains(&record.position))
+            .collect();
+        cleanup::after_publish(connection, plan, &delivered).await?;
+    }
     Ok(ids)
 }

@@ -7,12 +7,11 @@ use postrider_postgres::{Connection, schema};
 use postrider_replication::{
     emitted::EmitKey, publication::Fingerprint, slot::lsn, storage::Sighting,
 };
+use postrider_store::existing::ExistingRows;
 use tokio_postgres::{
     Row,
     types::{FromSql, Json, Type},
 };
-
-use crate::ExistingRows;
 
 /// How far a slot's set-up has got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,9 +56,10 @@ pub struct Checkpoint {
     /// The WAL after the watermark.
     pub bytes_behind: u64,
     pub(crate) hole: Option<String>,
-    pub(crate) existing_rows: ExistingRows,
+    /// What the set-up was told to do with existing rows.
+    pub existing_rows: ExistingRows,
     /// Whether its positions are places in this server's WAL.
-    pub(crate) is_of_this_wal: bool,
+    pub is_of_this_wal: bool,
     /// Since when events may be missing if there is a hole, in words.
     pub(crate) complete_until: String,
     /// The tables' storage as the last save saw it.

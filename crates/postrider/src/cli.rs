@@ -6,8 +6,8 @@ use clap::{
     Args, Parser, Subcommand, ValueEnum,
     builder::{PossibleValuesParser, TypedValueParser},
 };
-use postrider_checkpoint::ExistingRows;
 use postrider_event::{LetterId, LetterState, Reason};
+use postrider_store::existing::ExistingRows;
 
 /// Relays outbox events from Postgres to RabbitMQ, in order per key, resuming exactly where it stopped.
 #[derive(Parser)]

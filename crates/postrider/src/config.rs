@@ -9,11 +9,12 @@ use std::{
     sync::Arc,
 };
 
-use postrider_checkpoint::AfterPublish;
+use postrider_admin::{OutboxConfig, SourceConfig};
 use postrider_delivery::{Node, StreamRoute};
 use postrider_event::{Fault, Result, Sink};
+use postrider_outbox::AfterPublish;
 use postrider_postgres::Target;
-use postrider_relay::{Limits, OutboxConfig, RelayConfig};
+use postrider_relay::{Limits, RelayConfig};
 use postrider_routing::{Router, TableConfig, contract::Contract};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -140,19 +141,26 @@ impl Config {
     }
 
     /// For a command that needs the database.
-    pub(crate) fn relay(&self) -> Result<RelayConfig> {
+    pub(crate) fn source(&self) -> Result<SourceConfig> {
         let missing = || {
             Fault::setup(
                 "no database is given",
                 "Pass --postgres URL, set POSTRIDER_POSTGRES, or set `url` under [postgres] in the --config file.",
             )
         };
-        Ok(RelayConfig {
+        Ok(SourceConfig {
             postgres: self.postgres.clone().ok_or_else(missing)?,
             slot: self.slot.clone(),
             publication: self.publication.clone(),
             outboxes: self.outboxes.clone(),
             router: self.router.clone(),
+        })
+    }
+
+    /// For a command that makes messages of the database's events.
+    pub(crate) fn relay(&self) -> Result<RelayConfig> {
+        Ok(RelayConfig {
+            source: self.source()?,
             routing_hash: self.routing_hash,
             delivery: self.delivery.clone(),
             limits: self.limits,

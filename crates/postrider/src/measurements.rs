@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use postrider_checkpoint::{Checkpoint, Phase, existing};
-use postrider_dead_letter::operator::{self, Filter, Group};
+use postrider_admin::operator::{self, Filter, Group};
+use postrider_checkpoint::{Checkpoint, Phase};
 use postrider_event::{LetterState, Lsn, Result};
 use postrider_postgres::Connection;
 use postrider_replication::slot::Slot;
+use postrider_store::existing;
 use serde::Serialize;
 
 /// What the server says of one relay.

@@ -9,9 +9,10 @@ use futures_util::{
     FutureExt, StreamExt,
     future::{LocalBoxFuture, OptionFuture},
 };
-use postrider_checkpoint::{AfterPublish, Checkpoint, Outbox, Plan};
+use postrider_checkpoint::Checkpoint;
 use postrider_delivery::{Delivery, Pauses, Report};
 use postrider_event::{Position, Progress, Record, Result, SinkState, Tuple};
+use postrider_outbox::{AfterPublish, CopiedRows, Outbox, Plan};
 use postrider_postgres::{Connection, redact};
 use tokio::time::Instant;
 
@@ -43,7 +44,7 @@ pub async fn backfill(
     config.delivery.try_login().await?;
     connection.prefer_indexes().await?;
     let (reader, scan) = (connection.sibling().await?, outbox.scan(condition));
-    let (total, rows) = scan.rows_from_copy(&reader).await?;
+    let CopiedRows { count: total, rows } = scan.rows_from_copy(&reader).await?;
     let mut rows = std::pin::pin!(rows.fuse());
 
     let first = Position::before(connection.end_of_wal().await?);

@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
-use postrider_checkpoint::{Checkpoint, Plan};
+use postrider_admin::ColumnHistory;
+use postrider_checkpoint::Checkpoint;
 use postrider_event::{
     Cell, Column, DAMAGED, Dispatch, EMITTED, EventLabels, Failure, Lsn, NewLetter, Reason, Record,
     Relation, Result, RouteId,
 };
+use postrider_outbox::Plan;
 use postrider_routing::{Binding, TableConfig};
 
-use crate::{RelayConfig, column_history::ColumnHistory, instruments::deprecated};
+use crate::{RelayConfig, instruments::deprecated};
 
 /// Shapes come and go with DDL and with pages of dead letters.
 const REMEMBERED_SHAPES: usize = 64;
@@ -51,6 +53,7 @@ impl<'a> Dispatcher<'a> {
             .iter()
             .filter_map(|(configured, mark)| {
                 let outbox = config
+                    .source
                     .outboxes
                     .iter()
                     .find(|outbox| outbox.table == *configured)?;
@@ -80,7 +83,7 @@ impl<'a> Dispatcher<'a> {
     ) -> Result<Self> {
         let mut dispatcher = Self::new(config, checkpoint);
         dispatcher.tables.clear();
-        for (table, outbox) in plan.tables().zip(&config.outboxes) {
+        for (table, outbox) in plan.tables().zip(&config.source.outboxes) {
             dispatcher.history.begin(checkpoint, table, &outbox.reading);
             let columns = table.relation.columns.clone();
             dispatcher.tables.push(Source {
@@ -91,6 +94,7 @@ impl<'a> Dispatcher<'a> {
             dispatcher.bind(&table.relation, planned_at, Age::Current)?;
         }
         for contract in config
+            .source
             .router
             .contracts()
             .iter()
@@ -187,6 +191,7 @@ impl<'a> Dispatcher<'a> {
         }
         if let Some(contract) = self
             .config
+            .source
             .router
             .route(binding, record, dispatches)
             .filter(|contract| contract.deprecated)
@@ -204,12 +209,13 @@ impl<'a> Dispatcher<'a> {
         why: &str,
         dispatches: &mut Vec<Dispatch>,
     ) {
-        self.config.router.route(binding, record, dispatches);
+        self.config.source.router.route(binding, record, dispatches);
         fail_all(dispatches, why);
     }
 
     pub(crate) fn reject(&self, detail: &str) -> Dispatch {
         self.config
+            .source
             .router
             .reject(Failure::new(Reason::Invalid, detail))
     }
@@ -229,6 +235,7 @@ impl<'a> Dispatcher<'a> {
         let mut dispatches = match self.binding(record) {
             Ok(binding) => self
                 .config
+                .source
                 .router
                 .replay(&binding, record, route, other_routes),
             Err(fault) => vec![self.reject(&fault.to_string())],

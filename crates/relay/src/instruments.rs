@@ -79,6 +79,7 @@ impl Instruments {
                 .clone()
                 .map(|tracer| Spans::new(tracer, config.delivery.clone())),
             published: config
+                .source
                 .router
                 .routes()
                 .map(|(route, _)| &*route.name)

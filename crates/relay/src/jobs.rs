@@ -10,14 +10,18 @@ use std::{
     time::Duration,
 };
 
-use postrider_checkpoint::{Annex, Lease, Plan, existing};
-use postrider_dead_letter::leader::{self, Bookmark};
+use postrider_checkpoint::{Annex, Lease};
 use postrider_delivery::Pauses;
 use postrider_event::{
     Fault, FaultKind, Fetch, Fetched, KeyId, LetterId, Lsn, Record, Relation, Result, Save,
 };
+use postrider_outbox::{Plan, source_name};
 use postrider_postgres::{Connection, within};
-use postrider_replication::{Shape, owner_of, slot, source_name};
+use postrider_replication::{Owner, Shape, owner_of, slot};
+use postrider_store::{
+    existing,
+    leader::{self, Bookmark},
+};
 use tokio::time::Instant;
 use tokio_postgres::types::Type;
 
@@ -203,10 +207,10 @@ impl<'a> Database<'a> {
     async fn next_due(&self, connection: &Connection, from: Bookmark) -> Result<Option<Duration>> {
         let next = leader::next_due(connection, &self.plan.slot, from).await?;
         self.bookmark.set(
-            next.filter(|(wait, _)| wait.is_zero())
-                .map_or(Bookmark::START, |(_, place)| place),
+            next.filter(|due| due.wait.is_zero())
+                .map_or(Bookmark::START, |due| due.place),
         );
-        Ok(next.map(|(wait, _)| wait))
+        Ok(next.map(|due| due.wait))
     }
 
     async fn work(&self, connection: &Connection, job: &mut Job) -> Result<Done> {
@@ -245,7 +249,9 @@ impl<'a> Database<'a> {
                             .await?
                             .and_then(|slot| slot.active_pid),
                         next_due: self.next_due(connection, Bookmark::START).await?,
-                        standbys: slot::standby_progress(connection).await?,
+                        standbys: slot::standby_progress(connection)
+                            .await?
+                            .map(|progress| (progress.flushed, progress.replicated)),
                         deleted: awaited
                             .iter()
                             .filter(|(id, _)| missing.contains(id))
@@ -257,8 +263,7 @@ impl<'a> Database<'a> {
             }
             Job::Identify(shape) => {
                 let (oid, columns) = (shape.oid, shape.columns.clone());
-                let Some((table, is_certain)) =
-                    owner_of(connection, &plan.publication, plan.tables(), shape).await?
+                let Some(Owner { table, is_certain }) = owner_of(connection, plan, shape).await?
                 else {
                     return Ok(Done::Identified(oid, None));
                 };
@@ -281,9 +286,9 @@ impl<'a> Database<'a> {
                     )),
                 )
             }
-            Job::ReadExisting(from) => {
-                Done::ReadExisting(existing::read(connection, &lease.checkpoint, *from).await?)
-            }
+            Job::ReadExisting(from) => Done::ReadExisting(
+                existing::read(connection, &plan.slot, lease.checkpoint.start_lsn, *from).await?,
+            ),
         })
     }
 }

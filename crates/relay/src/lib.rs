@@ -3,7 +3,6 @@
 
 mod acknowledger;
 mod backfill;
-mod column_history;
 mod config;
 mod core;
 mod dispatcher;
@@ -18,11 +17,10 @@ mod survey;
 mod term;
 
 pub use backfill::{Backfilled, backfill};
-pub use config::{OutboxConfig, RelayConfig};
+pub use config::RelayConfig;
 pub use dispatcher::Dispatcher;
 pub use instruments::LATENCY_BUCKETS;
 pub use status::{Drain, State, Status, StatusBoard};
 pub use supervisor::{Mode, run};
-pub use survey::has_undelivered;
 
 pub use crate::core::{Confirmed, Core, Limits};

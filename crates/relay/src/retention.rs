@@ -2,8 +2,11 @@
 
 use std::{convert::Infallible, time::Duration};
 
-use postrider_checkpoint::{Plan, cleanup};
 use postrider_event::Result;
+use postrider_outbox::{
+    Plan,
+    cleanup::{self, Expiry},
+};
 use postrider_postgres::{Target, within};
 
 /// Sweeps on a connection of its own, so that saves never wait for it.
@@ -26,6 +29,7 @@ pub(crate) async fn expire_rows(database: &Target, plan: &Plan) -> Infallible {
                     cleanup::expire(&connection, outbox),
                 )
                 .await?
+                    == Expiry::Partial
                 {}
             }
             Result::<()>::Ok(())

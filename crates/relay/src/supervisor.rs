@@ -2,20 +2,19 @@
 
 use std::time::Duration;
 
-use postrider_checkpoint::{
-    AfterPublish, Checkpoint, Lease, Plan, emit_key, existing, require_known_tables, setup, verify,
-};
-use postrider_dead_letter::leader;
+use postrider_admin::{Purpose, Ready, adopt_new_tables, can_run, setup};
+use postrider_checkpoint::{Checkpoint, Lease, emit_key};
 use postrider_delivery::{Delivery, Pauses, Producer};
 use postrider_event::{
     Column, EMITTED, Fault, FaultKind, Lsn, Progress, Relation, Result, Retry, RouteId, StreamAhead,
 };
+use postrider_outbox::{AfterPublish, Plan, source_name};
 use postrider_postgres::{Connection, within};
 use postrider_replication::{
     Reader,
     slot::{self, Slot},
-    source_name,
 };
+use postrider_store::{existing, leader};
 use tokio::sync::watch;
 
 use crate::{
@@ -80,6 +79,14 @@ struct Taken {
     /// As it was before the takeover.
     checkpoint: Checkpoint,
     circumstances: Circumstances,
+}
+
+async fn take_over(connection: &Connection, plan: &Plan) -> Result<Lease> {
+    let mut lease = Lease::take(connection, &plan.slot).await?;
+    // The former leader could change the checkpoint until it was fenced off.
+    can_run(connection, plan, Purpose::Act).await?;
+    adopt_new_tables(connection, plan, &mut lease).await?;
+    Ok(lease)
 }
 
 async fn stopped(mut stop: watch::Receiver<bool>) {
@@ -206,7 +213,7 @@ impl Supervisor<'_> {
             .unless_stopped(within(
                 STEP_DEADLINE,
                 "taking over",
-                Lease::take(&connection, &plan),
+                take_over(&connection, &plan),
             ))
             .await
         else {
@@ -231,6 +238,7 @@ impl Supervisor<'_> {
         };
         let (intake, holds, existing_rows) = within(STEP_DEADLINE, "taking over", load).await?;
         let routes: Vec<RouteId> = config
+            .source
             .router
             .routes()
             .map(|(route, _)| route.id.clone())
@@ -241,6 +249,7 @@ impl Supervisor<'_> {
             leader::replace_bare_names(&connection, slot, &routes),
         )
         .await?
+            > 0
         {}
         self.has_started = true;
 
@@ -287,7 +296,7 @@ impl Supervisor<'_> {
         let began = tokio::time::Instant::now();
         let end = tokio::select! {
             end = term.run(stopped(self.stop.clone())) => end?,
-            never = expire_rows(&config.postgres, &plan) => match never {},
+            never = expire_rows(&config.source.postgres, &plan) => match never {},
         };
         let conclude = async |connection: &Connection| match end {
             End::Finished => Ok(true),
@@ -347,7 +356,7 @@ impl Supervisor<'_> {
         for (_, routes) in &mut progress.partly_settled {
             *routes = routes
                 .iter()
-                .filter_map(|stored| self.config.router.unchanged_route(stored))
+                .filter_map(|stored| self.config.source.router.unchanged_route(stored))
                 .collect();
         }
         progress
@@ -388,11 +397,11 @@ impl Supervisor<'_> {
 
     async fn take_slot(&mut self) -> Result<Taken> {
         let config = self.config;
-        let connection = config.postgres.connect().await?;
+        let connection = config.source.postgres.connect().await?;
         let mut plan = within(
             STEP_DEADLINE,
             "reading the tables",
-            config.plan(&connection),
+            config.source.plan(&connection),
         )
         .await?;
         // A checkpoint that vanishes under a running relay is no first run.
@@ -400,7 +409,7 @@ impl Supervisor<'_> {
             && !within(
                 STEP_DEADLINE,
                 "reading the checkpoint",
-                setup::is_complete(&connection, &config.slot),
+                setup::is_complete(&connection, &config.source.slot),
             )
             .await?
         {
@@ -410,17 +419,16 @@ impl Supervisor<'_> {
         self.was_set_up = true;
         for polls in 0.. {
             let look = async {
-                if Slot::find(&connection, &config.slot)
+                if Slot::find(&connection, &config.source.slot)
                     .await?
                     .is_some_and(|slot| slot.is_usable && slot.active_pid.is_some())
                 {
                     return Ok(None);
                 }
                 if polls > 0 {
-                    plan = config.plan(&connection).await?;
+                    plan = config.source.plan(&connection).await?;
                 }
-                let (checkpoint, slot) = verify(&connection, &plan).await?;
-                require_known_tables(&plan, &checkpoint)?;
+                let Ready { checkpoint, slot } = can_run(&connection, &plan, Purpose::Act).await?;
                 let circumstances = Circumstances {
                     incarnation: checkpoint.incarnation.clone(),
                     columns: plan
@@ -436,11 +444,11 @@ impl Supervisor<'_> {
                 {
                     return Err(fault.clone());
                 }
-                let key = emit_key(&connection, &config.slot).await?;
+                let key = emit_key(&connection, &config.source.slot).await?;
                 match Reader::start(
                     &connection,
-                    &config.slot,
-                    &config.publication,
+                    &config.source.slot,
+                    &config.source.publication,
                     key,
                     self.fruitless_tries,
                 )
@@ -469,9 +477,10 @@ impl Supervisor<'_> {
             self.board.write().forget_window();
             tokio::time::sleep(STANDBY_POLL).await;
         }
-        Err(
-            Fault::transient(format!("another relay is reading slot {:?}", config.slot))
-                .with_fix("Stop it, or let it do the work."),
-        )
+        Err(Fault::transient(format!(
+            "another relay is reading slot {:?}",
+            config.source.slot
+        ))
+        .with_fix("Stop it, or let it do the work."))
     }
 }

@@ -3,12 +3,12 @@
 use bytes::Bytes;
 use pgwire_replication::protocol::PG_EPOCH_MICROS;
 use postrider_event::{Column, ColumnKind, Lsn, Position, ReadFailure, Tuple};
+use postrider_outbox::column_kind;
 use postrider_postgres::Charset;
 use rustc_hash::FxHashMap;
 use tokio::sync::oneshot;
 
 use crate::{
-    catalog::column_kind,
     emitted::EmitKey,
     pgoutput::{self, Message},
     slot::two_phase_fault,

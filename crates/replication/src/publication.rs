@@ -7,14 +7,10 @@
 use std::collections::BTreeMap;
 
 use postrider_event::{Column, Fault, Result};
+use postrider_outbox::{HAS_CHILD_TABLES_SQL, IS_LOGGED_SQL, Plan, Table};
 use postrider_postgres::{Connection, quote_identifier};
 use serde::{Deserialize, Serialize};
 use tokio_postgres::types::Type;
-
-use crate::{
-    Table,
-    catalog::{HAS_HEIRS, IS_LOGGED},
-};
 
 /// The marks of a publication and of its tables' places in it. Checkpoints store it as JSON.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,8 +50,8 @@ impl TableMark {
 }
 
 impl Fingerprint {
-    /// A fingerprint of these tables that has not been taken yet.
-    pub fn of<'a>(tables: impl IntoIterator<Item = (&'a String, &'a Table)>) -> Self {
+    /// The fingerprint of a plan's publication and tables as they are now.
+    pub async fn take(connection: &Connection, plan: &Plan) -> Result<Self> {
         let mark = |table: &Table| TableMark {
             oid: table.oid,
             former_oids: table.former_oids.clone(),
@@ -64,13 +60,20 @@ impl Fingerprint {
             columns: table.relation.columns.clone(),
             published_by: Vec::new(),
         };
-        Self {
+        let tables = plan
+            .outboxes
+            .iter()
+            .map(|outbox| (outbox.configured.clone(), mark(&outbox.table)));
+        let blank = Self {
             publication: None,
-            tables: tables
-                .into_iter()
-                .map(|(key, table)| (key.clone(), mark(table)))
-                .collect(),
-        }
+            tables: tables.collect(),
+        };
+        blank.retake(connection, &plan.publication).await
+    }
+
+    /// The mark of the table with this oid.
+    pub fn mark_of(&self, oid: u32) -> Option<&TableMark> {
+        self.tables.values().find(|mark| mark.oid == oid)
     }
 
     /// Takes the fingerprint of the same tables as they are now.
@@ -93,7 +96,7 @@ impl Fingerprint {
                     LATERAL (SELECT 'all' WHERE puballtables
                         UNION ALL SELECT 'table ' || r.oid FROM pg_publication_rel r WHERE prpubid = p.oid AND prrelid = member
                         {by_schema}) entries(entry)
-                WHERE c.oid = wanted.oid AND {IS_LOGGED} AND NOT {HAS_HEIRS})
+                WHERE c.oid = wanted.oid AND {IS_LOGGED_SQL} AND NOT {HAS_CHILD_TABLES_SQL})
             FROM pg_publication p LEFT JOIN unnest($2, $3) WITH ORDINALITY wanted(oid, sought_as, place) ON true
             WHERE pubname = $1 AND pubinsert ORDER BY place"
         );

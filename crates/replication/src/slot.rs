@@ -122,9 +122,17 @@ pub async fn require_logical_wal(connection: &Connection) -> Result<()> {
     }
 }
 
-/// The end of the WAL, and how far the standbys in `synchronized_standby_slots` have all got, if
-/// there are any.
-pub async fn standby_progress(connection: &Connection) -> Result<Option<(Lsn, Lsn)>> {
+/// How far the standbys in `synchronized_standby_slots` are behind.
+#[derive(Clone, Copy, Debug)]
+pub struct StandbyProgress {
+    /// The end of the flushed WAL.
+    pub flushed: Lsn,
+    /// How far all of the standbys have got.
+    pub replicated: Lsn,
+}
+
+/// None if `synchronized_standby_slots` names no standby.
+pub async fn standby_progress(connection: &Connection) -> Result<Option<StandbyProgress>> {
     if connection.version() < 17 {
         return Ok(None);
     }
@@ -133,7 +141,10 @@ pub async fn standby_progress(connection: &Connection) -> Result<Option<(Lsn, Ls
     let row = connection.row(sql, &[]).await?;
     Ok(row
         .get::<_, Option<PgLsn>>(1)
-        .map(|replicated| (lsn(row.get(0)), lsn(replicated))))
+        .map(|replicated| StandbyProgress {
+            flushed: lsn(row.get(0)),
+            replicated: lsn(replicated),
+        }))
 }
 
 /// Under `synchronous_standby_names = '*'` the relay counts as a standby for the moment in which it

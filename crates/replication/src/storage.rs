@@ -10,11 +10,10 @@ mod rewrite;
 use std::collections::BTreeMap;
 
 use postrider_event::Result;
+use postrider_outbox::Plan;
 use postrider_postgres::Connection;
 use serde::{Deserialize, Serialize};
 use tokio_postgres::types::Type;
-
-use crate::Table;
 
 /// The tables and partitions that hold the rows of the relayed tables. Checkpoints store it as JSON.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -46,28 +45,12 @@ pub struct Sighting {
     pub snapshot: String,
 }
 
-/// The stream to compare a table's rows with.
-#[derive(Clone, Copy)]
-pub struct Source<'a> {
-    /// The slot.
-    pub slot: &'a str,
-    /// Its publication.
-    pub publication: &'a str,
-}
-
-/// A relayed table.
-#[derive(Clone, Copy)]
-pub struct Watched<'a> {
-    /// The table.
-    pub table: &'a Table,
-    /// The column that the relay itself sets, which makes an old row look new.
-    pub published_at: Option<&'a str>,
-}
-
 impl Sighting {
     /// Looks at these tables now. A table that a publication lists by name can't be made unlogged, so
     /// it is left out unless it has partitions.
-    pub async fn take(connection: &Connection, publication: &str, tables: &[u32]) -> Result<Self> {
+    pub async fn take(connection: &Connection, plan: &Plan) -> Result<Self> {
+        let publication = &plan.publication;
+        let tables: Vec<u32> = plan.tables().map(|table| table.oid).collect();
         let sql = "WITH RECURSIVE tree(root, oid, is_detaching) AS (
                 SELECT root, root, false FROM unnest($2) root
                 UNION ALL SELECT root, inhrelid, is_detaching OR inhdetachpending FROM pg_inherits JOIN tree ON inhparent = tree.oid)
@@ -141,8 +124,7 @@ impl Sighting {
         &mut self,
         connection: &Connection,
         earlier: &Self,
-        source: Source<'_>,
-        tables: &[Watched<'_>],
+        plan: &Plan,
         pending: PendingDetaches,
     ) -> Result<Option<String>> {
         if let Some(name) =
@@ -153,7 +135,8 @@ impl Sighting {
             )));
         }
         for (&oid, then) in &earlier.storage.leaves {
-            let Some(&watched) = tables
+            let Some(watched) = plan
+                .outboxes
                 .iter()
                 .find(|watched| watched.table.oid == then.table)
             else {
@@ -167,7 +150,7 @@ impl Sighting {
             let since = then.whole_until.as_ref().unwrap_or(&earlier.snapshot);
             if is_due
                 && let Some(name) =
-                    detach::find_skipped_rows(connection, source, watched, oid, since).await?
+                    detach::find_skipped_rows(connection, plan, watched, oid, since).await?
             {
                 return Ok(Some(format!(
                     "partition {name} was detached concurrently while a transaction was writing to it"

@@ -1,4 +1,5 @@
-use postrider_checkpoint::{Checkpoint, setup};
+use postrider_admin::setup;
+use postrider_checkpoint::Checkpoint;
 use postrider_event::{Fault, Result};
 use postrider_relay::{Backfilled, StatusBoard};
 
@@ -7,11 +8,11 @@ use crate::{config::Config, output};
 pub(super) async fn backfill(config: &Config, condition: Option<String>, json: bool) -> Result<()> {
     let relay = config.relay()?;
     config.require_broker()?;
-    let connection = relay.postgres.connect().await?;
+    let connection = relay.source.postgres.connect().await?;
     // Failures need somewhere to go.
-    Checkpoint::require(&connection, &relay.slot).await?;
+    Checkpoint::require(&connection, &relay.source.slot).await?;
     setup::bring_up_to_date(&connection).await?;
-    let plan = relay.plan(&connection).await?;
+    let plan = relay.source.plan(&connection).await?;
     if plan.outboxes.is_empty() {
         return Err(Fault::setup(
             "no outbox table is configured, and emitted events leave no rows",

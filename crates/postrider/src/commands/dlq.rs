@@ -8,8 +8,9 @@ mod view;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, error::ErrorKind};
-use postrider_checkpoint::{Checkpoint, setup};
-use postrider_dead_letter::operator::{self, Action, Filter};
+use postrider_admin::operator::{self, Action, Filter};
+use postrider_admin::setup;
+use postrider_checkpoint::Checkpoint;
 use postrider_event::{Fault, Result};
 use postrider_postgres::Connection;
 use postrider_relay::{Dispatcher, RelayConfig};
@@ -48,7 +49,7 @@ impl Session {
     async fn filter(&self, selection: &Selection) -> Result<Filter> {
         let ids = (!selection.ids.is_empty()).then(|| selection.ids.clone());
         let by_id = Filter {
-            slot: self.relay.slot.clone(),
+            slot: self.relay.source.slot.clone(),
             ids,
             ..Filter::default()
         };
@@ -109,8 +110,8 @@ pub(super) async fn dlq(config: &Config, command: Dlq, json: bool) -> Result<Exi
         );
     }
     let relay = config.relay()?;
-    let connection = relay.postgres.connect().await?;
-    let checkpoint = Checkpoint::require(&connection, &relay.slot).await?;
+    let connection = relay.source.postgres.connect().await?;
+    let checkpoint = Checkpoint::require(&connection, &relay.source.slot).await?;
     if !matches!(command, Dlq::Summary(_) | Dlq::List { .. }) {
         setup::bring_up_to_date(&connection).await?;
     }

@@ -1,6 +1,6 @@
 //! Writes a config for the table as it is.
 
-use postrider_checkpoint::find_table;
+use postrider_admin::find_table;
 use postrider_event::{ColumnKind, Relation, Result};
 use postrider_routing::{Field, TableConfig};
 
@@ -11,7 +11,7 @@ fn quoted(text: &str) -> String {
 }
 
 pub(super) async fn init(config: &Config) -> Result<()> {
-    let relay = config.relay()?;
+    let relay = config.source()?;
     let connection = relay.postgres.connect().await?;
     let mut text =
         String::from("# Try it with `postrider check` and `postrider route --sample 3`.\n\n");

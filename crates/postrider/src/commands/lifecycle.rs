@@ -1,14 +1,13 @@
 //! `setup`, `reset` and `teardown`.
 
-use postrider_checkpoint::{Checkpoint, ExistingRows, existing, setup, teardown, verify};
-use postrider_dead_letter::operator::{self, Filter};
+use postrider_admin::operator::{self, Filter};
+use postrider_admin::{Purpose, SourceConfig, can_run, setup, survey, teardown};
+use postrider_checkpoint::Checkpoint;
 use postrider_event::{Fault, FaultKind, Lsn, Result};
+use postrider_outbox::Table;
 use postrider_postgres::Connection;
-use postrider_relay::RelayConfig;
-use postrider_replication::{
-    Table,
-    slot::{self, Slot},
-};
+use postrider_replication::slot::{self, Slot};
+use postrider_store::existing::{self, ExistingRows};
 
 use crate::{config::Config, output};
 
@@ -18,7 +17,7 @@ pub(super) async fn setup(
     print_sql: bool,
     role: Option<String>,
 ) -> Result<()> {
-    let relay = config.relay()?;
+    let relay = config.source()?;
     let connection = relay.postgres.connect().await?;
     let checkpoint = Checkpoint::load(&connection, &relay.slot).await?;
     let (mut present, mut absent) = (Vec::new(), Vec::new());
@@ -52,7 +51,7 @@ pub(super) async fn setup(
             outcome => break outcome.map(|()| plan)?,
         }
     };
-    verify(&connection, &plan).await?;
+    can_run(&connection, &plan, Purpose::Act).await?;
     if let rows @ 1.. = existing::total(&connection, &relay.slot).await? {
         output::line(format!(
             "{rows} existing rows will be sent before any new event."
@@ -66,7 +65,7 @@ pub(super) async fn setup(
 }
 
 pub(super) async fn setup_inbox(config: &Config) -> Result<()> {
-    setup::schema_only(&config.relay()?.postgres.connect().await?).await?;
+    setup::schema_only(&config.source()?.postgres.connect().await?).await?;
     output::line(
         "The inbox is ready. Other roles need: GRANT EXECUTE ON FUNCTION postrider.inbox_claim TO <role>;",
     );
@@ -74,9 +73,9 @@ pub(super) async fn setup_inbox(config: &Config) -> Result<()> {
 }
 
 pub(super) async fn reset(config: &Config, json: bool) -> Result<()> {
-    let relay = config.relay()?;
+    let relay = config.source()?;
     let connection = relay.postgres.connect().await?;
-    let reset = postrider_checkpoint::reset(&connection, &relay.plan(&connection).await?).await?;
+    let reset = postrider_admin::reset(&connection, &relay.plan(&connection).await?).await?;
     if json {
         output::json(
             &serde_json::json!({ "kept_slot": reset.kept_slot, "resumes_at": reset.resumes_at, "gap_until": reset.gap_until }),
@@ -99,7 +98,7 @@ pub(super) async fn reset(config: &Config, json: bool) -> Result<()> {
 }
 
 pub(super) async fn teardown(config: &Config, force: bool) -> Result<()> {
-    let relay = config.relay()?;
+    let relay = config.source()?;
     let connection = relay.postgres.connect().await?;
     let Some(checkpoint) = Checkpoint::load(&connection, &relay.slot).await? else {
         output::line(format!("Nothing is set up for slot {}.", relay.slot));
@@ -118,7 +117,7 @@ pub(super) async fn teardown(config: &Config, force: bool) -> Result<()> {
     Ok(())
 }
 
-async fn refuse_if_undelivered(relay: &RelayConfig, connection: &Connection) -> Result<()> {
+async fn refuse_if_undelivered(relay: &SourceConfig, connection: &Connection) -> Result<()> {
     let filter = Filter {
         slot: relay.slot.clone(),
         ..Filter::default()
@@ -131,8 +130,12 @@ async fn refuse_if_undelivered(relay: &RelayConfig, connection: &Connection) -> 
     let look = async {
         let plan = relay.plan(connection).await?;
         setup::ensure(connection, &plan, None).await?;
-        postrider_relay::has_undelivered(connection, &plan, &verify(connection, &plan).await?.0)
-            .await
+        survey::has_undelivered(
+            connection,
+            &plan,
+            &can_run(connection, &plan, Purpose::Act).await?.checkpoint,
+        )
+        .await
     };
     let (what, fix) = match look.await {
         Err(fault) if !fault.needs_a_person() => return Err(fault),

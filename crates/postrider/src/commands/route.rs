@@ -81,7 +81,7 @@ pub(super) async fn route(
 }
 
 async fn from_tables(printer: &mut Printer<'_>, limit: u64) -> Result<()> {
-    let relay = printer.config.relay()?;
+    let relay = printer.config.source()?;
     let connection = relay.postgres.connect().await?;
     for (outbox, configured) in relay
         .plan(&connection)
@@ -93,7 +93,7 @@ async fn from_tables(printer: &mut Printer<'_>, limit: u64) -> Result<()> {
         let relation = &outbox.table.relation;
         let binding = Binding::new(relation.clone(), &configured.reading)?;
         // Any rows will do, and sorting a large table for them would take long.
-        let scan = postrider_replication::Scan {
+        let scan = postrider_outbox::Scan {
             order: None,
             limit: Some(limit),
             ..outbox.scan(None)

@@ -1,8 +1,8 @@
 use std::sync::Arc;
 
-use postrider_checkpoint::ExistingRows;
 use postrider_event::{Fault, Result};
 use postrider_relay::{Mode, StatusBoard};
+use postrider_store::existing::ExistingRows;
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::watch,
@@ -34,7 +34,11 @@ pub(super) async fn run(
         let listen = config.listen;
         http::serve(
             listen,
-            Telemetry::start(Arc::new(config), relay.postgres.clone(), board.clone()),
+            Telemetry::start(
+                Arc::new(config),
+                relay.source.postgres.clone(),
+                board.clone(),
+            ),
         )
         .await?;
     }

@@ -1,7 +1,7 @@
 //! A relay as the database sees it, whether or not it is running.
 
 use indicatif::HumanBytes;
-use postrider_checkpoint::verify_all;
+use postrider_admin::{Purpose, can_run};
 use postrider_event::{Fault, Result, Retry};
 
 use crate::{config::Config, measurements::Measurements, output};
@@ -10,10 +10,17 @@ use crate::{config::Config, measurements::Measurements, output};
 const STALLED_SECONDS: f64 = 30.0;
 
 pub(super) async fn status(config: &Config, json: bool) -> Result<()> {
-    let relay = config.relay()?;
+    let relay = config.source()?;
     let connection = relay.postgres.connect().await?;
     let measured = Measurements::take(&connection, &relay.slot).await?;
-    let checked = async { verify_all(&connection, &relay.plan(&connection).await?).await };
+    let checked = async {
+        can_run(
+            &connection,
+            &relay.plan(&connection).await?,
+            Purpose::Report,
+        )
+        .await
+    };
     let (state, reason) = match checked.await {
         Err(fault) if fault.retry() == Retry::AfterDecision => ("halted", Some(fault)),
         _ if !measured.active => (

@@ -2,9 +2,9 @@
 
 use std::{collections::BTreeMap, path::Path, time::Duration};
 
-use postrider_checkpoint::AfterPublish;
 use postrider_delivery::QueueConfig;
 use postrider_event::{Fault, Result};
+use postrider_outbox::AfterPublish;
 use postrider_relay::Limits;
 use postrider_routing::{Field, RouteConfig};
 use postrider_tls::url_parts::holds_password;

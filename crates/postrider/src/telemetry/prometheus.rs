@@ -165,7 +165,7 @@ pub(super) fn render(handle: &PrometheusHandle, status: &Status, seen: &Seen) ->
         gauge!("postrider_state", "state" => state.name()).set(u8::from(state == status.state));
     }
     let (server, process) = (seen.server.as_ref(), metrics_process::collector::collect());
-    let oldest_letter = |groups: &[postrider_dead_letter::operator::Group]| {
+    let oldest_letter = |groups: &[postrider_admin::operator::Group]| {
         groups
             .iter()
             .map(|group| group.oldest_age_seconds)

@@ -8,16 +8,13 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::TryStreamExt;
 use postrider_event::{Column, ColumnKind, Relation, Result};
+use postrider_outbox::{AfterPublish, Outbox, Plan, Scan, Table};
 use postrider_postgres::{Connection, OrFault, quote_identifier};
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio_postgres::types::Type;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Source, Watched};
-use crate::{
-    Scan, Table,
-    pgoutput::{self, Message},
-};
+use crate::pgoutput::{self, Message};
 
 /// Only this many pages at the end of a partition are read, since that is where it grows.
 const PAGES: i64 = 8192;
@@ -53,8 +50,8 @@ impl Snapshot {
 /// The name of the partition, if it has rows that the slot lacks and that the snapshot `since` did not see.
 pub(super) async fn find_skipped_rows(
     connection: &Connection,
-    source: Source<'_>,
-    watched: Watched<'_>,
+    source: &Plan,
+    watched: &Outbox,
     partition: u32,
     since: &str,
 ) -> Result<Option<String>> {
@@ -84,7 +81,9 @@ pub(super) async fn find_skipped_rows(
             .map_or("0".into(), |xid| format!("age('{xid}'::xid) + 1")),
         since.oldest_running,
     );
-    if let Some(column) = watched.published_at {
+    if let Some(column) = &watched.published_at
+        && watched.after_publish == AfterPublish::Mark
+    {
         condition += &format!(" AND {} IS NULL", quote_identifier(column));
     }
     let mut unseen = match recent_rows(connection, table, condition).await {
@@ -156,7 +155,7 @@ async fn recent_rows(
 /// Removes from `unseen` the rows that the slot holds, and notes their transactions in `in_slot`.
 async fn cross_off(
     connection: &Connection,
-    source: Source<'_>,
+    source: &Plan,
     unseen: &mut FxHashMap<u64, u32>,
     in_slot: &mut FxHashSet<u32>,
 ) -> Result<()> {
@@ -167,7 +166,7 @@ async fn cross_off(
     reader.end_of_wal().await?;
     let sql = "SELECT data FROM pg_logical_slot_peek_binary_changes($1::text, NULL, NULL,
         'proto_version', '1', 'publication_names', $2) WHERE get_byte(data, 0) = ascii('I')";
-    let publication = quote_identifier(source.publication);
+    let publication = quote_identifier(&source.publication);
     let mut inserts = std::pin::pin!(
         reader
             .query_raw(sql, [&copy, &publication])

@@ -1,7 +1,9 @@
 //! The checks of Postgres. None of them changes anything.
 
-use postrider_checkpoint::{Checkpoint, Phase, Plan, verify_all};
+use postrider_admin::{Purpose, Ready, can_run};
+use postrider_checkpoint::{Checkpoint, Phase};
 use postrider_event::{Fault, Result};
+use postrider_outbox::Plan;
 use postrider_postgres::{Connection, quote_identifier, schema};
 use postrider_replication::{
     Link, publication,
@@ -16,7 +18,7 @@ const ADMINISTRATOR: &str =
     "Have an administrator run the SQL that `postrider setup --print-sql --role <role>` prints.";
 
 pub(super) async fn check(config: &Config, findings: &mut Findings) -> Result<()> {
-    let relay = config.relay()?;
+    let relay = config.source()?;
     let connection = &relay.postgres.connect().await?;
     findings.ok(
         "postgres",
@@ -74,15 +76,19 @@ pub(super) async fn check(config: &Config, findings: &mut Findings) -> Result<()
     }
     match checkpoint {
         Some(checkpoint) if checkpoint.phase != Phase::Creating => {
-            findings.step("slot", verify_all(connection, &plan).await, |(_, slot)| {
-                format!(
-                    "there is no hole, and it is {} bytes behind",
-                    slot.lag_bytes
-                )
-            });
+            findings.step(
+                "slot",
+                can_run(connection, &plan, Purpose::Report).await,
+                |Ready { slot, .. }| {
+                    format!(
+                        "there is no hole, and it is {} bytes behind",
+                        slot.lag_bytes
+                    )
+                },
+            );
         }
         Some(_) => findings.ok("slot", "the first run completes its set-up"),
-        None => match postrider_checkpoint::setup::rehearse(connection, &plan).await {
+        None => match postrider_admin::setup::rehearse(connection, &plan).await {
             Ok(()) => findings.ok(
                 "slot",
                 if slot.is_some() {
@@ -264,10 +270,12 @@ async fn coverage(
                     .all(|mark| mark.oid != oid)
         })
     };
-    let covered = plan.fingerprint(connection).await?.require_coverage(
-        name,
-        plan.tables().filter(|table| !is_added_later(table.oid)),
-    );
+    let covered = publication::Fingerprint::take(connection, plan)
+        .await?
+        .require_coverage(
+            name,
+            plan.tables().filter(|table| !is_added_later(table.oid)),
+        );
     findings.step("publication", covered, |()| {
         format!("{name} carries the inserts of every table")
     });

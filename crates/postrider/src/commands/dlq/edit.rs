@@ -2,7 +2,7 @@
 
 use std::{io::IsTerminal, path::Path};
 
-use postrider_dead_letter::operator::{self, Edited, Filter};
+use postrider_admin::operator::{self, Edited, Filter};
 use postrider_event::{Cell, ColumnKind, Fault, Record, Result, Tuple};
 use postrider_routing::Field;
 
@@ -23,7 +23,7 @@ fn refused(what: String) -> Fault {
 pub(super) async fn edit(session: &Session, edit: Edit) -> Result<()> {
     let id = edit.id;
     let filter = Filter {
-        slot: session.relay.slot.clone(),
+        slot: session.relay.source.slot.clone(),
         ids: Some(vec![id]),
         ..Filter::default()
     };

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use postrider_dead_letter::leader;
 use postrider_delivery::{Broker, Rejected};
 use postrider_event::{
     Failure, Fault, LetterState, NewLetter, Position, Reason, Record, Result, Verdict,
 };
 use postrider_routing::imported::{self, IMPORTED};
+use postrider_store::leader;
 
 use super::Session;
 use crate::output;
@@ -75,7 +75,12 @@ pub(super) async fn import(session: &Session, queue: &str) -> Result<()> {
         // In this order, a crash can store a message twice but can't lose it.
         let labels = dispatcher.labels(&letters);
         connection
-            .atomically(leader::insert(connection, &relay.slot, &letters, &labels))
+            .atomically(leader::insert(
+                connection,
+                &relay.source.slot,
+                &letters,
+                &labels,
+            ))
             .await?;
         messages.settle().await?;
         bar.inc(letters.len() as u64);

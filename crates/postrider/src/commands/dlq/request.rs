@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use postrider_dead_letter::operator::{self, Action, Filter, Outcome, Requested};
+use postrider_admin::operator::{self, Action, Filter, Outcome, Requested};
 use postrider_event::{LetterId, Result};
 use postrider_replication::slot::Slot;
 use serde_json::json;
@@ -101,7 +101,7 @@ async fn watch(session: &Session, letters: &Requested) -> Result<(Outcome, &'sta
     let mut last_progress = Instant::now();
     loop {
         let asked = Instant::now();
-        let outcome = operator::outcome(connection, &relay.slot, letters).await?;
+        let outcome = operator::outcome(connection, &relay.source.slot, letters).await?;
         let finished = letters.count - outcome.pending;
         if finished != bar.position() {
             last_progress = asked;
@@ -110,7 +110,7 @@ async fn watch(session: &Session, letters: &Requested) -> Result<(Outcome, &'sta
         bar.set_message(format!("{finished} of {}", letters.count));
         if outcome.pending == 0 {
             return Ok((outcome, ""));
-        } else if Slot::find(connection, &relay.slot)
+        } else if Slot::find(connection, &relay.source.slot)
             .await?
             .is_none_or(|slot| slot.active_pid.is_none())
         {

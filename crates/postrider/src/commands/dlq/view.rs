@@ -1,6 +1,6 @@
 //! `summary`, `list` and `show`. Letters are read a page at a time, so memory does not grow with them.
 
-use postrider_dead_letter::operator::{self, Entry, Filter};
+use postrider_admin::operator::{self, Entry, Filter};
 use postrider_event::Result;
 use serde::Serialize;
 

@@ -21,6 +21,14 @@ pub struct Scan<'a> {
     pub limit: Option<u64>,
 }
 
+/// What [`Scan::rows_from_copy`] found.
+pub struct CopiedRows<S> {
+    /// How many rows there are.
+    pub count: u64,
+    /// The rows.
+    pub rows: S,
+}
+
 impl Scan<'_> {
     fn rows_wanted(&self) -> String {
         // The line break ends a comment in the condition.
@@ -55,7 +63,7 @@ impl Scan<'_> {
     pub async fn rows_from_copy<'c>(
         &self,
         connection: &'c Connection,
-    ) -> Result<(u64, impl Stream<Item = Result<Tuple>> + use<'c>)> {
+    ) -> Result<CopiedRows<impl Stream<Item = Result<Tuple>> + use<'c>>> {
         let charset = prepare(connection).await?;
         let declare = async {
             // The condition is the operator's own SQL, but a slip in it should not be able to write.
@@ -89,7 +97,10 @@ impl Scan<'_> {
                 .await
             }
         });
-        Ok((count, fetches.try_flatten()))
+        Ok(CopiedRows {
+            count,
+            rows: fetches.try_flatten(),
+        })
     }
 
     fn query(&self, connection: &Connection) -> String {

@@ -13,7 +13,11 @@ use postrider_event::{
 use postrider_postgres::Connection;
 use tokio_postgres::types::{PgLsn, Type};
 
-use crate::{RECORD_COLUMNS, RecordReader, large, sending};
+use crate::{
+    large,
+    letter_row::{self, RECORD_COLUMNS, RecordReader},
+    sending,
+};
 
 /// How long the leader waits when an operator is changing letters.
 const OPERATOR_PAUSE: Duration = Duration::from_millis(20);
@@ -167,12 +171,12 @@ pub async fn insert(
 }
 
 /// Gives today's ids to some of the letters that know their routes only by name, as the first release
-/// stored them. Returns whether there may be more.
+/// stored them. Returns how many it changed, which is 0 once none is left.
 pub async fn replace_bare_names(
     connection: &Connection,
     slot: &str,
     routes: &[RouteId],
-) -> Result<bool> {
+) -> Result<usize> {
     let sql = "UPDATE postrider.dead_letters SET route_id = coalesce($3[array_position($2, route)], route),
             other_routes = ARRAY(SELECT coalesce($3[array_position($2, other)], other) FROM unnest(other_routes) other)
         WHERE id = ANY (ARRAY(SELECT id FROM postrider.dead_letters
@@ -184,7 +188,7 @@ pub async fn replace_bare_names(
         (&names as _, Type::TEXT_ARRAY),
         (&ids as _, Type::TEXT_ARRAY),
     ];
-    Ok(!connection.rows(sql, &parameters).await?.is_empty())
+    Ok(connection.rows(sql, &parameters).await?.len())
 }
 
 /// Records what was done with stored letters. A request made in the meantime stays.
@@ -372,20 +376,29 @@ async fn load(
                 (_, None) => Request::None,
             },
             attempts: row.get::<_, i32>("attempts").max(0) as u32,
-            route: crate::route(&row),
-            other_routes: crate::other_routes(&row),
+            route: letter_row::route(&row),
+            other_routes: letter_row::other_routes(&row),
             record: Arc::new(records.read(&row)),
         });
     }
     Ok(fetched)
 }
 
-/// How long until the next request or retry is due, if there is one, and its place.
+/// The request or retry that is due first.
+#[derive(Clone, Copy, Debug)]
+pub struct NextDue {
+    /// How long until it is due. Zero if it already is.
+    pub wait: Duration,
+    /// Its place.
+    pub place: Bookmark,
+}
+
+/// The first request or retry at or after `from`, if there is one.
 pub async fn next_due(
     connection: &Connection,
     slot: &str,
     from: Bookmark,
-) -> Result<Option<(Duration, Bookmark)>> {
+) -> Result<Option<NextDue>> {
     let sql = "SELECT extract(epoch FROM due_at - now())::float8, due_at, id FROM postrider.dead_letters
         WHERE slot = $1 AND due_at < now() + interval '100 years' AND (due_at, id) >= ($2, $3) ORDER BY due_at, id LIMIT 1";
     let parameters = [
@@ -394,11 +407,9 @@ pub async fn next_due(
         (&from.1 as _, Type::INT8),
     ];
     let next = connection.rows(sql, &parameters).await?.pop();
-    Ok(next.map(|row| {
-        (
-            Duration::try_from_secs_f64(row.get(0)).unwrap_or_default(),
-            Bookmark(row.get(1), row.get(2)),
-        )
+    Ok(next.map(|row| NextDue {
+        wait: Duration::try_from_secs_f64(row.get(0)).unwrap_or_default(),
+        place: Bookmark(row.get(1), row.get(2)),
     }))
 }
 
@@ -427,6 +438,6 @@ pub async fn undelivered(
         .rows(sql, &parameters)
         .await?
         .iter()
-        .map(crate::position)
+        .map(letter_row::position)
         .collect())
 }

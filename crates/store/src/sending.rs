@@ -40,7 +40,7 @@ pub(crate) async fn claim(
 }
 
 /// Takes the lock for an operator's transaction, and returns the letters that a live leader is sending.
-pub(crate) async fn lock_and_list(connection: &Connection, slot: &str) -> Result<Vec<LetterId>> {
+pub async fn lock_and_list(connection: &Connection, slot: &str) -> Result<Vec<LetterId>> {
     let this = [(&slot as _, Type::TEXT)];
     connection
         .rows(

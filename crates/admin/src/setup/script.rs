@@ -1,11 +1,13 @@
 //! The set-up as a script, for a relay whose own role may create nothing.
 
+use postrider_checkpoint::Checkpoint;
 use postrider_event::Result;
+use postrider_outbox::{AfterPublish, Plan};
 use postrider_postgres::{Connection, quote_identifier, quote_literal, schema};
-use postrider_replication::publication;
+use postrider_replication::publication::{self, Fingerprint};
+use postrider_store::existing::ExistingRows;
 
 use super::{create_table_sql, emit_key_sql, first_run};
-use crate::{AfterPublish, Checkpoint, ExistingRows, Plan};
 
 /// The SQL with which an administrator can do the set-up, for a relay that logs in as `role`.
 /// `new_tables` are the SQL names of configured tables that don't exist yet.
@@ -27,7 +29,7 @@ pub async fn administrator_sql(
         .iter()
         .for_each(|table| sql += &(create_table_sql(table) + "\n"));
     if publication::exists(connection, &plan.publication).await? {
-        let fingerprint = plan.fingerprint(connection).await?;
+        let fingerprint = Fingerprint::take(connection, plan).await?;
         unpublished.extend(
             plan.tables()
                 .filter(|table| !fingerprint.covers(table))

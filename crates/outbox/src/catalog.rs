@@ -6,16 +6,14 @@ use postrider_event::{Column, ColumnKind, Relation, Result};
 use postrider_postgres::{Connection, quote_identifier};
 use tokio_postgres::types::Type;
 
-use crate::Shape;
-
 /// SQL for whether the table `c` and all its partitions are logged. `pg_partition_tree` would wait for a
 /// lock on each.
-pub(crate) const IS_LOGGED: &str = "NOT EXISTS (WITH RECURSIVE tree(oid) AS (
+pub const IS_LOGGED_SQL: &str = "NOT EXISTS (WITH RECURSIVE tree(oid) AS (
         SELECT c.oid UNION ALL SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = tree.oid)
     SELECT FROM tree JOIN pg_class k USING (oid) WHERE k.relpersistence <> 'p')";
 
 /// SQL for whether tables inherit from `c` other than as partitions. No publication takes in new ones.
-pub(crate) const HAS_HEIRS: &str =
+pub const HAS_CHILD_TABLES_SQL: &str =
     "(c.relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid))";
 
 /// A table as it is now.
@@ -48,10 +46,11 @@ pub struct Table {
     /// Whether it is itself a partition.
     pub is_partition: bool,
     /// Whether other tables inherit from it, not as partitions.
-    pub has_heirs: bool,
+    pub has_child_tables: bool,
 }
 
-pub(crate) fn column_kind(type_name: &str) -> ColumnKind {
+/// What the values of a type with this name hold.
+pub fn column_kind(type_name: &str) -> ColumnKind {
     match type_name {
         "json" | "jsonb" => ColumnKind::Json,
         "bytea" => ColumnKind::Bytea,
@@ -109,7 +108,7 @@ impl Table {
         let this = [(&oid as _, Type::OID)];
         let sql = format!(
             "SELECT n.nspname || '.' || c.relname, format('%I.%I', n.nspname, c.relname), c.relkind = 'p',
-                c.relkind IN ('r', 'p') AND {IS_LOGGED}, quote_ident(n.nspname), c.relispartition, {HAS_HEIRS},
+                c.relkind IN ('r', 'p') AND {IS_LOGGED_SQL}, quote_ident(n.nspname), c.relispartition, {HAS_CHILD_TABLES_SQL},
                 c.relkind = 'v'
             FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid = $1"
         );
@@ -165,7 +164,7 @@ impl Table {
             is_partitioned: table.get(2),
             is_logged: table.get(3),
             is_partition: table.get(5),
-            has_heirs: table.get(6),
+            has_child_tables: table.get(6),
             is_view: table.get(7),
             sought_as,
         }))
@@ -174,6 +173,11 @@ impl Table {
     /// The name that its records carry.
     pub fn name(&self) -> &str {
         &self.relation.table
+    }
+
+    /// Whether this oid is its own, or that of a table that it replaced.
+    pub fn has_or_had_oid(&self, oid: u32) -> bool {
+        self.oid == oid || self.former_oids.contains(&oid)
     }
 
     /// Whether it holds any row. A role that may not look gets an error.
@@ -201,53 +205,4 @@ pub async fn source_name(connection: &Connection, table: &str, oid: u32) -> Resu
         "{}/{table}@{unique:08x}",
         connection.target().database()
     ))
-}
-
-/// Which of `tables` a relation in the stream belongs to, as itself or as a partition, and whether
-/// that is certain. A partition that was dropped or detached since has only its columns left to know it by.
-pub async fn owner_of<'a>(
-    connection: &Connection,
-    publication: &str,
-    tables: impl Iterator<Item = &'a Table>,
-    &Shape {
-        oid,
-        ref columns,
-        xid,
-    }: &Shape,
-) -> Result<Option<(&'a Table, bool)>> {
-    let tables: Vec<&Table> = tables.collect();
-    let itself = tables
-        .iter()
-        .copied()
-        .find(|table| table.oid == oid || table.former_oids.contains(&oid));
-    if itself.is_some() || !tables.iter().any(|table| table.is_partitioned) {
-        return Ok(itself.map(|table| (table, true)));
-    }
-    // Under `pubviaroot`, no partition's rows come as its own. Otherwise a detached one has left the
-    // publication or, where that has all tables or its schema, has a catalog row that is younger than its rows.
-    let sql = "SELECT ARRAY(SELECT relid::oid FROM pg_partition_ancestors(c.oid))
-        FROM pg_publication p LEFT JOIN pg_class c ON c.oid = $1
-        WHERE pubname = $3 AND (pubviaroot OR relispartition OR age(c.xmin) NOT BETWEEN 0 AND age($2::text::xid) - 1
-            AND EXISTS (SELECT FROM pg_publication_tables t WHERE t.pubname = $3 AND tablename = relname))";
-    let parameters = [
-        (&oid as _, Type::OID),
-        (&xid as _, Type::OID),
-        (&publication as _, Type::TEXT),
-    ];
-    let ancestors: Option<Vec<u32>> = connection
-        .rows(sql, &parameters)
-        .await?
-        .pop()
-        .map(|row| row.get(0));
-    let owner = tables
-        .into_iter()
-        .filter(|table| table.is_partitioned)
-        .find(|table| match &ancestors {
-            Some(ancestors) => ancestors.contains(&table.oid),
-            None => {
-                let own = &table.relation.columns;
-                own.len() == columns.len() && own.iter().all(|column| columns.contains(column))
-            }
-        });
-    Ok(owner.map(|table| (table, ancestors.is_some())))
 }

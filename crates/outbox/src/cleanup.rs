@@ -1,14 +1,12 @@
 //! Marks and deletes delivered rows.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
-use postrider_dead_letter::leader;
 use postrider_event::{Column, Fault, Record, Result};
 use postrider_postgres::{Connection, quote_identifier, quote_literal, redact};
-use postrider_replication::Table;
 use tokio_postgres::types::Type;
 
-use crate::{AfterPublish, Outbox, Plan};
+use crate::{AfterPublish, Outbox, Plan, Table};
 
 const EXPIRY_BATCH: i64 = 5000;
 /// Postgres ends whichever transaction in a deadlock has waited for a second, and that may be the
@@ -65,27 +63,22 @@ pub async fn require_possible(connection: &Connection, outbox: &Outbox) -> Resul
     ))
 }
 
-pub(crate) async fn after_publish(
+/// Marks or deletes the rows of these records, inside the caller's transaction.
+pub async fn after_publish(
     connection: &Connection,
     plan: &Plan,
-    finished: &[Arc<Record>],
+    delivered: &[&Record],
 ) -> Result<()> {
-    if finished.is_empty() {
-        return Ok(());
-    }
-    let undelivered = leader::undelivered(connection, &plan.slot, finished).await?;
     for outbox in plan
         .outboxes
         .iter()
         .filter(|outbox| outbox.after_publish != AfterPublish::Keep)
     {
         // By source, not by name: a table that replaced another may use the same keys again.
-        let ours = finished
+        let delivered: Vec<&Record> = delivered
             .iter()
-            .filter(|record| record.relation.source == outbox.table.relation.source);
-        let delivered: Vec<&Record> = ours
-            .filter(|record| !undelivered.contains(&record.position))
-            .map(Arc::as_ref)
+            .copied()
+            .filter(|record| record.relation.source == outbox.table.relation.source)
             .collect();
         if delivered.is_empty() {
             continue;
@@ -235,14 +228,22 @@ async fn wait_until_visible(connection: &Connection, records: &[&Record]) -> Res
     Ok(())
 }
 
-/// Deletes one batch of the rows that were published longer ago than `retention`. Returns whether
-/// there may be more.
-pub async fn expire(connection: &Connection, outbox: &Outbox) -> Result<bool> {
+/// Whether [`expire`] has deleted all that it could.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Expiry {
+    /// No expired row is left.
+    Complete,
+    /// There may be more.
+    Partial,
+}
+
+/// Deletes one batch of the rows that were published longer ago than `retention`.
+pub async fn expire(connection: &Connection, outbox: &Outbox) -> Result<Expiry> {
     let Some(retention) = outbox.retention else {
-        return Ok(false);
+        return Ok(Expiry::Complete);
     };
     let Some(target) = Target::find(connection, outbox).await? else {
-        return Ok(false);
+        return Ok(Expiry::Complete);
     };
     let table = &target.table.sql_name;
     let expired = format!(
@@ -269,5 +270,9 @@ pub async fn expire(connection: &Connection, outbox: &Outbox) -> Result<bool> {
             &format!("delete old rows of {}", outbox.table.name()),
         )
     })?;
-    Ok(deleted.get::<_, i64>(0) >= EXPIRY_BATCH)
+    Ok(if deleted.get::<_, i64>(0) < EXPIRY_BATCH {
+        Expiry::Complete
+    } else {
+        Expiry::Partial
+    })
 }

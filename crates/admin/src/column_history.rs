@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use postrider_checkpoint::Checkpoint;
 use postrider_event::{Column, Fault, Lsn, Relation, Result};
-use postrider_replication::Table;
+use postrider_outbox::Table;
 use postrider_routing::{Binding, Field, TableConfig};
 use serde::{Deserialize, Serialize};
 
@@ -16,7 +16,7 @@ pub(crate) const ESSENTIAL: [Field; 3] = [Field::Key, Field::Aggregate, Field::I
 
 /// By the name that a table's records carry. Checkpoints store it as JSON.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct ColumnHistory(BTreeMap<String, BTreeMap<Field, FieldHistory>>);
+pub struct ColumnHistory(BTreeMap<String, BTreeMap<Field, FieldHistory>>);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 struct FieldHistory {
@@ -28,16 +28,17 @@ struct FieldHistory {
 
 impl ColumnHistory {
     /// What the checkpoint has stored.
-    pub(crate) fn of(checkpoint: &Checkpoint) -> Self {
+    pub fn of(checkpoint: &Checkpoint) -> Self {
         Self::deserialize(&checkpoint.column_history).unwrap_or_default()
     }
 
-    pub(crate) fn to_json(&self) -> serde_json::Value {
+    /// The history as a checkpoint stores it.
+    pub fn to_json(&self) -> serde_json::Value {
         serde_json::json!(self)
     }
 
     /// Begins the history of a table that has none, from the columns that its set-up or last takeover saw.
-    pub(crate) fn begin(&mut self, checkpoint: &Checkpoint, table: &Table, reading: &TableConfig) {
+    pub fn begin(&mut self, checkpoint: &Checkpoint, table: &Table, reading: &TableConfig) {
         if self.0.contains_key(table.name()) {
             return;
         }
@@ -65,7 +66,7 @@ impl ColumnHistory {
     }
 
     /// Takes note of the columns of a row that commits at `lsn`.
-    pub(crate) fn note(&mut self, table: &str, binding: &Binding, reading: &TableConfig, lsn: Lsn) {
+    pub fn note(&mut self, table: &str, binding: &Binding, reading: &TableConfig, lsn: Lsn) {
         let fields = self.0.entry(table.into()).or_default();
         fields.retain(|&field, _| !reading.turns_off(field));
         for field in Field::ALL {
@@ -90,7 +91,7 @@ impl ColumnHistory {
     }
 
     /// How to read a row that committed at `lsn` in an earlier shape of a table that now has the columns `today`.
-    pub(crate) fn reading_for(
+    pub fn reading_for(
         &self,
         row: &Relation,
         lsn: Lsn,
@@ -124,7 +125,7 @@ impl ColumnHistory {
     }
 
     /// Fails if a row that commits at `lsn` lacks an essential field that earlier ones had.
-    pub(crate) fn require_essentials(
+    pub fn require_essentials(
         &self,
         table: &str,
         binding: &Binding,

@@ -1,11 +1,12 @@
 //! Removes what a set-up made. Adopted objects and outbox tables stay.
 
+use postrider_checkpoint::Checkpoint;
 use postrider_event::{Fault, Result};
 use postrider_postgres::{Connection, quote_identifier};
 use postrider_replication::slot::{self, Slot};
 use tokio_postgres::types::Type;
 
-use crate::{Checkpoint, setup};
+use crate::setup;
 
 /// Removes the relay's objects, and returns a line about each.
 pub async fn remove(connection: &Connection, checkpoint: &Checkpoint) -> Result<Vec<String>> {

@@ -1,12 +1,4 @@
-//! The `postrider.dead_letters` table.
-//!
-//! Operators only record requests ([`operator`]). The leader carries them out, and every change it
-//! makes is part of its fenced save ([`leader`]).
-
-mod large;
-pub mod leader;
-pub mod operator;
-mod sending;
+//! Reads the columns of `postrider.dead_letters` that both the leader and operators need.
 
 use std::sync::Arc;
 
@@ -15,19 +7,19 @@ use postrider_event::{DAMAGED, Lsn, Position, Record, Relation, RouteId, Tuple};
 use tokio_postgres::{Row, types::PgLsn};
 
 /// The columns that [`RecordReader`] reads, with the operator's edit in place of the original.
-const RECORD_COLUMNS: &str = "relation, coalesce(edited_tuple, tuple) AS tuple, lsn, ordinal,
+pub const RECORD_COLUMNS: &str = "relation, coalesce(edited_tuple, tuple) AS tuple, lsn, ordinal,
     CASE WHEN isfinite(committed_at) THEN (extract(epoch FROM committed_at) * 1000000)::bigint END AS committed_micros,
     coalesce(route_id, route) AS route_id, other_routes";
 
 /// Reads records from rows, sharing a relation between neighbours.
 #[derive(Default)]
-struct RecordReader {
+pub struct RecordReader {
     last: Option<(String, Arc<Relation>)>,
 }
 
 impl RecordReader {
     /// A row that someone has damaged gives a record of the table [`DAMAGED`], so that it fails alone.
-    fn read(&mut self, row: &Row) -> Record {
+    pub fn read(&mut self, row: &Row) -> Record {
         let tuple = Tuple::take(&mut Bytes::copy_from_slice(row.get("tuple")));
         let (relation, tuple) = self
             .relation(row.get("relation"))
@@ -60,16 +52,19 @@ impl RecordReader {
     }
 }
 
-fn route(row: &Row) -> RouteId {
+/// The route that failed.
+pub fn route(row: &Row) -> RouteId {
     row.get::<_, &str>("route_id").into()
 }
 
-fn other_routes(row: &Row) -> Vec<RouteId> {
+/// The routes that already have the event.
+pub fn other_routes(row: &Row) -> Vec<RouteId> {
     let stored: Vec<Option<&str>> = row.try_get("other_routes").unwrap_or_default();
     stored.into_iter().flatten().map(RouteId::from).collect()
 }
 
-fn position(row: &Row) -> Position {
+/// The event's place in commit order.
+pub fn position(row: &Row) -> Position {
     Position {
         lsn: Lsn(row.get::<_, PgLsn>("lsn").into()),
         ordinal: row.get::<_, i64>("ordinal") as u64,

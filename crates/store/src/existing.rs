@@ -8,17 +8,40 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::StreamExt;
-use postrider_event::{Fault, FaultKind, Position, Record, Result, Tuple};
+use postrider_event::{Fault, FaultKind, Lsn, Position, Record, Result, Tuple};
+use postrider_outbox::{Plan, Table};
 use postrider_postgres::{Connection, quote_literal};
-use postrider_replication::Table;
 use tokio_postgres::types::Type;
-
-use crate::{Checkpoint, ExistingRows, Plan};
 
 const CHUNK_BYTES: usize = 256 << 10;
 
+/// What to do with the rows that a table holds when its slot is created.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ExistingRows {
+    /// Send them all.
+    Publish,
+    /// Send those whose `published_at` is NULL.
+    Unpublished,
+    /// Send none.
+    Skip,
+}
+
+impl ExistingRows {
+    /// Every choice.
+    pub const ALL: [Self; 3] = [Self::Publish, Self::Unpublished, Self::Skip];
+
+    /// The name that users type, and that is stored.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Publish => "publish",
+            Self::Unpublished => "unpublished",
+            Self::Skip => "skip",
+        }
+    }
+}
+
 /// Copies the chosen rows as `snapshot` shows them, inside `connection`'s transaction.
-pub(crate) async fn copy(
+pub async fn copy(
     connection: &Connection,
     plan: &Plan,
     choice: ExistingRows,
@@ -111,17 +134,17 @@ async fn lock_unchanged(reader: &Connection, present: &Connection, table: &Table
 }
 
 /// The next few of the copied rows, starting with the one numbered `from`. Empty at the end.
+///
+/// `start_lsn` is where the slot began. The rows take their positions just before it.
 pub async fn read(
     connection: &Connection,
-    checkpoint: &Checkpoint,
+    slot: &str,
+    start_lsn: Lsn,
     from: u64,
 ) -> Result<Vec<Record>> {
     let sql = "SELECT first_ordinal, relation, tuples, (extract(epoch FROM read_at) * 1000000)::bigint
         FROM postrider.existing_rows WHERE slot = $1 AND first_ordinal <= $2 ORDER BY first_ordinal DESC LIMIT 1";
-    let parameters = [
-        (&checkpoint.slot as _, Type::TEXT),
-        (&(from as i64) as _, Type::INT8),
-    ];
+    let parameters = [(&slot as _, Type::TEXT), (&(from as i64) as _, Type::INT8)];
     let Some(row) = connection.prepared_rows(sql, &parameters).await?.pop() else {
         return Ok(Vec::new());
     };
@@ -132,7 +155,7 @@ pub async fn read(
         )
     })?;
     let mut tuples = Bytes::copy_from_slice(row.get(2));
-    let lsn = Position::before(checkpoint.start_lsn).lsn;
+    let lsn = Position::before(start_lsn).lsn;
     let numbered =
         std::iter::from_fn(|| Tuple::take(&mut tuples)).zip(row.get::<_, i64>(0) as u64..);
     let record = |(tuple, ordinal)| Record {
@@ -157,19 +180,21 @@ pub async fn total(connection: &Connection, slot: &str) -> Result<u64> {
         .get::<_, i64>(0) as u64)
 }
 
-pub(crate) async fn forget_sent(
+/// Deletes the chunks whose rows are all before `watermark`.
+pub async fn forget_sent(
     connection: &Connection,
-    checkpoint: &Checkpoint,
+    slot: &str,
+    start_lsn: Lsn,
     watermark: Position,
 ) -> Result<()> {
-    let sent = if watermark.lsn >= checkpoint.start_lsn {
+    let sent = if watermark.lsn >= start_lsn {
         i64::MAX
     } else {
         watermark.ordinal as i64
     };
     let sql = "DELETE FROM postrider.existing_rows WHERE slot = $1 AND first_ordinal < $2 AND first_ordinal + row_count <= $2";
     connection
-        .rows(sql, &[(&checkpoint.slot, Type::TEXT), (&sent, Type::INT8)])
+        .rows(sql, &[(&slot, Type::TEXT), (&sent, Type::INT8)])
         .await
         .map(drop)
 }

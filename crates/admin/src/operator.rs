@@ -4,13 +4,15 @@ use std::time::{Duration, Instant};
 
 use postrider_event::{LetterId, Record, Result, RouteId, Tuple};
 use postrider_postgres::Connection;
+use postrider_store::{
+    letter_row::{self, RECORD_COLUMNS, RecordReader},
+    sending,
+};
 use serde::Serialize;
 use tokio_postgres::{
     Row,
     types::{ToSql, Type},
 };
-
-use crate::{RECORD_COLUMNS, RecordReader, sending};
 
 /// A page of records ends with the one that takes it past this size.
 const PAGE_BYTES: i64 = 4 << 20;
@@ -150,7 +152,7 @@ pub async fn list(
         key: row.get(3),
         kind: row.get(4),
         route: row.get(5),
-        other_routes: crate::other_routes(row)
+        other_routes: letter_row::other_routes(row)
             .iter()
             .map(|route| route.name().into())
             .collect(),
@@ -163,7 +165,7 @@ pub async fn list(
         request: row.get(13),
         due_at: row.get(14),
         created_at: row.get(15),
-        position: crate::position(row).to_sortable(),
+        position: letter_row::position(row).to_sortable(),
     };
     let page = [
         (&after as _, Type::INT8),
@@ -209,8 +211,8 @@ pub async fn records(
     let mut reader = RecordReader::default();
     let stored = |row: &Row| Stored {
         id: row.get("id"),
-        route: crate::route(row),
-        other_routes: crate::other_routes(row),
+        route: letter_row::route(row),
+        other_routes: letter_row::other_routes(row),
         record: reader.read(row),
         original: row
             .get::<_, Option<Vec<u8>>>("original")

@@ -1,14 +1,17 @@
 //! Going on after a hole.
 
+use postrider_checkpoint::{Checkpoint, Phase};
 use postrider_event::{Fault, Lsn, Result};
+use postrider_outbox::Plan;
 use postrider_postgres::{Connection, schema};
 use postrider_replication::{
-    publication,
+    publication::{self, Fingerprint},
     slot::{self, Slot},
+    storage::Sighting,
 };
 use tokio_postgres::types::{Json, PgLsn, Type};
 
-use crate::{Checkpoint, Phase, Plan, setup};
+use crate::setup;
 
 /// What [`reset`] did.
 #[derive(Clone, Copy, Debug)]
@@ -39,7 +42,7 @@ pub async fn reset(connection: &Connection, plan: &Plan) -> Result<Reset> {
             ));
         }
         let owns_publication = repair_publication(connection, plan, &checkpoint).await?;
-        let fingerprint = plan.fingerprint(connection).await?;
+        let fingerprint = Fingerprint::take(connection, plan).await?;
         fingerprint.require_coverage(&plan.publication, plan.tables())?;
         let (kept_slot, confirmed) = match found {
             Some(slot) if !slot.is_usable => {
@@ -61,7 +64,7 @@ pub async fn reset(connection: &Connection, plan: &Plan) -> Result<Reset> {
             }
         };
         let moved = !checkpoint.is_of_this_wal || confirmed > checkpoint.acknowledgeable();
-        let sighting = plan.storage(connection).await?;
+        let sighting = Sighting::take(connection, plan).await?;
         let storage = Json(&sighting.storage);
         let gap_until = connection.end_of_wal().await?;
         let sql = "UPDATE postrider.checkpoints SET epoch = epoch + 1, incarnation = DEFAULT, cluster = DEFAULT,
@@ -119,12 +122,16 @@ async fn repair_publication(
     }
     let owned = checkpoint.owns_publication && checkpoint.publication == plan.publication;
     if owned {
-        if plan.fingerprint(connection).await?.publication.is_none() {
+        if Fingerprint::take(connection, plan)
+            .await?
+            .publication
+            .is_none()
+        {
             connection
                 .run(&publication::publish_inserts_sql(&plan.publication))
                 .await?;
         }
-        let fingerprint = plan.fingerprint(connection).await?;
+        let fingerprint = Fingerprint::take(connection, plan).await?;
         for table in plan.tables().filter(|table| !fingerprint.covers(table)) {
             connection
                 .run(&publication::add_table_sql(&plan.publication, table))

@@ -5,16 +5,20 @@
 
 mod script;
 
+use postrider_checkpoint::{Checkpoint, Phase};
 use postrider_event::{Fault, Lsn, Position, Result};
+use postrider_outbox::Plan;
 use postrider_postgres::{Connection, quote_literal, schema};
 use postrider_replication::{
-    Link, publication,
+    Link,
+    publication::{self, Fingerprint},
     slot::{self, Slot},
+    storage::Sighting,
 };
+use postrider_store::existing::{self, ExistingRows};
 use tokio_postgres::types::{Json, PgLsn, Type};
 
 pub use self::script::administrator_sql;
-use crate::{Checkpoint, ExistingRows, Phase, Plan, existing};
 
 /// The outbox table that `postrider setup` creates if there is none.
 pub fn create_table_sql(sql_name: &str) -> String {
@@ -102,7 +106,7 @@ pub async fn ensure(
             let declare = async {
                 schema::migrate(connection).await?;
                 connection.run(&first.sql(plan)).await?;
-                plan.fingerprint(connection)
+                Fingerprint::take(connection, plan)
                     .await?
                     .require_coverage(&plan.publication, plan.tables())
             };
@@ -269,9 +273,9 @@ async fn complete(
     checkpoint: &Checkpoint,
     choice: Option<ExistingRows>,
 ) -> Result<()> {
-    let fingerprint = plan.fingerprint(connection).await?;
+    let fingerprint = Fingerprint::take(connection, plan).await?;
     fingerprint.require_coverage(&plan.publication, plan.tables())?;
-    let sighting = plan.storage(connection).await?;
+    let sighting = Sighting::take(connection, plan).await?;
     let found = Slot::find(connection, &plan.slot).await?;
     let (start, snapshot) = match found {
         // An administrator's script made it. If it is gone or has moved since, that is a hole.

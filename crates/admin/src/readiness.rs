@@ -1,0 +1,123 @@
+//! The one answer to "can this relay run?".
+
+use postrider_checkpoint::{Checkpoint, Lease, emit_key, hole};
+use postrider_event::{Fault, Result};
+use postrider_outbox::{Plan, Table};
+use postrider_postgres::Connection;
+use postrider_replication::{
+    publication::{self, Fingerprint},
+    slot::Slot,
+};
+
+/// Why [`can_run`] is asked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// The caller goes on to use the slot. The tables' storage is left to the leader, whose first
+    /// probe looks at it and records any hole.
+    Act,
+    /// The caller only reports the answer, and may log in as another role than the relay does.
+    Report,
+}
+
+/// What [`can_run`] saw of a relay that can.
+#[derive(Clone, Debug)]
+pub struct Ready {
+    /// Its checkpoint.
+    pub checkpoint: Checkpoint,
+    /// Its slot.
+    pub slot: Slot,
+}
+
+/// Fails with the reason why a relay with this plan can't run. It changes nothing, and is safe
+/// beside a running leader.
+///
+/// That the config fits the tables is settled by then, since
+/// [`SourceConfig::plan`](crate::SourceConfig::plan) makes no plan otherwise.
+pub async fn can_run(connection: &Connection, plan: &Plan, purpose: Purpose) -> Result<Ready> {
+    // The slot is read first, or a running leader could move it past the checkpoint in between.
+    let slot = Slot::find(connection, &plan.slot).await?;
+    let checkpoint = Checkpoint::require(connection, &plan.slot).await?;
+    let slot = hole::check_slot(slot, &checkpoint)?;
+    hole::check_recorded(&checkpoint)?;
+    let fingerprint = Fingerprint::take(connection, plan).await?;
+    hole::check_publication(&checkpoint, &fingerprint, &plan.publication)?;
+    // A running leader moves the slot, and looks at the storage itself.
+    if purpose == Purpose::Report && slot.active_pid.is_none() {
+        hole::check_storage(connection, plan, &checkpoint).await?;
+    }
+    require_known_tables(plan, &checkpoint)?;
+    if purpose == Purpose::Act || sees_all_emit_keys(connection).await? {
+        emit_key(connection, &plan.slot).await?;
+    }
+    require_coverage(plan, &fingerprint, Some(&checkpoint))?;
+    Ok(Ready { checkpoint, slot })
+}
+
+/// Lets a new leader begin to relay the tables that its config has gained. They are added to the
+/// publication if that is Postrider's own. [`can_run`] must have passed since the lease was taken.
+pub async fn adopt_new_tables(
+    connection: &Connection,
+    plan: &Plan,
+    lease: &mut Lease,
+) -> Result<()> {
+    let checkpoint = &lease.checkpoint;
+    let mut fingerprint = Fingerprint::take(connection, plan).await?;
+    for table in plan.tables().filter(|table| is_new(table, checkpoint)) {
+        if checkpoint.owns_publication && !fingerprint.covers(table) {
+            connection
+                .run(&publication::add_table_sql(&plan.publication, table))
+                .await?;
+            fingerprint = Fingerprint::take(connection, plan).await?;
+        }
+        tracing::warn!(
+            table = table.name(),
+            "relaying a new table from now on; `postrider backfill` sends its older rows"
+        );
+    }
+    // This fingerprint replaces the stored one, so a change that it hid would never be found.
+    hole::check_publication(checkpoint, &fingerprint, &plan.publication)?;
+    fingerprint.require_coverage(&plan.publication, plan.tables())?;
+    lease.save_fingerprint(connection, fingerprint).await
+}
+
+fn is_new(table: &Table, checkpoint: &Checkpoint) -> bool {
+    checkpoint.fingerprint.mark_of(table.oid).is_none()
+}
+
+/// Fails unless the publication carries every table, apart from those that the next leader adds.
+pub(crate) fn require_coverage(
+    plan: &Plan,
+    fingerprint: &Fingerprint,
+    checkpoint: Option<&Checkpoint>,
+) -> Result<()> {
+    let is_added_later = |table: &Table| {
+        checkpoint.is_some_and(|known| known.owns_publication && is_new(table, known))
+    };
+    let required = plan.tables().filter(|table| !is_added_later(table));
+    fingerprint.require_coverage(&plan.publication, required)
+}
+
+/// Fails if the config lacks a table whose rows the slot may still carry, since relaying would skip
+/// them. A standby with an older config looks the same as a table that was meant to go.
+fn require_known_tables(plan: &Plan, checkpoint: &Checkpoint) -> Result<()> {
+    for mark in checkpoint.fingerprint.tables.values() {
+        if !plan.tables().any(|table| table.has_or_had_oid(mark.oid)) {
+            let what = format!(
+                "slot {:?} has been relaying table {}, which this config leaves out",
+                plan.slot, mark.name
+            );
+            let fix = "Add it as an [[outbox]]. \
+                To stop relaying it, run `postrider reset --accept-gap` with this config.";
+            return Err(Fault::halt(what, fix));
+        }
+    }
+    Ok(())
+}
+
+/// Row security hides the keys from most roles, and a hidden key looks like a missing one.
+async fn sees_all_emit_keys(connection: &Connection) -> Result<bool> {
+    let sql = "SELECT has_table_privilege(keys, 'SELECT') AND NOT row_security_active(keys) AS sees
+        FROM to_regclass('postrider.emit_keys') keys";
+    let row = connection.row(sql, &[]).await?;
+    Ok(row.get::<_, Option<bool>>("sees") == Some(true))
+}

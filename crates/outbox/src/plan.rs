@@ -1,0 +1,81 @@
+//! The configured tables, as they were found in the database.
+
+use std::time::Duration;
+
+use postrider_event::{Fault, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::{Scan, Table};
+
+/// What happens to a row once it is delivered.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum AfterPublish {
+    /// Nothing.
+    #[default]
+    Keep,
+    /// Its `published_at` is set.
+    Mark,
+    /// It is deleted.
+    Delete,
+}
+
+/// A configured table, as found in the database.
+#[derive(Clone, Debug)]
+pub struct Outbox {
+    /// Its name as the config spells it.
+    pub configured: String,
+    /// The table.
+    pub table: Table,
+    /// The columns that put its oldest row first.
+    pub order: Vec<String>,
+    /// The column that says when a row was published.
+    pub published_at: Option<String>,
+    /// What happens to a delivered row.
+    pub after_publish: AfterPublish,
+    /// How long a marked row is kept.
+    pub retention: Option<Duration>,
+}
+
+impl Outbox {
+    /// The rows that meet `condition`, oldest first.
+    pub fn scan(&self, condition: Option<String>) -> Scan<'_> {
+        Scan {
+            table: &self.table,
+            condition,
+            order: Some(self.order.clone()),
+            limit: None,
+        }
+    }
+
+    /// Its `published_at` column, quoted for SQL. It fails if there is none.
+    pub fn published_at_sql(&self) -> Result<String> {
+        self.published_at.as_deref().map(postrider_postgres::quote_identifier).ok_or_else(|| {
+            Fault::setup(
+                format!("table {} has no published_at column", self.table.name()),
+                format!(
+                    "Name it in `columns = {{ published_at = ... }}`, or run: ALTER TABLE {} ADD published_at timestamptz;",
+                    self.table.sql_name
+                ),
+            )
+        })
+    }
+}
+
+/// What one relay reads.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    /// Its slot.
+    pub slot: String,
+    /// Its publication.
+    pub publication: String,
+    /// Its tables.
+    pub outboxes: Vec<Outbox>,
+}
+
+impl Plan {
+    /// Its tables.
+    pub fn tables(&self) -> impl Iterator<Item = &Table> {
+        self.outboxes.iter().map(|outbox| &outbox.table)
+    }
+}
