@@ -4,10 +4,10 @@ use std::{hint::black_box, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use criterion::{BatchSize, Criterion, Throughput};
+use postrider_engine::{Command, Engine, Goal, Limits, Routes, Source, Start};
 use postrider_event::{
-    Column, ColumnKind, Dispatch, Lsn, Outcome, Position, Progress, Record, Relation, Tuple,
+    Column, ColumnKind, Dispatch, Lsn, Outcome, Position, Progress, Record, Relation, Sink, Tuple,
 };
-use postrider_relay::{Core, Limits};
 use postrider_replication::pgoutput;
 use postrider_routing::{Binding, RouteConfig, Router, TableConfig};
 
@@ -72,25 +72,37 @@ fn router(routes: &[String]) -> impl Fn(&Arc<Record>) -> Vec<Dispatch> + use<> {
 
 /// Fills the window, confirms all that is sent, and saves, until every event is settled.
 fn settle(events: Vec<(Arc<Record>, Vec<Dispatch>)>) {
-    let (mut core, now) = (
-        Core::new(Limits::default(), false, Progress::default(), &[]),
-        Duration::ZERO,
-    );
-    let (mut events, mut confirmed) = (events.into_iter(), 0);
+    let router = Router::new(&[]).expect("the default route");
+    let mut engine = Engine::new(Start {
+        limits: Limits::default(),
+        source: Source::Scan,
+        goal: Goal::Forever,
+        routes: Routes {
+            configured: router.policies().cloned().collect(),
+            unmatched: router.unmatched().clone(),
+        },
+        sinks: vec![Sink::Amqp],
+        progress: Progress::default(),
+        holds: Vec::new(),
+        lists_delivered: false,
+        keeps_notes: false,
+    });
+    let mut events = events.into_iter();
+    let mut confirmed = 0;
     while confirmed < EVENTS {
-        while core.has_room()
+        while engine.wants_events()
             && let Some((record, mut dispatches)) = events.next()
         {
-            core.handle_event(record, &mut dispatches, true);
+            engine.handle_event(&record, &mut dispatches);
         }
-        for publish in std::iter::from_fn(|| core.poll_publish(now)).collect::<Vec<_>>() {
-            confirmed += u64::from(
-                core.handle_outcome(publish.ticket, Outcome::Confirmed, now)
-                    .is_some(),
-            );
+        let sent: Vec<_> = std::iter::from_fn(|| engine.poll_publish()).collect();
+        for publish in sent {
+            engine.handle_outcome(publish.ticket, Outcome::Confirmed);
+            confirmed += 1;
         }
-        if black_box(core.poll_save(now)).is_some() {
-            core.handle_saved(&[]);
+        if let Some(Command::Database(save)) = engine.poll_command() {
+            black_box(save);
+            engine.handle_saved(&[]);
         }
     }
 }
@@ -134,7 +146,7 @@ fn main() {
         });
     }
 
-    for (name, keys) in [("core/10,000 keys", EVENTS), ("core/one key", 1)] {
+    for (name, keys) in [("engine/10,000 keys", EVENTS), ("engine/one key", 1)] {
         let route = router(&[]);
         let events: Vec<_> = records(keys)
             .into_iter()

@@ -4,14 +4,9 @@
 
 use std::{sync::Arc, time::Duration};
 
-use postrider_event::{Fault, FaultKind, Fetch, KeyId, LetterId, Lsn, Retry, Save};
+use postrider_event::{Fault, FaultKind, Fetch, KeyId, LetterId, Lsn, Save};
 
-use crate::Time;
-
-const FIRST_PAUSE: Duration = Duration::from_millis(50);
-const LONGEST_PAUSE: Duration = Duration::from_millis(1500);
-/// For faults that are not expected to pass soon.
-const LONGEST_SLOW_PAUSE: Duration = Duration::from_secs(5);
+use crate::{limits::Time, pause::pause_after};
 
 /// What the engine asks of Postgres.
 #[derive(Clone, Debug)]
@@ -118,13 +113,7 @@ impl Pending {
     }
 
     pub(crate) fn failed(&mut self, fault: Fault, now: Time) {
-        let longest = if fault.retry() == Retry::Soon {
-            LONGEST_PAUSE
-        } else {
-            LONGEST_SLOW_PAUSE
-        };
-        let pause = FIRST_PAUSE * (1 << self.failures.min(10));
-        self.next_try = Some(now + pause.min(longest));
+        self.next_try = Some(now + pause_after(fault.retry(), self.failures));
         self.failures += 1;
         self.last_fault = Some(fault);
     }

@@ -109,7 +109,7 @@ impl Config {
             schemas,
             cleanup,
             file.queue,
-            limits,
+            format!("{limits:?}"),
             slot,
             publication
         ]);

@@ -3,9 +3,8 @@
 use std::sync::Arc;
 
 use postrider_admin::SourceConfig;
+use postrider_engine::{Limits, Routes};
 use postrider_store::existing::ExistingRows;
-
-use crate::Limits;
 
 /// All that a relay needs to know.
 pub struct RelayConfig {
@@ -21,4 +20,15 @@ pub struct RelayConfig {
     pub existing_rows: Option<ExistingRows>,
     /// Makes a span for each message. Without one, trace context passes through untouched.
     pub tracer: Option<opentelemetry_sdk::trace::SdkTracer>,
+}
+
+impl RelayConfig {
+    /// The routes, as the engine knows them.
+    pub(crate) fn routes(&self) -> Routes {
+        let router = &self.source.router;
+        Routes {
+            configured: router.policies().cloned().collect(),
+            unmatched: router.unmatched().clone(),
+        }
+    }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use postrider_admin::ColumnHistory;
 use postrider_checkpoint::Checkpoint;
+use postrider_engine::Routes;
 use postrider_event::{
     Cell, Column, DAMAGED, Dispatch, EMITTED, EventLabels, Failure, Lsn, NewLetter, Reason, Record,
     Relation, Result, RouteId,
@@ -11,7 +12,7 @@ use postrider_event::{
 use postrider_outbox::Plan;
 use postrider_routing::{Binding, TableConfig};
 
-use crate::{RelayConfig, instruments::deprecated};
+use crate::{config::RelayConfig, instruments::deprecated};
 
 /// Shapes come and go with DDL and with pages of dead letters.
 const REMEMBERED_SHAPES: usize = 64;
@@ -38,6 +39,7 @@ struct Source<'a> {
 /// Routes records, remembering what each shape of row means.
 pub struct Dispatcher<'a> {
     config: &'a RelayConfig,
+    routes: Routes,
     tables: Vec<Source<'a>>,
     bindings: Vec<(Arc<Relation>, Arc<Binding>)>,
     history: ColumnHistory,
@@ -66,6 +68,7 @@ impl<'a> Dispatcher<'a> {
         let history = ColumnHistory::of(checkpoint);
         Self {
             config,
+            routes: config.routes(),
             tables: tables.collect(),
             bindings: Vec::new(),
             saved_history: history.clone(),
@@ -128,12 +131,7 @@ impl<'a> Dispatcher<'a> {
         lsn: Lsn,
         age: Age,
     ) -> Result<Arc<Binding>> {
-        if let Some((_, binding)) = self
-            .bindings
-            .iter()
-            .rev()
-            .find(|(known, _)| Arc::ptr_eq(known, relation))
-        {
+        if let Some(binding) = self.remembered(relation) {
             return Ok(binding.clone());
         }
         let Some(Source {
@@ -168,6 +166,12 @@ impl<'a> Dispatcher<'a> {
             }
         }
         Ok(self.remember(relation, binding))
+    }
+
+    fn remembered(&self, relation: &Arc<Relation>) -> Option<&Arc<Binding>> {
+        let mut newest_first = self.bindings.iter().rev();
+        let (_, binding) = newest_first.find(|(known, _)| Arc::ptr_eq(known, relation))?;
+        Some(binding)
     }
 
     fn remember(&mut self, relation: &Arc<Relation>, binding: Binding) -> Arc<Binding> {
@@ -220,31 +224,44 @@ impl<'a> Dispatcher<'a> {
             .reject(Failure::new(Reason::Invalid, detail))
     }
 
-    /// What becomes of a dead letter's record today.
+    /// What today's routes make of a dead letter's record.
+    pub(crate) fn dispatch_stored(&mut self, record: &Arc<Record>) -> Vec<Dispatch> {
+        if record.relation.table == DAMAGED {
+            return vec![self.reject(
+                "its row in postrider.dead_letters is damaged: restore that row, or discard it",
+            )];
+        }
+        let mut dispatches = Vec::new();
+        match self.binding(record) {
+            Ok(binding) => {
+                let router = &self.config.source.router;
+                router.route(&binding, record, &mut dispatches);
+            }
+            Err(fault) => dispatches.push(self.reject(&fault.to_string())),
+        }
+        if let Some(flaw) = flaw(record) {
+            fail_all(&mut dispatches, &flaw);
+        }
+        self.config.delivery.judge(&mut dispatches);
+        dispatches
+    }
+
+    /// What a replay would send for a dead letter that failed on `route`.
     pub fn replay(
         &mut self,
         record: &Arc<Record>,
         route: &RouteId,
         other_routes: &[RouteId],
     ) -> Vec<Dispatch> {
-        if record.relation.table == DAMAGED {
-            return vec![self.reject(
-                "its row in postrider.dead_letters is damaged: restore that row, or discard it",
-            )];
-        }
-        let mut dispatches = match self.binding(record) {
-            Ok(binding) => self
-                .config
-                .source
-                .router
-                .replay(&binding, record, route, other_routes),
-            Err(fault) => vec![self.reject(&fault.to_string())],
-        };
-        if let Some(flaw) = flaw(record) {
-            fail_all(&mut dispatches, &flaw);
-        }
-        self.config.delivery.judge(&mut dispatches);
-        dispatches
+        let dispatches = self.dispatch_stored(record);
+        self.routes.still_owed(route, other_routes, dispatches)
+    }
+
+    /// The record's event id, if its shape has been bound. Binding it here would let the log level change
+    /// the column history.
+    pub(crate) fn known_event_id(&self, record: &Record) -> Option<String> {
+        let binding = self.remembered(&record.relation)?;
+        Some(binding.labels(record).id)
     }
 
     /// What people look these letters up by.

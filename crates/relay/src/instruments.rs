@@ -2,16 +2,13 @@
 
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-use postrider_routing::{contract::Contract, imported::IMPORTED};
-
-use crate::{
-    RelayConfig, StatusBoard,
-    core::{Core, Time},
-    spans::Spans,
-};
 use metrics::{Counter, Histogram, counter, histogram};
 use postrider_delivery::Delivery;
+use postrider_engine::Engine;
 use postrider_event::{Change, EventLabels, LetterId, LetterState, Outcome, Reason, Save, Ticket};
+use postrider_routing::{contract::Contract, imported::IMPORTED};
+
+use crate::{config::RelayConfig, spans::Spans, status::StatusBoard};
 
 /// The bounds of `postrider_commit_to_confirm_seconds`.
 pub const LATENCY_BUCKETS: [f64; 16] = [
@@ -24,8 +21,8 @@ const LOG_LINES_PER_PERIOD: u32 = 10;
 
 pub(crate) struct Instruments {
     board: StatusBoard,
-    /// Events and bytes, by route.
-    published: Vec<(Counter, Counter)>,
+    /// In the order of the routes.
+    published: Vec<Published>,
     latency: Histogram,
     spans: Option<Spans>,
     nacks: Counter,
@@ -33,6 +30,17 @@ pub(crate) struct Instruments {
     log_period_start: Instant,
     logged: u32,
     unlogged: u64,
+}
+
+/// What the broker has confirmed for one route.
+struct Published {
+    events: Counter,
+    bytes: Counter,
+}
+
+/// Whether the log shows what happens to each event.
+pub(crate) fn wants_notes() -> bool {
+    tracing::enabled!(tracing::Level::DEBUG)
 }
 
 fn parked(reason: Reason) -> Counter {
@@ -61,17 +69,18 @@ impl Instruments {
     pub(crate) fn new(config: &RelayConfig, board: &StatusBoard) -> Self {
         let for_route = |name: &str| {
             let label = [("route", name.to_owned())];
-            (
-                counter!("postrider_events_published_total", &label),
-                counter!("postrider_published_bytes_total", &label),
-            )
+            Published {
+                events: counter!("postrider_events_published_total", &label),
+                bytes: counter!("postrider_published_bytes_total", &label),
+            }
         };
         let by_reason = Reason::ALL
             .into_iter()
             .flat_map(|reason| [parked(reason), retries(reason)]);
-        by_reason
-            .chain(["postgres", "rabbitmq", "rabbitmq_stream"].map(reconnects))
-            .for_each(|counter| counter.increment(0));
+        let by_server = ["postgres", "rabbitmq", "rabbitmq_stream"].map(reconnects);
+        for counter in by_reason.chain(by_server) {
+            counter.increment(0);
+        }
         Self {
             board: board.clone(),
             spans: config
@@ -95,9 +104,9 @@ impl Instruments {
         }
     }
 
-    /// Hands the sinks all that the core is ready to send.
-    pub(crate) fn publish(&mut self, core: &mut Core, delivery: &Delivery, now: Time) {
-        let ready = std::iter::from_fn(|| core.poll_publish(now));
+    /// Hands the sinks all that the engine is ready to send.
+    pub(crate) fn publish(&mut self, engine: &mut Engine, delivery: &Delivery) {
+        let ready = std::iter::from_fn(|| engine.poll_publish());
         match &mut self.spans {
             Some(spans) => delivery.publish(ready.map(|publish| spans.start(publish))),
             None => delivery.publish(ready),
@@ -106,20 +115,22 @@ impl Instruments {
 
     /// For when a term has ended, and its messages' answers will never be heard.
     pub(crate) fn abandon_messages(&mut self) {
-        self.spans.iter_mut().for_each(Spans::abandon);
+        if let Some(spans) = &mut self.spans {
+            spans.abandon();
+        }
     }
 
-    /// Hands outcomes to the core, and counts them.
-    pub(crate) fn settle(&mut self, core: &mut Core, outcomes: Vec<(Ticket, Outcome)>, now: Time) {
+    /// Hands outcomes to the engine, and counts them.
+    pub(crate) fn settle(&mut self, engine: &mut Engine, outcomes: Vec<(Ticket, Outcome)>) {
         let clock = SystemTime::now()
             .duration_since(UNIX_EPOCH)
             .unwrap_or_default()
             .as_micros() as i64;
         let mut published = 0;
         for (ticket, outcome) in outcomes {
-            self.spans
-                .iter_mut()
-                .for_each(|spans| spans.end(ticket, &outcome));
+            if let Some(spans) = &mut self.spans {
+                spans.end(ticket, &outcome);
+            }
             match &outcome {
                 Outcome::Nacked => self.nacks.increment(1),
                 Outcome::Failed(failure) if failure.reason == Reason::Unroutable => {
@@ -127,10 +138,10 @@ impl Instruments {
                 }
                 Outcome::Failed(_) | Outcome::Confirmed => {}
             }
-            let Some(confirmed) = core.handle_outcome(ticket, outcome, now) else {
+            let Some(confirmed) = engine.handle_outcome(ticket, outcome) else {
                 continue;
             };
-            let (events, bytes) = &self.published[confirmed.route];
+            let Published { events, bytes } = &self.published[confirmed.route];
             events.increment(1);
             bytes.increment(confirmed.bytes as u64);
             if let Some(committed_at) = confirmed.committed_at {
@@ -147,9 +158,12 @@ impl Instruments {
         self.board.write().parked += ids.len() as u64;
         self.flush_log();
         for ((letter, event), id) in save.letters.iter().zip(labels).zip(ids) {
-            let (state, reason) = (letter.verdict.state, letter.verdict.failure.reason);
+            let state = letter.verdict.state;
+            let reason = letter.verdict.failure.reason;
             parked(reason).increment(1);
-            retries(reason).increment((state == LetterState::Retrying).into());
+            if state == LetterState::Retrying {
+                retries(reason).increment(1);
+            }
             if self.logged == LOG_LINES_PER_PERIOD {
                 self.unlogged += 1;
                 continue;
@@ -182,7 +196,9 @@ impl Instruments {
                     "more events were not delivered; see `postrider dlq summary`"
                 );
             }
-            (self.log_period_start, self.logged, self.unlogged) = (Instant::now(), 0, 0);
+            self.log_period_start = Instant::now();
+            self.logged = 0;
+            self.unlogged = 0;
         }
     }
 }

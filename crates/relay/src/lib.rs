@@ -1,26 +1,33 @@
-//! The relay: a core that makes every decision without sockets or a clock, and a thin driver that
-//! moves batches between it and the servers.
+//! The I/O around [`postrider_engine`]. Nothing here decides about order, progress or failure.
+//!
+//! The *supervisor* takes the slot, runs a *term* as leader, and starts over when that ends. A term and a
+//! backfill both run the one *driver*, which moves batches between the engine, a *feed* of events,
+//! Postgres and the sinks.
 
-mod acknowledger;
 mod backfill;
 mod config;
-mod core;
+mod database;
 mod dispatcher;
+mod driver;
+mod feed;
 mod instruments;
-mod intake;
-mod jobs;
+mod questions;
 mod retention;
+mod scan_feed;
+mod session;
+mod slot_feed;
 mod spans;
 mod status;
+mod stop;
 mod supervisor;
 mod survey;
+mod takeover;
 mod term;
 
 pub use backfill::{Backfilled, backfill};
 pub use config::RelayConfig;
 pub use dispatcher::Dispatcher;
 pub use instruments::LATENCY_BUCKETS;
+pub use postrider_engine::{Limits, Mode};
 pub use status::{Drain, State, Status, StatusBoard};
-pub use supervisor::{Mode, run};
-
-pub use crate::core::{Confirmed, Core, Limits};
+pub use supervisor::run;

@@ -17,7 +17,7 @@ pub enum State {
     Streaming,
     /// Another relay holds the slot.
     Standby,
-    /// It holds the slot, and something pushes back.
+    /// Something pushes back.
     Blocked,
     /// It has lost a server.
     Reconnecting,
@@ -105,13 +105,12 @@ impl Status {
 
     /// For when another relay has taken over what this one had read.
     pub(crate) fn forget_window(&mut self) {
-        (
-            self.window_messages,
-            self.window_bytes,
-            self.unconfirmed,
-            self.waiting_on_keys,
-        ) = (0, 0, 0, 0);
-        (self.oldest_committed_at, self.drain) = (None, None);
+        self.window_messages = 0;
+        self.window_bytes = 0;
+        self.unconfirmed = 0;
+        self.waiting_on_keys = 0;
+        self.oldest_committed_at = None;
+        self.drain = None;
     }
 }
 
@@ -138,8 +137,13 @@ impl StatusBoard {
         if status.state != state {
             status.since = Some(SystemTime::now());
         }
-        status.stalled_since = reason.and(status.stalled_since.or(Some(SystemTime::now())));
-        (status.state, status.reason) = (state, reason.cloned());
+        if reason.is_some() {
+            status.stalled_since.get_or_insert_with(SystemTime::now);
+        } else {
+            status.stalled_since = None;
+        }
+        status.state = state;
+        status.reason = reason.cloned();
         drop(status);
         match (state, reason) {
             (State::Halted, Some(reason)) => tracing::error!(state = state.name(), "{reason}"),

@@ -1,408 +1,301 @@
-//! One spell as the leader, from taking the slot until letting it go. It only moves batches.
+//! One term as leader: from fencing off the last one, to carrying out what the engine ends with.
 
-use std::{pin::Pin, time::Duration};
-
-use futures_util::future::{LocalBoxFuture, OptionFuture};
-use postrider_checkpoint::Annex;
-use postrider_delivery::{Delivery, Report};
-use postrider_event::{Fault, Lsn, Position, ReadFailure, Result, Sink, SinkState, StreamAhead};
-use postrider_replication::Reader;
+use postrider_admin::{Purpose, adopt_new_tables, can_run};
+use postrider_checkpoint::Lease;
+use postrider_delivery::{Delivery, Producer};
+use postrider_engine::{End, Engine, Goal, Mode, Restarts, Source, Start};
+use postrider_event::{
+    EMITTED, Fault, FaultKind, Hold, Lsn, Relation, Result, RouteId, StreamAhead,
+};
+use postrider_outbox::{AfterPublish, Plan, source_name};
+use postrider_postgres::{Connection, within};
+use postrider_replication::slot;
+use postrider_store::{existing, leader};
 use tokio::time::Instant;
 
 use crate::{
-    Dispatcher, Drain, State, StatusBoard,
-    acknowledger::Acknowledger,
-    core::{Core, Load, Time},
-    instruments::Instruments,
-    intake::Intake,
-    jobs::{Database, Done, Job},
+    config::RelayConfig,
+    database::{Database, Role},
+    dispatcher::Dispatcher,
+    driver::{World, drive},
+    instruments::{Instruments, wants_notes},
+    retention::expire_rows,
+    slot_feed::SlotFeed,
+    status::StatusBoard,
+    stop::Stop,
+    survey,
+    takeover::{Circumstances, STEP_DEADLINE, Taken},
 };
 
-const PROBE_INTERVAL: Duration = Duration::from_secs(1);
-/// How long a stop waits for confirms.
-const SETTLE_LIMIT: Duration = Duration::from_secs(5);
-/// How long messages are nacked, or a job runs, before that counts as being blocked.
-const PATIENCE: Duration = Duration::from_secs(3);
-/// Letters that are due may all be ones that the core is already working on.
-const DUE_RECHECK: Duration = Duration::from_millis(100);
-
-/// Why a term ended without an error of its SQL connection.
-pub(crate) enum End {
-    /// It was asked to, or `--once` is done.
-    Finished,
-    /// The replication connection, or with `--once` the broker's set-up, failed.
-    Failed(Fault),
-    /// The next row in the slot stops it, and would again.
-    Stuck(Fault),
-    /// Postgres has skipped changes, or can't decode what comes next in the slot. This is the cause.
-    Hole(String),
-    /// The slot can't be read up to here, which an operator has accepted.
-    Skip(Lsn),
-    /// A stream is past the checkpoint, or may be. Nothing was sent to streams.
-    StreamAhead(StreamAhead),
+/// What the relay does after a term that did not fail.
+pub(crate) enum Next {
+    Exit,
+    StartOver,
+    /// It halts, and does not read the slot again until the circumstances change.
+    Stuck(Circumstances, Fault),
 }
 
-pub(crate) struct Term<'a> {
-    pub database: &'a Database<'a>,
-    pub core: Core,
-    pub intake: Intake,
-    pub dispatcher: Dispatcher<'a>,
-    pub reader: Reader,
-    pub delivery: Delivery,
-    pub instruments: &'a mut Instruments,
-    pub board: &'a StatusBoard,
-    /// With `--once`, where to stop.
-    pub until: Option<Lsn>,
-    pub existing_rows: u64,
+/// What a relay keeps from one of its terms to the next.
+pub(crate) struct Leader<'a> {
+    config: &'a RelayConfig,
+    mode: Mode,
+    board: &'a StatusBoard,
+    stop: Stop,
+    instruments: Instruments,
+    /// With `--once`, the end of the WAL when the first term began.
+    until: Option<Lsn>,
+    /// A publishing id that the last term found to belong to an event in the slot.
+    recognised_id: Option<u64>,
 }
 
-/// The driver's own state.
-struct Run<'a> {
-    started: Instant,
-    job: Option<(Time, LocalBoxFuture<'a, Result<Done>>)>,
-    next_probe: Time,
-    links: Vec<(Sink, Option<SinkState>)>,
-    acknowledger: Acknowledger,
-    /// Since the last probe.
-    has_acknowledged: bool,
-    /// The frontier when a probe last found the slot lost.
-    slot_lost_at: Option<Position>,
-    /// Set once nothing more is read.
-    end: Option<End>,
-    /// Set once nothing more is published: when to stop waiting for confirms.
-    settle_by: Option<Time>,
-    last_report: (Time, Load),
+/// What a new leader reads before it begins.
+struct Inheritance {
+    lease: Lease,
+    holds: Vec<Hold>,
+    existing_rows: u64,
+    emitted: Relation,
+    end_of_wal: Lsn,
 }
 
-impl<'a> Term<'a> {
-    pub(crate) async fn run(mut self, stop: impl Future<Output = ()>) -> Result<End> {
-        let mut run = Run {
-            started: Instant::now(),
-            job: None,
-            next_probe: Time::ZERO,
-            links: self.delivery.sinks().map(|sink| (sink, None)).collect(),
-            acknowledger: Acknowledger::new(self.database.lease.checkpoint.acknowledgeable()),
-            has_acknowledged: false,
-            end: None,
-            slot_lost_at: None,
-            settle_by: None,
-            last_report: (Time::ZERO, Load::default()),
-        };
-        self.relay(&mut run, std::pin::pin!(stop)).await?;
-        self.close(&mut run).await?;
-        self.reader.close().await;
-        Ok(run.end.unwrap_or(End::Finished))
+impl<'a> Leader<'a> {
+    pub(crate) fn new(
+        config: &'a RelayConfig,
+        mode: Mode,
+        board: &'a StatusBoard,
+        stop: Stop,
+    ) -> Self {
+        Self {
+            config,
+            mode,
+            board,
+            stop,
+            instruments: Instruments::new(config, board),
+            until: None,
+            recognised_id: None,
+        }
     }
 
-    async fn relay(
+    /// After any fault, the database may come back from a restored disk.
+    pub(crate) fn forget_recognised_id(&mut self) {
+        self.recognised_id = None;
+    }
+
+    /// Relays the slot that was just taken.
+    pub(crate) async fn lead(
         &mut self,
-        run: &mut Run<'a>,
-        mut stop: Pin<&mut impl Future<Output = ()>>,
-    ) -> Result<()> {
-        let mut stream_ahead = std::pin::pin!(self.delivery.stream_ahead());
-        let mut timer = std::pin::pin!(tokio::time::sleep_until(run.started));
-        loop {
-            let now = run.started.elapsed();
-            if run.end.is_none()
-                && let Err(end) = self.intake.feed(&mut self.core, &mut self.dispatcher)
-            {
-                run.end = Some(end);
-            }
-            self.instruments
-                .publish(&mut self.core, &self.delivery, now);
-            if self.is_over(run, now) {
-                return Ok(());
-            }
-            if run.job.is_none() {
-                run.job = self
-                    .next_job(run, now)
-                    .map(|job| (now, Box::pin(self.database.run(job)) as _));
-            }
-            self.report(run, now);
-
-            let probe = if run.job.is_none() {
-                run.next_probe
-            } else {
-                now + PROBE_INTERVAL
-            };
-            let deadlines = [
-                self.core.next_deadline(now, run.job.is_none()),
-                run.settle_by,
-                Some(probe),
-            ];
-            let deadline = run.started + deadlines.into_iter().flatten().min().unwrap_or(probe);
-            // Waking early is harmless, and cheaper than moving the timer for every batch.
-            if timer.is_elapsed() || deadline < timer.deadline() {
-                timer.as_mut().reset(deadline);
-            }
-            tokio::select! {
-                biased;
-                () = &mut stop, if !matches!(run.end, Some(End::Finished)) => self.wind_down(run, End::Finished),
-                Some(done) = OptionFuture::from(run.job.as_mut().map(|(_, job)| job)) => {
-                    run.job = None;
-                    self.take(done?, run);
-                }
-                Some(report) = self.delivery.report() => self.hear(report, run),
-                items = self.reader.next(), if run.end.is_none() && self.intake.wants_items(&self.core) => match items {
-                    Ok(items) => self.intake.add_items(items),
-                    Err(fault) => self.stream_failed(run, fault),
-                },
-                ahead = &mut stream_ahead, if run.settle_by.is_none() => {
-                    run.links.retain(|(sink, _)| *sink != Sink::Stream);
-                    self.wind_down(run, End::StreamAhead(ahead));
-                }
-                () = &mut timer => {}
-            }
-        }
-    }
-
-    fn wind_down(&mut self, run: &mut Run<'a>, end: End) {
-        self.core.stop();
-        run.end = Some(end);
-        run.settle_by
-            .get_or_insert(run.started.elapsed() + SETTLE_LIMIT);
-    }
-
-    fn stream_failed(&mut self, run: &mut Run<'a>, failure: ReadFailure) {
-        let checkpoint = &self.database.lease.checkpoint;
-        let (cause, transaction) = match failure {
-            ReadFailure::Lost(fault) => return self.wind_down(run, End::Failed(fault)),
-            ReadFailure::Unsupported(fault) => return self.wind_down(run, End::Stuck(fault)),
-            ReadFailure::Undecodable { cause, transaction } => (cause, transaction),
+        connection: Connection,
+        taken: Taken,
+        restarts: &mut Restarts,
+    ) -> Result<Next> {
+        let plan = &taken.plan;
+        let reader = taken.reader;
+        let config = self.config;
+        let mut dispatcher =
+            Dispatcher::for_plan(config, &taken.checkpoint, plan, reader.end_of_wal)?;
+        let take_over = take_over(config, &connection, plan, &mut dispatcher);
+        let Some(inheritance) = self.stop.or(take_over).await else {
+            return Ok(Next::Exit);
         };
-        let (is_accepted, resume_at) = match transaction {
-            // Only that transaction is lost. The next commit record starts at least eight bytes on.
-            Some(commit) => (commit <= checkpoint.gap_until, Lsn(commit.0 + 8)),
-            None => (
-                self.core.frontier().lsn < checkpoint.gap_until,
-                checkpoint.gap_until,
+        let inheritance = inheritance?;
+        let lease = &inheritance.lease;
+        let role = Role::Leader {
+            lease,
+            walsender_pid: reader.backend_pid,
+        };
+        let database = step("taking over", Database::new(connection, plan, role));
+        let Some(database) = self.stop.or(database).await else {
+            return Ok(Next::Exit);
+        };
+        let database = database?;
+        restarts.handle_started();
+        if self.mode == Mode::Once {
+            self.until.get_or_insert(inheritance.end_of_wal);
+        }
+
+        let delivery = Delivery::resume(&config.delivery, self.producer(lease, reader.timeline));
+        let engine = self.engine(plan, lease, inheritance.holds, &delivery);
+        let mut feed = SlotFeed::new(
+            reader,
+            &lease.checkpoint,
+            inheritance.existing_rows,
+            inheritance.emitted,
+            self.until,
+        );
+        let world = World {
+            feed: &mut feed,
+            dispatcher,
+            database: &database,
+            delivery,
+            instruments: &mut self.instruments,
+            board: self.board,
+        };
+        let began = Instant::now();
+        let ending = tokio::select! {
+            ending = drive(engine, world, self.stop.clone().requested()) => ending,
+            never = expire_rows(&config.source.postgres, plan) => match never {},
+        };
+        self.instruments.abandon_messages();
+
+        if ending.end != End::StoppedUnsaved {
+            feed.close().await;
+        }
+        if let End::Failed(_) = ending.end {
+            let inherited = lease.checkpoint.progress.watermark;
+            let has_progressed = ending.saved.is_some_and(|saved| saved > inherited);
+            restarts.handle_failed_term(began.elapsed(), has_progressed);
+        }
+        let session = database.session();
+        let connection = &session.connection;
+        self.conclude(ending.end, connection, plan, lease, taken.circumstances)
+            .await
+    }
+
+    fn producer(&mut self, lease: &Lease, timeline: u32) -> Producer {
+        let checkpoint = &lease.checkpoint;
+        let recognised_id = self.recognised_id.take().unwrap_or_default();
+        Producer {
+            // Any change to these makes streams take events again, rather than drop them as repeats.
+            name: format!(
+                "postrider/{}/{}/{timeline}/{:016x}",
+                checkpoint.slot, checkpoint.incarnation, self.config.routing_hash
             ),
-        };
-        run.end = Some(if is_accepted {
-            self.core.handle_boundary(resume_at);
-            End::Skip(resume_at)
-        } else {
-            End::Hole(format!(
-                "the slot can't be read any further ({cause}), and a reset skips what Postgres can't decode"
-            ))
-        });
+            known_until: checkpoint.progress.sequence.max(recognised_id),
+            may_be_restored: checkpoint.was_restarted,
+        }
     }
 
-    fn is_over(&mut self, run: &Run<'a>, now: Time) -> bool {
-        if let Some(settle_by) = run.settle_by {
-            let may_answer = |(sink, link): &(Sink, Option<SinkState>)| {
-                matches!(link, None | Some(SinkState::Up)) && self.core.awaits_answer(*sink)
-            };
-            return !run.links.iter().any(may_answer) || now >= settle_by;
-        }
-        let has_read_all = run.end.is_some() || self.intake.has_reached_end(&self.core);
-        if !has_read_all || !self.core.is_idle() || run.job.is_some() || self.core.has_due(now) {
-            return false;
-        }
-        self.core.hurry();
-        // The first probe finds any requests that were waiting.
-        self.core.is_saved() && run.next_probe > Time::ZERO
-    }
-
-    fn next_job(&mut self, run: &mut Run<'a>, now: Time) -> Option<Job> {
-        if now >= run.next_probe {
-            run.next_probe = now + PROBE_INTERVAL;
-            self.instruments.flush_log();
-            let has_acknowledged = std::mem::take(&mut run.has_acknowledged);
-            return Some(Job::Probe {
-                has_acknowledged,
-                awaited: self.core.poll_awaited(),
-            });
-        }
-        let for_intake = self
-            .intake
-            .job(&self.core)
-            .filter(|_| run.end.is_none() && !self.intake.has_reached_end(&self.core));
-        self.core.handle_sinks(
-            run.links
-                .iter()
-                .all(|(_, link)| *link == Some(SinkState::Up)),
-        );
-        self.save_job(now)
-            .or(for_intake)
-            .or_else(|| self.core.poll_fetch(now).map(Job::Fetch))
-    }
-
-    fn save_job(&mut self, now: Time) -> Option<Job> {
-        let save = self.core.poll_save(now)?;
-        let labels = self.dispatcher.labels(&save.letters);
-        Some(Job::Save(
-            save,
-            Annex {
-                labels,
-                column_history: self.dispatcher.take_changed_history(),
+    fn engine(&self, plan: &Plan, lease: &Lease, holds: Vec<Hold>, delivery: &Delivery) -> Engine {
+        let checkpoint = &lease.checkpoint;
+        let mut outboxes = plan.outboxes.iter();
+        Engine::new(Start {
+            limits: self.config.limits,
+            source: Source::Slot {
+                start_lsn: checkpoint.start_lsn,
+                gap_until: checkpoint.gap_until,
             },
-        ))
+            goal: self.until.map_or(Goal::Forever, Goal::Until),
+            routes: self.config.routes(),
+            sinks: delivery.sinks().collect(),
+            progress: checkpoint.progress.clone(),
+            holds,
+            lists_delivered: outboxes.any(|outbox| outbox.after_publish != AfterPublish::Keep),
+            keeps_notes: wants_notes(),
+        })
     }
 
-    fn take(&mut self, done: Done, run: &mut Run<'a>) {
-        let now = run.started.elapsed();
-        let (mut acknowledge, mut due_in) = (None, None);
-        match done {
-            Done::Saved(save, annex, ids) => {
-                self.core.handle_saved(&ids);
-                self.instruments.saved(&save, &annex.labels, &ids);
-                acknowledge = run
-                    .acknowledger
-                    .saved(self.database.lease.acknowledgeable(&save.progress));
+    /// Carries out what the engine has ended with. If a stop cuts that short, the next term ends the same way.
+    async fn conclude(
+        &mut self,
+        end: End,
+        connection: &Connection,
+        plan: &Plan,
+        lease: &Lease,
+        circumstances: Circumstances,
+    ) -> Result<Next> {
+        let stop = self.stop.clone();
+        let done = match end {
+            End::Finished => return Ok(Next::Exit),
+            End::StoppedUnsaved => {
+                tracing::warn!(
+                    "stopping without a last save, since Postgres does not answer; the latest events will be sent again"
+                );
+                return Ok(Next::Exit);
             }
-            Done::Fetched(fetched, next_due) => {
-                let routed = fetched.letters.into_iter().map(|letter| {
-                    let dispatches =
-                        self.dispatcher
-                            .replay(&letter.record, &letter.route, &letter.other_routes);
-                    (letter, dispatches)
-                });
-                self.core
-                    .handle_fetched(routed.collect(), &fetched.missing, now);
-                due_in = next_due.map(|wait| wait.max(DUE_RECHECK));
+            End::Failed(fault) => return Err(fault),
+            End::Stuck(fault) => return Ok(Next::Stuck(circumstances, fault)),
+            End::Hole(cause) => {
+                let record = step("recording a hole", lease.record_hole(connection, &cause));
+                stop.or(async { Err(record.await?) }).await
             }
-            Done::Probed {
-                slot_holder,
-                next_due,
-                standbys,
-                deleted,
-            } => {
-                self.core.handle_deleted(deleted.into_iter());
-                (acknowledge, due_in) = (run.acknowledger.probed(standbys), next_due);
-                // What has already arrived is read first, since it may end in Postgres' own reason.
-                let is_lost = run.end.is_none() && slot_holder != Some(self.reader.backend_pid);
-                if is_lost && run.slot_lost_at.replace(self.core.frontier()) == run.slot_lost_at {
-                    self.wind_down(
-                        run,
-                        End::Failed(Fault::transient(
-                            "the replication connection no longer holds the slot",
-                        )),
-                    );
-                }
+            End::Skip(lsn) => {
+                tracing::warn!(%lsn, "skipping WAL that Postgres can't decode, as `reset --accept-gap` allowed");
+                stop.or(slot::skip_to(connection, &plan.slot, lsn)).await
             }
-            Done::Identified(oid, relation) => self.intake.identified(oid, relation),
-            Done::ReadExisting(rows) => self.intake.add_existing(rows, &mut self.core),
-        }
-        run.has_acknowledged |= acknowledge.is_some_and(|lsn| self.reader.acknowledge(lsn));
-        due_in.inspect(|&wait| self.core.handle_due(now + wait));
-    }
-
-    fn hear(&mut self, report: Report, run: &mut Run<'a>) {
-        match report {
-            Report::Outcomes(outcomes) => {
-                self.instruments
-                    .settle(&mut self.core, outcomes, run.started.elapsed())
+            End::StreamAhead(ahead) => {
+                stop.or(self.reconcile_stream(ahead, connection, plan, lease))
+                    .await
             }
-            Report::Link(_, SinkState::Down(fault))
-                if self.until.is_some() && fault.needs_a_person() =>
-            {
-                self.wind_down(run, End::Failed(fault));
-                run.settle_by = Some(Time::ZERO);
-            }
-            Report::Link(sink, link) => run
-                .links
-                .iter_mut()
-                .filter(|(known, _)| *known == sink)
-                .for_each(|(_, known)| *known = Some(link.clone())),
-        }
-    }
-
-    /// Makes every outcome durable, after making sure that no more can happen.
-    async fn close(&mut self, run: &mut Run<'a>) -> Result<()> {
-        self.core.stop();
-        self.delivery.close().await;
-        while let Some(report) = self.delivery.report().await {
-            self.hear(report, run);
-        }
-        loop {
-            let now = run.started.elapsed();
-            if run.job.is_none() {
-                run.job = self
-                    .save_job(now)
-                    .map(|job| (now, Box::pin(self.database.run(job)) as _));
-            }
-            let Some((_, job)) = &mut run.job else { break };
-            match tokio::time::timeout(PROBE_INTERVAL, job).await {
-                Ok(done) => {
-                    run.job = None;
-                    self.take(done?, run);
-                }
-                Err(_) => self.report(run, run.started.elapsed()),
-            }
-        }
-        self.report(run, run.started.elapsed());
-        Ok(())
-    }
-
-    fn report(&self, run: &mut Run<'a>, now: Time) {
-        let load = self.core.load();
-        if let Some((state, reason)) = state(run, &load, self.database.obstacle(), now) {
-            self.board.enter(state, reason.as_ref());
-        }
-        let (then, before) = std::mem::replace(&mut run.last_report, (now, load));
-        let mut status = self.board.write();
-        status.key_wait_seconds += before.waiting_on_keys as f64 * (now - then).as_secs_f64();
-        (status.window_messages, status.window_bytes) = (load.messages, load.bytes);
-        (status.unconfirmed, status.waiting_on_keys) = (load.unconfirmed, load.waiting_on_keys);
-        status.oldest_committed_at = load.oldest_committed_at.or(self.intake.next_committed_at());
-        let (began, frontier) = (
-            self.database.lease.checkpoint.acknowledgeable(),
-            self.core.frontier(),
-        );
-        status.drain = match self.until {
-            _ if self.intake.is_backfilling() => Some(Drain {
-                done: frontier.ordinal,
-                total: self.existing_rows,
-            }),
-            Some(until) => Some(Drain {
-                done: frontier.lsn.0.saturating_sub(began.0),
-                total: until.0.saturating_sub(began.0),
-            }),
-            None => None,
         };
+        match done {
+            Some(done) => done.map(|()| Next::StartOver),
+            None => Ok(Next::Exit),
+        }
+    }
+
+    /// A stream is ahead of the checkpoint after any crash. But if no event in the slot has the id that it saw
+    /// last, the events that it has were erased from the database, and it would drop new ones in their place.
+    async fn reconcile_stream(
+        &mut self,
+        ahead: StreamAhead,
+        connection: &Connection,
+        plan: &Plan,
+        lease: &Lease,
+    ) -> Result<()> {
+        let StreamAhead::At(id) = ahead else {
+            tracing::warn!(
+                "Postgres was restarted, so streams get again what was not checkpointed; give the RabbitMQ user read permission on them to avoid that"
+            );
+            return step("saving the checkpoint", lease.renew(connection)).await;
+        };
+        match survey::has_event_numbered(connection, plan, id).await {
+            Ok(true) => {
+                self.recognised_id = Some(id);
+                Ok(())
+            }
+            Ok(false) => {
+                tracing::warn!(
+                    "a stream has events that the database lacks, as after a restore; it gets all from the checkpoint on"
+                );
+                step("saving the checkpoint", lease.renew(connection)).await
+            }
+            // A standby has taken the slot, and looks for itself.
+            Err(fault) if fault.kind == FaultKind::SlotInUse => Ok(()),
+            Err(fault) => Err(fault),
+        }
     }
 }
 
-/// None while a sink is making its first connection.
-fn state(
-    run: &Run<'_>,
-    load: &Load,
-    obstacle: Option<Fault>,
-    now: Time,
-) -> Option<(State, Option<Fault>)> {
-    if obstacle.is_some() {
-        return Some((State::Blocked, obstacle));
-    }
-    for (_, link) in &run.links {
-        match link.as_ref()? {
-            SinkState::Up => {}
-            SinkState::Down(fault) if !fault.needs_a_person() => {
-                return Some((State::Reconnecting, Some(fault.clone())));
-            }
-            SinkState::Down(fault) | SinkState::Blocked(fault) => {
-                return Some((State::Blocked, Some(fault.clone())));
-            }
+/// Fences off the last leader, and reads what it has left.
+async fn take_over(
+    config: &RelayConfig,
+    connection: &Connection,
+    plan: &Plan,
+    dispatcher: &mut Dispatcher<'_>,
+) -> Result<Inheritance> {
+    let slot = &plan.slot;
+    let fence = async {
+        let mut lease = Lease::take(connection, slot).await?;
+        // The last leader could change the checkpoint until it was fenced off.
+        can_run(connection, plan, Purpose::Act).await?;
+        adopt_new_tables(connection, plan, &mut lease).await?;
+        if let Some(history) = dispatcher.take_changed_history() {
+            lease.save_column_history(connection, &history).await?;
+        }
+        Ok(lease)
+    };
+    let lease = step("taking over", fence).await?;
+
+    let policies = config.source.router.policies();
+    let routes: Vec<RouteId> = policies.map(|route| route.id.clone()).collect();
+    loop {
+        let replace = leader::replace_bare_names(connection, slot, &routes);
+        if step("taking over", replace).await? == 0 {
+            break;
         }
     }
-    let lasts = |since: Option<Time>| since.is_some_and(|since| now > since + PATIENCE);
-    let (what, fix) = if load.at_max_held {
-        (
-            "`max_held` dead letters are holding keys",
-            "Replay or discard some: see `postrider dlq summary`.",
-        )
-    } else if lasts(load.refused_since) {
-        (
-            "RabbitMQ keeps refusing messages, as it does when a queue is full or unavailable",
-            "Check the queues' lengths, limits and consumers.",
-        )
-    } else if lasts(run.job.as_ref().map(|(since, _)| *since)) {
-        (
-            "Postgres is slow to answer",
-            "Check the network, any synchronous standby, and locks on the outbox table.",
-        )
-    } else {
-        return Some((State::Streaming, None));
+
+    let read = async {
+        Ok(Inheritance {
+            lease,
+            holds: leader::holds(connection, slot).await?,
+            existing_rows: existing::total(connection, slot).await?,
+            emitted: Relation::emitted(source_name(connection, EMITTED, 0).await?),
+            end_of_wal: connection.end_of_wal().await?,
+        })
     };
-    Some((State::Blocked, Some(Fault::transient(what).with_fix(fix))))
+    step("taking over", read).await
+}
+
+async fn step<T>(doing: &str, work: impl Future<Output = Result<T>>) -> Result<T> {
+    within(STEP_DEADLINE, doing, work).await
 }

@@ -107,13 +107,14 @@ impl Router {
             .map(|route| (&*route.policy, &route.target))
     }
 
-    fn policies(&self) -> impl Iterator<Item = &RoutePolicy> + Clone {
-        self.routes.iter().map(|route| &*route.policy)
+    /// How each route wants its messages treated.
+    pub fn policies(&self) -> impl Iterator<Item = &Arc<RoutePolicy>> {
+        self.routes.iter().map(|route| &route.policy)
     }
 
-    /// Today's id of a stored route, if it still makes the same messages.
-    pub fn unchanged_route(&self, stored: &RouteId) -> Option<RouteId> {
-        identity::unchanged(self.policies(), stored).map(|route| route.id.clone())
+    /// Stands for the route of an event that has none.
+    pub fn unmatched(&self) -> &Arc<RoutePolicy> {
+        &self.unmatched
     }
 
     /// The routes that no event can reach, each with the earlier route that takes its events.
@@ -168,12 +169,12 @@ impl Router {
         let values = binding.values(record);
         let mut dispatch = |route: &Arc<RoutePolicy>, message| {
             let aggregate = values.get(Field::Aggregate).unwrap_or_default();
-            let lane = values
+            let key = values
                 .get(Field::Key)
                 .map(|key| KeyId::of(route.sink, aggregate, key));
             dispatches.push(Dispatch {
                 route: route.clone(),
-                lane,
+                key,
                 message,
             });
         };
@@ -241,58 +242,9 @@ impl Router {
     pub fn reject(&self, failure: Failure) -> Dispatch {
         Dispatch {
             route: self.unmatched.clone(),
-            lane: None,
+            key: None,
             message: Err(failure),
         }
-    }
-
-    /// What a dead letter becomes today: the messages of every route but those that already have its
-    /// event, or have a letter of their own for it. Like [`Self::route`], it gives at least one dispatch.
-    pub fn replay(
-        &self,
-        binding: &Binding,
-        record: &Arc<Record>,
-        route: &RouteId,
-        other_routes: &[RouteId],
-    ) -> Vec<Dispatch> {
-        let mut dispatches = Vec::new();
-        self.route(binding, record, &mut dispatches);
-        let today = |stored: &RouteId| identity::successor(self.policies(), stored);
-        let still_owed =
-            identity::unchanged(self.policies(), route).filter(|_| route.traits().is_some());
-        let served: Vec<_> = other_routes
-            .iter()
-            .filter_map(today)
-            .filter(|&other| Some(other) != still_owed)
-            .collect();
-        // Where the event also took the other sink, that sink has its own message or letter.
-        let sink = |stored: &RouteId| match stored.traits() {
-            Some(traits) => Some(traits.sink),
-            None => today(stored).map(|route| route.sink),
-        };
-        let only = sink(route).filter(|&own| {
-            other_routes
-                .iter()
-                .filter_map(sink)
-                .any(|other| other != own)
-        });
-        let is_its_own = |policy: &RoutePolicy| {
-            policy.name.is_empty() || only.is_none_or(|own| policy.sink == own)
-        };
-        let (own, others): (Vec<_>, Vec<_>) = dispatches.into_iter().partition(|dispatch| {
-            !served.contains(&&*dispatch.route) && is_its_own(&dispatch.route)
-        });
-        if !own.is_empty() {
-            return own;
-        }
-        // With nothing to send, the letter would count as delivered.
-        let failure = others
-            .into_iter()
-            .find_map(|dispatch| dispatch.message.err());
-        vec![self.reject(failure.unwrap_or(Failure::new(
-            Reason::NoRoute,
-            "only routes that already have it match",
-        )))]
     }
 }
 

@@ -7,8 +7,8 @@ use std::{
 };
 
 use postrider_event::{
-    Change, EventLabels, Fetch, Fetched, Hold, KeyId, Letter, LetterId, LetterState, NewLetter,
-    Position, Record, Relation, Request, Result, Revision, RouteId, Verdict,
+    Change, Due, EventLabels, Fetch, Fetched, Hold, KeyId, Letter, LetterId, LetterState,
+    NewLetter, Position, Record, Relation, Request, Result, Revision, RouteId, Verdict,
 };
 use postrider_postgres::Connection;
 use tokio_postgres::types::{PgLsn, Type};
@@ -262,7 +262,7 @@ pub async fn holds(connection: &Connection, slot: &str) -> Result<Vec<Hold>> {
         .iter()
         .map(|row| Hold {
             id: row.get(0),
-            lane: lane(row.get(1)),
+            key: lane(row.get(1)),
             blocked: row.get(2),
         })
         .collect())
@@ -282,7 +282,7 @@ impl Bookmark {
     pub const START: Self = Self(UNIX_EPOCH, 0);
 }
 
-/// Loads letters for the leader of this epoch to act on, and lists those that it may send as being sent.
+/// Loads letters for the leader of this epoch to act on, and lists them as being sent.
 pub async fn fetch(
     connection: &Connection,
     slot: &str,
@@ -297,13 +297,8 @@ pub async fn fetch(
             return Ok(Fetched::default());
         }
         let fetched = load(connection, slot, wanted, from).await?;
-        let may_send = |letter: &&Letter| matches!(letter.request, Request::Send | Request::None);
-        let ids: Vec<_> = fetched
-            .letters
-            .iter()
-            .filter(may_send)
-            .map(|letter| letter.revision.id)
-            .collect();
+        let letters = fetched.letters.iter();
+        let ids: Vec<_> = letters.map(|letter| letter.revision.id).collect();
         if !ids.is_empty() {
             sending::claim(connection, slot, epoch, &ids).await?;
         }
@@ -344,7 +339,7 @@ async fn load(
         sized AS (SELECT id, d.id IS NULL AS missing, sum(octet_length(coalesce(edited_tuple, tuple)))
                 OVER (ORDER BY id ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS bytes_before
             FROM chosen LEFT JOIN postrider.dead_letters d USING (id))
-        SELECT id, missing, revision, lane, request = 'discard' AS discard, due_at <= now() AS due, attempts,
+        SELECT id, missing, revision, lane, request, due_at <= now() AS due, attempts,
             {RECORD_COLUMNS}
         FROM sized LEFT JOIN postrider.dead_letters USING (id) WHERE coalesce(bytes_before, 0) < $5 ORDER BY id"
     );
@@ -369,11 +364,13 @@ async fn load(
                 number: row.get("revision"),
             },
             holds: row.get::<_, Option<i64>>("lane").map(lane),
-            request: match (row.get("discard"), row.get("due")) {
-                (Some(true), _) => Request::Discard,
-                (_, Some(true)) => Request::Send,
-                (_, Some(false)) => Request::Later,
-                (_, None) => Request::None,
+            request: Request::ALL
+                .into_iter()
+                .find(|request| row.get::<_, Option<&str>>("request") == Some(request.name())),
+            due: match row.get("due") {
+                Some(true) => Due::Now,
+                Some(false) => Due::Later,
+                None => Due::Never,
             },
             attempts: row.get::<_, i32>("attempts").max(0) as u32,
             route: letter_row::route(&row),

@@ -1,6 +1,6 @@
-//! Gives each route its [`RouteId`], and finds today's route for a stored one.
+//! The traits by which a route is recognised after its config has changed.
 
-use postrider_event::{RouteId, RoutePolicy, RouteTraits, Sink};
+use postrider_event::{RouteTraits, Sink};
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -61,36 +61,4 @@ pub(super) fn traits(routes: &[RouteConfig], index: usize, sink: Sink) -> RouteT
         messages: messages(route).wrapping_add(earlier_twins as u64),
         destination: (same_destination == 1).then(|| destination(route)),
     }
-}
-
-/// The route that still makes the very messages that the stored one made.
-pub(super) fn unchanged<'a>(
-    mut routes: impl Iterator<Item = &'a RoutePolicy>,
-    stored: &RouteId,
-) -> Option<&'a RoutePolicy> {
-    match stored.traits() {
-        Some(then) => routes.find(|route| {
-            route
-                .id
-                .traits()
-                .is_some_and(|now| now.messages == then.messages)
-        }),
-        None => routes.find(|route| route.name == stored.name()),
-    }
-}
-
-/// The route that the stored one has become, if it was only edited.
-pub(super) fn successor<'a>(
-    mut routes: impl Iterator<Item = &'a RoutePolicy> + Clone,
-    stored: &RouteId,
-) -> Option<&'a RoutePolicy> {
-    unchanged(routes.clone(), stored).or_else(|| {
-        let then = stored.traits()?.destination?;
-        routes.find(|route| {
-            route
-                .id
-                .traits()
-                .is_some_and(|now| now.destination == Some(then))
-        })
-    })
 }

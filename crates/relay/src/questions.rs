@@ -1,0 +1,85 @@
+//! What the slot's feed asks of Postgres.
+
+use std::sync::Arc;
+
+use postrider_checkpoint::Lease;
+use postrider_event::{Record, Relation, Result};
+use postrider_outbox::{Plan, source_name};
+use postrider_postgres::Connection;
+use postrider_replication::{Owner, Shape, owner_of};
+use postrider_store::existing;
+
+pub(crate) enum Question {
+    /// Whose rows does this relation in the stream hold?
+    Owner(Shape),
+    /// Which existing rows come next, from the one with this number on?
+    ExistingRows(u64),
+}
+
+pub(crate) enum Answer {
+    Owner {
+        oid: u32,
+        ownership: Ownership,
+    },
+    /// None are left if it is empty.
+    ExistingRows(Vec<Record>),
+}
+
+/// Whether a relation in the stream is an outbox, or one of an outbox's partitions.
+#[derive(Clone)]
+pub(crate) enum Ownership {
+    Ours(Arc<Relation>),
+    /// It had an outbox's columns, and the catalog no longer says whether it was a partition.
+    Perhaps(Arc<Relation>),
+    Foreign,
+}
+
+impl Question {
+    pub(crate) async fn ask(
+        &self,
+        connection: &Connection,
+        plan: &Plan,
+        lease: &Lease,
+    ) -> Result<Answer> {
+        match self {
+            Self::Owner(shape) => Ok(Answer::Owner {
+                oid: shape.oid,
+                ownership: ownership(connection, plan, lease, shape).await?,
+            }),
+            Self::ExistingRows(from) => {
+                let start_lsn = lease.checkpoint.start_lsn;
+                let rows = existing::read(connection, &plan.slot, start_lsn, *from).await?;
+                Ok(Answer::ExistingRows(rows))
+            }
+        }
+    }
+}
+
+async fn ownership(
+    connection: &Connection,
+    plan: &Plan,
+    lease: &Lease,
+    shape: &Shape,
+) -> Result<Ownership> {
+    let Some(Owner { table, is_certain }) = owner_of(connection, plan, shape).await? else {
+        return Ok(Ownership::Foreign);
+    };
+    // Postgres describes a table again before its first row after any change to the publication.
+    // Checking here means that no row from after a hole is ever sent.
+    lease.check_for_hole(connection, plan).await?;
+    let source = if table.former_oids.contains(&shape.oid) {
+        source_name(connection, table.name(), shape.oid).await?
+    } else {
+        table.relation.source.clone()
+    };
+    let relation = Arc::new(Relation {
+        table: table.name().into(),
+        source,
+        columns: shape.columns.clone(),
+    });
+    Ok(if is_certain {
+        Ownership::Ours(relation)
+    } else {
+        Ownership::Perhaps(relation)
+    })
+}
