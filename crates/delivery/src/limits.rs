@@ -2,7 +2,7 @@
 
 use postrider_event::{Destination, Dispatch, Failure, Message, Reason, SHORT_TEXT_MAX};
 
-use crate::Settings;
+use crate::settings::Settings;
 
 /// More than either protocol adds to one header or property.
 const OVERHEAD_PER_FIELD: usize = 16;

@@ -1,15 +1,13 @@
 //! RabbitMQ's URLs.
 
-use std::{fmt, path::PathBuf, time::Duration};
+use std::{fmt, path::PathBuf};
 
 use lapin::uri::AMQPUri;
 use postrider_event::{Fault, Result, Sink};
-use postrider_tls::{Roots, Socket, TlsSettings, url_parts};
-use tokio::net::TcpStream;
+use postrider_tls::{Roots, TlsSettings, url_parts};
 
 /// With the client's own allowance, a silent broker is given up within twice this.
 pub(crate) const HEARTBEAT_SECONDS: u16 = 10;
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 const PARAMETERS: &str = "heartbeat, connection_timeout, channel_max, frame_max, auth_mechanism, cacertfile, \
     certfile, keyfile, verify and server_name_indication";
@@ -122,76 +120,6 @@ impl Node {
             .as_deref()
             .unwrap_or(&self.uri.authority.host)
     }
-
-    /// A socket, with TLS if the URL asks for it.
-    pub(crate) async fn open(&self) -> Result<Socket> {
-        let socket = self.open_socket().await?;
-        let Some(tls) = &self.tls else {
-            return Ok(Box::new(socket));
-        };
-        let connector = tokio_rustls::TlsConnector::from(std::sync::Arc::new(tls.client_config()?));
-        let secured = connector
-            .connect(postrider_tls::server_name(self.server_name())?, socket)
-            .await;
-        Ok(Box::new(secured.map_err(|error| io_fault(&error))?))
-    }
-
-    pub(crate) async fn open_socket(&self) -> Result<TcpStream> {
-        let socket = TcpStream::connect((&*self.uri.authority.host, self.uri.authority.port))
-            .await
-            .map_err(|e| io_fault(&e))?;
-        socket.set_nodelay(true).map_err(|error| io_fault(&error))?;
-        Ok(socket)
-    }
-}
-
-pub(crate) fn io_fault(error: &std::io::Error) -> Fault {
-    let fix = "Check `cacertfile`, `certfile`, `keyfile` and the host name in the RabbitMQ URL.";
-    if postrider_tls::may_be_our_limit(error) {
-        Fault::setup(
-            format!("TLS failed: {error}"),
-            format!("{fix} {}", postrider_tls::SUPPORTED),
-        )
-    } else if postrider_tls::is_refusal(error) {
-        Fault::setup(format!("TLS failed: {error}"), fix)
-    } else {
-        Fault::transient(error.to_string())
-    }
-}
-
-/// Connects to the first node that answers, starting at the one numbered `first`.
-pub(crate) async fn connect_any<'a, T, F: Future<Output = Result<T>>>(
-    nodes: &'a [Node],
-    first: usize,
-    connect: impl Fn(&'a Node) -> F,
-) -> Result<T> {
-    let mut problems = Vec::new();
-    for node in nodes
-        .iter()
-        .cycle()
-        .skip(first % nodes.len().max(1))
-        .take(nodes.len())
-    {
-        let limit = node
-            .uri
-            .query
-            .connection_timeout()
-            .unwrap_or(CONNECT_TIMEOUT);
-        let attempt = tokio::time::timeout(limit, connect(node)).await;
-        match attempt.unwrap_or_else(|_| Err(Fault::transient("it gave no answer"))) {
-            Ok(connection) => return Ok(connection),
-            Err(fault) => {
-                problems.push(fault.context(format_args!("can't use RabbitMQ at {node}")))
-            }
-        }
-    }
-    if let Some(definite) = problems.iter().position(|fault| fault.needs_a_person()) {
-        return Err(problems.swap_remove(definite));
-    }
-    let mut problems: Vec<_> = problems.into_iter().map(|fault| fault.what).collect();
-    problems.sort();
-    Err(Fault::transient(problems.join("; "))
-        .with_fix("Check that the broker is up and listens at the URL's host and port."))
 }
 
 /// Reads the query parameters that RabbitMQ's "URI query parameters" page defines.

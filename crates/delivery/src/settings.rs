@@ -1,8 +1,10 @@
+//! What the config says about RabbitMQ.
+
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Node;
+use crate::node::Node;
 
 /// The brokers, and what is expected to exist on them.
 #[derive(Clone, Default)]
@@ -21,19 +23,6 @@ pub struct Settings {
     pub streams: Vec<StreamRoute>,
     /// The largest frame to send on a stream connection.
     pub stream_frame_max: u32,
-}
-
-impl Settings {
-    /// Logs in and out again, over each protocol that is in use.
-    pub async fn try_login(&self) -> postrider_event::Result<()> {
-        if self.uses_amqp {
-            crate::Broker::connect(&self.nodes).await?.close().await;
-        }
-        if !self.streams.is_empty() {
-            crate::stream::try_login(self).await?;
-        }
-        Ok(())
-    }
 }
 
 /// Where one stream route publishes.

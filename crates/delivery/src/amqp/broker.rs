@@ -4,24 +4,18 @@ use std::{net::Shutdown, sync::Mutex, time::Duration};
 
 use async_compat::Compat;
 use lapin::{
-    Channel, Connection, ConnectionProperties, ErrorKind,
-    protocol::{AMQPError, constants::REPLY_SUCCESS},
+    Channel, Connection, ConnectionProperties, protocol::constants::REPLY_SUCCESS,
     tcp::AsyncTcpStream,
 };
-use postrider_event::{Fault, Result};
+use postrider_event::Result;
 
+use super::faults::{call, lapin_fault, login_fault, reply};
 use crate::{
-    Node,
-    node::{connect_any, io_fault},
+    connect::{connect_any, io_fault, open_tcp},
+    node::Node,
 };
 
-const CALL_TIMEOUT: Duration = Duration::from_secs(15);
-
-pub(crate) const ACCESS_REFUSED: u16 = 403;
-pub(crate) const NOT_FOUND: u16 = 404;
-pub(crate) const PRECONDITION_FAILED: u16 = 406;
-const NOT_ALLOWED: u16 = 530;
-pub(crate) const INTERNAL_ERROR: u16 = 541;
+const CLOSE_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// A connection to one node. Dropping it closes the socket, which lapin would not do while the
 /// broker blocks it.
@@ -45,16 +39,14 @@ impl Broker {
     }
 
     pub(crate) async fn connect_from(nodes: &[Node], first: usize) -> Result<Self> {
-        connect_any(nodes, first, Self::connect_to).await
+        let connected = connect_any(nodes, first, Self::connect_to).await?;
+        Ok(connected.connection)
     }
 
     async fn connect_to(node: &Node) -> Result<Self> {
-        let socket = node.open_socket().await?;
-        let guard = SocketGuard(
-            socket2::SockRef::from(&socket)
-                .try_clone()
-                .map_err(|error| io_fault(&error))?,
-        );
+        let socket = open_tcp(node).await?;
+        let handle = socket2::SockRef::from(&socket).try_clone();
+        let guard = SocketGuard(handle.map_err(|error| io_fault(&error))?);
         let mut stream = AsyncTcpStream::Plain(Compat::new(socket));
         if let Some(tls) = &node.tls {
             let connector = tls.client_config()?.into();
@@ -63,6 +55,7 @@ impl Broker {
                 .await
                 .map_err(|error| io_fault(&error))?;
         }
+        // lapin may call its connector more than once, and only the first call gets the socket.
         let stream = Mutex::new(Some(stream));
         let hand_over = async move |_, _| {
             let stream = stream.lock().ok().and_then(|mut stream| stream.take());
@@ -75,80 +68,21 @@ impl Broker {
                 connection,
                 _socket: guard,
             }),
-            Err(error) => Err(reply(&error).map_or_else(
-                || fault(&error),
-                |reply| login_fault(reply.get_id(), reply.get_message().as_str()),
-            )),
+            Err(error) => Err(match reply(&error) {
+                Some(reply) => login_fault(reply.get_id(), reply.get_message().as_str()),
+                None => lapin_fault(&error),
+            }),
         }
     }
 
     /// Opens a channel.
     pub async fn channel(&self) -> Result<Channel> {
-        call(self.connection.create_channel())
-            .await?
-            .map_err(|error| fault(&error))
+        call(self.connection.create_channel()).await
     }
 
-    /// Says goodbye, so that the broker logs no warning.
+    /// Closes in order, so that the broker logs no warning.
     pub async fn close(&self) {
-        let goodbye = self.connection.close(REPLY_SUCCESS, "done".into());
-        let _ = tokio::time::timeout(Duration::from_millis(200), goodbye).await;
-    }
-}
-
-/// Gives a request a deadline.
-pub(crate) async fn call<T>(request: impl Future<Output = T>) -> Result<T> {
-    tokio::time::timeout(CALL_TIMEOUT, request)
-        .await
-        .map_err(|_| Fault::transient("RabbitMQ did not answer a request"))
-}
-
-/// What the broker said when it closed a channel or connection.
-pub(crate) fn reply(error: &lapin::Error) -> Option<&AMQPError> {
-    match error.kind() {
-        ErrorKind::ProtocolError(reply) => Some(reply),
-        _ => None,
-    }
-}
-
-/// For a broker that closes the connection during the login.
-pub(crate) fn login_fault(code: u16, text: &str) -> Fault {
-    match code {
-        ACCESS_REFUSED => Fault::setup(
-            "it refused the login",
-            "Correct the user or password in the RabbitMQ URL.",
-        ),
-        // The same code also says that a limit on connections is reached.
-        NOT_ALLOWED if !text.contains("limit") => Fault::setup(
-            text,
-            "Correct the virtual host in the RabbitMQ URL, or give the user permissions on it.",
-        ),
-        _ => reply_fault(code, text),
-    }
-}
-
-/// For a broker that closes a channel or connection later.
-pub(crate) fn reply_fault(code: u16, text: &str) -> Fault {
-    let what = format!("RabbitMQ says: {text}");
-    match code {
-        ACCESS_REFUSED => Fault::setup(
-            what,
-            "Grant the user that permission with `rabbitmqctl set_permissions`.",
-        ),
-        PRECONDITION_FAILED => Fault::setup(
-            what,
-            "Correct the [[queue]] or [[route]] in the config file.",
-        ),
-        _ => Fault::transient(what),
-    }
-}
-
-pub(crate) fn fault(error: &lapin::Error) -> Fault {
-    match error.kind() {
-        ErrorKind::IOError(error) => io_fault(error).context("the RabbitMQ connection failed"),
-        ErrorKind::ProtocolError(reply) => {
-            reply_fault(reply.get_id(), reply.get_message().as_str())
-        }
-        _ => Fault::transient(format!("the RabbitMQ connection failed: {error}")),
+        let closing = self.connection.close(REPLY_SUCCESS, "done".into());
+        let _ = tokio::time::timeout(CLOSE_TIMEOUT, closing).await;
     }
 }

@@ -7,15 +7,16 @@ use amq_protocol::protocol::constants::{FRAME_BODY, FRAME_END, FRAME_HEADER, FRA
 use bytes::{BufMut, BytesMut};
 use postrider_event::{Destination, Failure, HeaderValue, Message, SHORT_TEXT_MAX};
 
-use super::wire::CHANNEL;
 use crate::limits::too_large;
 
+/// The one channel of a publishing connection, which is opened again whenever it is closed.
+pub(super) const CHANNEL: u16 = 1;
 const BASIC_CLASS: u16 = 60;
 const PUBLISH_METHOD: u16 = 40;
 const MANDATORY: u8 = 1;
 const PERSISTENT: u8 = 2;
 /// Type, channel, size and end.
-const FRAME_OVERHEAD: usize = 8;
+pub(super) const FRAME_OVERHEAD: usize = 8;
 
 pub(crate) fn exchange(message: &Message) -> &str {
     match &message.destination {

@@ -12,8 +12,8 @@ use lapin::{
 use postrider_event::{Destination, Fault, HeaderValue, Message, Properties, Result, Text};
 
 use super::{
-    Broker,
-    broker::{call, fault},
+    broker::Broker,
+    faults::{call, lapin_fault},
 };
 
 /// Names the queue whose consumer gave up on a message.
@@ -155,7 +155,7 @@ impl Broker {
                 )
                 .await
         };
-        let consumer = call(subscribe).await?.map_err(|error| fault(&error))?;
+        let consumer = call(subscribe).await?;
         Ok(RejectedMessages {
             queue: queue.to_owned(),
             channel,
@@ -182,7 +182,7 @@ impl RejectedMessages {
             else {
                 break;
             };
-            let delivery = delivery.map_err(|error| fault(&error))?;
+            let delivery = delivery.map_err(|error| lapin_fault(&error))?;
             (self.left, self.last_tag, bytes) = (
                 self.left - 1,
                 delivery.delivery_tag,
@@ -199,14 +199,11 @@ impl RejectedMessages {
             self.channel
                 .basic_ack(self.last_tag, BasicAckOptions { multiple: true }),
         )
-        .await?
-        .map_err(|error| fault(&error))
+        .await
     }
 
     /// Waits until the broker has taken note.
     pub async fn close(self) -> Result<()> {
-        call(self.channel.close(200, "done".into()))
-            .await?
-            .map_err(|error| fault(&error))
+        call(self.channel.close(200, "done".into())).await
     }
 }

@@ -11,10 +11,10 @@ use postrider_event::{Fault, Result};
 use serde_json::{Value, json};
 
 use super::{
-    Broker,
-    broker::{ACCESS_REFUSED, NOT_FOUND, call, fault, reply},
+    broker::Broker,
+    faults::{ACCESS_REFUSED, NOT_FOUND, lapin_fault, reply, with_deadline},
 };
-use crate::{QueueConfig, QueueType, Settings};
+use crate::settings::{QueueConfig, QueueType, Settings};
 
 /// How far behind a queue's consumers are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,7 +60,7 @@ impl Broker {
         request: impl AsyncFnOnce(&Channel) -> lapin::Result<T>,
     ) -> Result<lapin::Result<T>> {
         let channel = self.channel().await?;
-        call(request(&channel)).await
+        with_deadline(request(&channel)).await
     }
 
     /// Whether an exchange exists. One that this user may not look at counts as existing.
@@ -90,7 +90,7 @@ impl Broker {
             Err(error) => match reply(&error).map(|reply| reply.get_id()) {
                 Some(NOT_FOUND) => Ok(false),
                 Some(ACCESS_REFUSED) => Ok(true),
-                _ => Err(fault(&error)),
+                _ => Err(lapin_fault(&error)),
             },
         }
     }
@@ -122,7 +122,7 @@ impl Broker {
             {
                 Ok(None)
             }
-            Err(error) => Err(fault(&error)),
+            Err(error) => Err(lapin_fault(&error)),
         }
     }
 
@@ -156,7 +156,7 @@ impl Broker {
             };
             self.request(declare)
                 .await?
-                .map_err(|error| fault(&error))?;
+                .map_err(|error| lapin_fault(&error))?;
         }
         for queue in &settings.queues {
             if self.queue_depth(&queue.name).await?.is_none() {
@@ -174,7 +174,9 @@ impl Broker {
                         .queue_bind(queue, exchange, key, QueueBindOptions::default(), arguments)
                         .await
                 };
-                self.request(bind).await?.map_err(|error| fault(&error))?;
+                self.request(bind)
+                    .await?
+                    .map_err(|error| lapin_fault(&error))?;
             }
         }
         Ok(())
@@ -215,6 +217,6 @@ impl Broker {
         self.request(declare)
             .await?
             .map(drop)
-            .map_err(|error| fault(&error))
+            .map_err(|error| lapin_fault(&error))
     }
 }

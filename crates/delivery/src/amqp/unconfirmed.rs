@@ -2,24 +2,36 @@
 
 use std::collections::VecDeque;
 
-use amq_protocol::{frame::AMQPContentHeader, protocol::basic::Return, types::AMQPValue};
-use postrider_event::{HeaderValue, Message, Publish};
+use postrider_event::{Message, Publish};
 
-use super::encode;
+pub(super) struct InFlight {
+    pub publish: Publish,
+    /// Whether the broker has returned it. Its confirm follows all the same.
+    pub is_returned: bool,
+}
 
 #[derive(Default)]
 pub(super) struct Unconfirmed {
-    /// Each with whether it was returned. An answered one leaves a gap until those before it are answered.
-    slots: VecDeque<Option<(Publish, bool)>>,
+    /// One slot for each tag. An answered message leaves a gap until all before it are answered.
+    slots: VecDeque<Option<InFlight>>,
     /// How many tags come before the first slot's.
-    before: u64,
+    tags_before: u64,
     /// The tag of the last message that was returned. Returns come in publishing order.
     last_returned: u64,
 }
 
 impl Unconfirmed {
     pub(super) fn push(&mut self, publish: Publish) {
-        self.slots.push_back(Some((publish, false)));
+        self.slots.push_back(Some(InFlight {
+            publish,
+            is_returned: false,
+        }));
+    }
+
+    /// Takes back the newest message, whose tag the next one then gets.
+    pub(super) fn pop_newest(&mut self) -> Option<Publish> {
+        let newest = self.slots.pop_back()??;
+        Some(newest.publish)
     }
 
     /// How many tags there are from the oldest unanswered one on.
@@ -28,75 +40,51 @@ impl Unconfirmed {
     }
 
     pub(super) fn oldest(&self) -> Option<&Publish> {
-        self.slots.front()?.as_ref().map(|(publish, _)| publish)
+        let oldest = self.slots.front()?.as_ref()?;
+        Some(&oldest.publish)
     }
 
-    /// Takes out the message with this tag, or all up to it, each with whether it was returned.
-    pub(super) fn answer(&mut self, tag: u64, multiple: bool, mut take: impl FnMut(Publish, bool)) {
-        let end = if tag == 0 {
-            self.slots.len()
-        } else {
-            (tag.saturating_sub(self.before) as usize).min(self.slots.len())
+    /// Takes out the message with this tag or, with AMQP's `multiple`, all messages up to it.
+    pub(super) fn answer(&mut self, tag: u64, multiple: bool, mut take: impl FnMut(InFlight)) {
+        // In AMQP, tag 0 stands for the newest message.
+        let end = match tag {
+            0 => self.slots.len(),
+            _ => self.slots_up_to(tag),
         };
-        let answered = self
-            .slots
-            .range_mut(if multiple { 0 } else { end.saturating_sub(1) }..end);
-        answered
-            .filter_map(Option::take)
-            .for_each(|(publish, returned)| take(publish, returned));
-        while self.slots.pop_front_if(|slot| slot.is_none()).is_some() {
-            self.before += 1;
+        let start = if multiple { 0 } else { end.saturating_sub(1) };
+        for slot in self.slots.range_mut(start..end) {
+            if let Some(answered) = slot.take() {
+                take(answered);
+            }
+        }
+        while let Some(None) = self.slots.front() {
+            self.slots.pop_front();
+            self.tags_before += 1;
         }
     }
 
-    /// A return has no tag, so it is matched by what is inside it. Returns whether it matched.
-    pub(super) fn mark_returned(&mut self, method: &Return, header: &AMQPContentHeader) -> bool {
-        let later = self
-            .slots
-            .iter_mut()
-            .zip(self.before + 1..)
-            .skip(self.last_returned.saturating_sub(self.before) as usize);
-        let mut in_flight = later.filter_map(|(slot, tag)| Some((slot.as_mut()?, tag)));
-        let Some(((_, returned), tag)) =
-            in_flight.find(|((publish, _), _)| is_return_of(method, header, &publish.message))
-        else {
-            return false;
-        };
-        (*returned, self.last_returned) = (true, tag);
-        true
-    }
-}
-
-/// Ids need not be unique, and one event can take two routes. The broker may add headers.
-fn is_return_of(method: &Return, header: &AMQPContentHeader, message: &Message) -> bool {
-    let has = |name: &str, value: &HeaderValue| match (
-        header
-            .properties
-            .headers()
-            .as_ref()
-            .and_then(|headers| headers.inner().get(name)),
-        value,
-    ) {
-        (Some(AMQPValue::LongString(returned)), HeaderValue::Text(sent)) => {
-            returned.as_bytes() == &sent.as_bytes()[..]
+    /// Marks the first message that fits and is newer than the last returned one, if there is one.
+    pub(super) fn mark_returned(&mut self, is_this: impl Fn(&Message) -> bool) -> bool {
+        for index in self.slots_up_to(self.last_returned)..self.slots.len() {
+            if let Some(in_flight) = &mut self.slots[index]
+                && is_this(&in_flight.publish.message)
+            {
+                in_flight.is_returned = true;
+                self.last_returned = self.tags_before + index as u64 + 1;
+                return true;
+            }
         }
-        (Some(AMQPValue::LongLongInt(returned)), HeaderValue::Integer(sent)) => returned == sent,
-        (Some(AMQPValue::Boolean(returned)), HeaderValue::Boolean(sent)) => returned == sent,
-        _ => false,
-    };
-    // The broker may also overwrite its own.
-    let mut ours = message
-        .headers
-        .iter()
-        .filter(|(name, _)| !matches!(&**name, "timestamp_in_ms" | "x-routed-by"));
-    header
-        .properties
-        .message_id()
-        .as_ref()
-        .map_or("", |id| id.as_str())
-        == &*message.properties.message_id
-        && method.exchange.as_str() == encode::exchange(message)
-        && method.routing_key.as_str() == &*message.routing_key
-        && header.body_size == message.body.len() as u64
-        && ours.all(|(name, value)| has(name, value))
+        false
+    }
+
+    /// Gives up on the channel, and returns its unanswered messages in order. Tags start again.
+    pub(super) fn take_all(&mut self) -> Vec<Publish> {
+        let unanswered = std::mem::take(self).slots.into_iter().flatten();
+        unanswered.map(|in_flight| in_flight.publish).collect()
+    }
+
+    fn slots_up_to(&self, tag: u64) -> usize {
+        let count = tag.saturating_sub(self.tags_before) as usize;
+        count.min(self.slots.len())
+    }
 }

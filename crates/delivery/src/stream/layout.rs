@@ -18,7 +18,7 @@ use tokio::sync::mpsc;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
-    connection::{Connection, Dialogue, unexpected},
+    client::{Client, Connection, unexpected},
     publisher::Publisher,
 };
 use crate::{Settings, StreamRoute};
@@ -70,7 +70,10 @@ impl Layout {
         producer: &str,
         first_node: usize,
     ) -> Result<Self> {
-        let (mut seed, seed_node) = Dialogue::connect_any(settings, first_node).await?;
+        let crate::connect::Connected {
+            connection: mut seed,
+            node: seed_node,
+        } = Client::connect_any(settings, first_node).await?;
         let mut partitions = Vec::new();
         for route in &settings.streams {
             partitions.push(find_or_create(&mut seed, route).await?);
@@ -85,8 +88,7 @@ impl Layout {
         };
 
         let mut reached = HashMap::from([(seed.advertised.clone(), 0)]);
-        let (mut dialogues, mut publishers, mut streams) =
-            (vec![seed], vec![Vec::new()], Vec::new());
+        let (mut clients, mut publishers, mut streams) = (vec![seed], vec![Vec::new()], Vec::new());
         let mut highest_id = Some(0);
         for stream in metadata.stream_metadata {
             let leader = metadata.brokers.iter().find(|broker| {
@@ -103,22 +105,22 @@ impl Layout {
                 // Behind a load balancer the leader can't be reached, and any node passes messages on.
                 let direct = tokio::time::timeout(
                     LEADER_TIMEOUT,
-                    Dialogue::connect(&node, settings.stream_frame_max),
+                    Client::connect(&node, settings.stream_frame_max),
                 )
                 .await;
                 reached.insert(
                     address.clone(),
                     if matches!(direct, Ok(Ok(_))) {
-                        dialogues.len()
+                        clients.len()
                     } else {
                         0
                     },
                 );
-                dialogues.extend(direct.into_iter().flatten());
-                publishers.resize_with(dialogues.len(), Vec::new);
+                clients.extend(direct.into_iter().flatten());
+                publishers.resize_with(clients.len(), Vec::new);
             }
             let (name, connection) = (stream.stream_name, reached[&address]);
-            let (dialogue, declared) = (&mut dialogues[connection], &mut publishers[connection]);
+            let (client, declared) = (&mut clients[connection], &mut publishers[connection]);
             let mut named = Vec::new();
             for (route, partitions) in partitions
                 .iter()
@@ -130,17 +132,17 @@ impl Layout {
                     "{producer}/{route}/{:08x}",
                     xxh3_64(partitions.join("\0").as_bytes()) as u32
                 );
-                let last = last_id(dialogue, &producer, &name).await?;
+                let last = last_id(client, &producer, &name).await?;
                 highest_id = highest_id
                     .zip(last)
                     .map(|(highest, last)| last.max(highest));
                 named.push((
                     route,
-                    declare(dialogue, declared, Some(producer), &name).await?,
+                    declare(client, declared, Some(producer), &name).await?,
                 ));
             }
             streams.push(Stream {
-                unnamed: declare(dialogue, declared, None, &name).await?,
+                unnamed: declare(client, declared, None, &name).await?,
                 name,
                 connection,
                 named,
@@ -157,10 +159,10 @@ impl Layout {
             .map(|names| names.iter().map(place).collect())
             .collect::<Result<_>>()?;
         let (send, responses) = mpsc::unbounded_channel();
-        let connections = dialogues
+        let connections = clients
             .into_iter()
             .enumerate()
-            .map(|(number, dialogue)| dialogue.into_connection(number, &send))
+            .map(|(number, client)| client.into_connection(number, &send))
             .collect();
         Ok(Self {
             connections,
@@ -220,7 +222,7 @@ impl Layout {
 }
 
 async fn declare(
-    dialogue: &mut Dialogue,
+    client: &mut Client,
     declared: &mut Vec<Publisher>,
     producer: Option<String>,
     stream: &str,
@@ -232,7 +234,7 @@ async fn declare(
         )
     };
     let id = u8::try_from(declared.len()).map_err(too_many)?;
-    match dialogue
+    match client
         .status(|correlation| {
             DeclarePublisherCommand::new(correlation, id, producer, stream.into())
         })
@@ -245,13 +247,13 @@ async fn declare(
 }
 
 /// None if the user lacks the permission to read the stream.
-async fn last_id(dialogue: &mut Dialogue, producer: &str, stream: &str) -> Result<Option<u64>> {
+async fn last_id(client: &mut Client, producer: &str, stream: &str) -> Result<Option<u64>> {
     let mut correlation = 0;
     let ask = |id| {
         correlation = id;
         QueryPublisherRequest::new(id, producer.into(), stream.into())
     };
-    let ResponseKind::QueryPublisherSequence(answer) = dialogue.ask(ask).await? else {
+    let ResponseKind::QueryPublisherSequence(answer) = client.ask(ask).await? else {
         return Err(unexpected());
     };
     // The library shows the answer's code only to a comparison.
@@ -269,15 +271,15 @@ async fn last_id(dialogue: &mut Dialogue, producer: &str, stream: &str) -> Resul
 }
 
 /// The names of a route's streams. An existing super stream keeps the partitions that it has.
-async fn find_or_create(dialogue: &mut Dialogue, route: &StreamRoute) -> Result<Vec<String>> {
+async fn find_or_create(client: &mut Client, route: &StreamRoute) -> Result<Vec<String>> {
     let name = &route.name;
-    if route.partitions.is_some() && dialogue.version < (3, 13) {
+    if route.partitions.is_some() && client.version < (3, 13) {
         return Err(Fault::setup(
             "super streams need RabbitMQ 3.13 or later",
             "Upgrade the broker, or use `stream`.",
         ));
     }
-    if let Some(found) = find(dialogue, route).await? {
+    if let Some(found) = find(client, route).await? {
         return Ok(found);
     } else if !route.declare {
         return Err(Fault::setup(
@@ -287,7 +289,7 @@ async fn find_or_create(dialogue: &mut Dialogue, route: &StreamRoute) -> Result<
     }
     let code = match route.partitions {
         None => {
-            dialogue
+            client
                 .status(|id| CreateStreamCommand::new(id, name.clone(), HashMap::new()))
                 .await?
         }
@@ -295,7 +297,7 @@ async fn find_or_create(dialogue: &mut Dialogue, route: &StreamRoute) -> Result<
             let (partitions, keys) = (0..count)
                 .map(|n| (format!("{name}-{n}"), n.to_string()))
                 .unzip();
-            dialogue
+            client
                 .status(|id| {
                     CreateSuperStreamCommand::new(
                         id,
@@ -308,7 +310,7 @@ async fn find_or_create(dialogue: &mut Dialogue, route: &StreamRoute) -> Result<
                 .await?
         }
     };
-    find(dialogue, route).await?.ok_or_else(|| {
+    find(client, route).await?.ok_or_else(|| {
         let code = if code == ResponseCode::StreamAlreadyExists {
             ResponseCode::PreconditionFailed
         } else {
@@ -318,16 +320,16 @@ async fn find_or_create(dialogue: &mut Dialogue, route: &StreamRoute) -> Result<
     })
 }
 
-async fn find(dialogue: &mut Dialogue, route: &StreamRoute) -> Result<Option<Vec<String>>> {
+async fn find(client: &mut Client, route: &StreamRoute) -> Result<Option<Vec<String>>> {
     let name = route.name.clone();
     let answer = match route.partitions {
         None => {
-            dialogue
+            client
                 .ask(|id| MetadataCommand::new(id, vec![name.clone()]))
                 .await?
         }
         Some(_) => {
-            dialogue
+            client
                 .ask(|id| SuperStreamPartitionsRequest::new(id, name.clone()))
                 .await?
         }

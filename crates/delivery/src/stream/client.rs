@@ -25,7 +25,8 @@ use tokio::{
 use super::encode::Dialect;
 use crate::{
     Node, Settings,
-    node::{HEARTBEAT_SECONDS, connect_any, io_fault},
+    connect::{Connected, connect_any, io_fault, open_socket},
+    node::HEARTBEAT_SECONDS,
 };
 
 const SILENCE_LIMIT: Duration = Duration::from_secs(2 * HEARTBEAT_SECONDS as u64 + 5);
@@ -37,7 +38,7 @@ const CLOSE_KEY: [u8; 2] = [0, 22];
 pub(super) type Responses = mpsc::UnboundedSender<(usize, Result<ResponseKind>)>;
 
 /// A connection while it is being set up, which takes one request at a time.
-pub(super) struct Dialogue {
+pub(crate) struct Client {
     socket: BufReader<Socket>,
     correlation: u32,
     /// The broker's major and minor version.
@@ -90,14 +91,12 @@ pub(super) fn unexpected() -> Fault {
     Fault::transient("RabbitMQ gave an answer that does not fit the stream request")
 }
 
-pub(crate) async fn try_login(settings: &Settings) -> Result<()> {
-    Dialogue::connect_any(settings, 0).await.map(drop)
-}
-
-impl Dialogue {
-    pub(super) async fn connect_any(settings: &Settings, first: usize) -> Result<(Self, &Node)> {
-        let connect =
-            async |node| Ok((Self::connect(node, settings.stream_frame_max).await?, node));
+impl Client {
+    pub(crate) async fn connect_any(
+        settings: &Settings,
+        first: usize,
+    ) -> Result<Connected<'_, Self>> {
+        let connect = |node| Self::connect(node, settings.stream_frame_max);
         connect_any(&settings.stream_nodes, first, connect).await.map_err(|fault| match fault.retry() {
             Retry::Soon => fault.with_fix(
                 "Check `stream_url`, and run `rabbitmq-plugins enable rabbitmq_stream` on the broker.",
@@ -107,15 +106,15 @@ impl Dialogue {
     }
 
     pub(super) async fn connect(node: &Node, frame_max: u32) -> Result<Self> {
-        let socket = node.open().await?;
-        let mut dialogue = Self {
+        let socket = open_socket(node).await?;
+        let mut client = Self {
             socket: BufReader::new(socket),
             correlation: 0,
             version: (0, 0),
             advertised: Default::default(),
         };
-        dialogue.log_in(node).await?;
-        dialogue.open(node, frame_max).await.map(|()| dialogue)
+        client.log_in(node).await?;
+        client.open(node, frame_max).await.map(|()| client)
     }
 
     async fn log_in(&mut self, node: &Node) -> Result<()> {
