@@ -129,7 +129,13 @@ impl Window {
             Happening::AlreadySettled
         };
         self.note_event(happening, record, None);
-        let Some(opened) = opened else { return };
+        let Some(opened) = opened else {
+            // The routes that it was still waiting for have left the config.
+            if self.lists_delivered {
+                self.unsaved.add_delivered(record.clone(), self.now);
+            }
+            return;
+        };
         let sequence = (self.source != Source::Scan).then_some(opened.sequence);
         // Failures go last, so that they don't hold the same event's other messages.
         dispatches.sort_by_key(|dispatch| dispatch.message.is_err());

@@ -1,0 +1,82 @@
+//! A model RabbitMQ: what it does with each message.
+
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+
+use crate::{
+    label::Label,
+    routes::Target,
+    wal::{Flaw, Wal},
+};
+
+/// How an exchange treats messages for the time being.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Condition {
+    #[default]
+    Healthy,
+    /// One of its queues is full, and has room for a message now and then.
+    NearlyFull,
+    Full,
+    /// No queue is bound to it.
+    Unbound,
+    Deleted,
+}
+
+/// What becomes of an AMQP message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reaction {
+    Ack,
+    /// The sibling queue takes it all the same.
+    Nack,
+    Return,
+    CloseChannel(u16, &'static str),
+    CloseConnection,
+}
+
+/// Stands for a stream producer's name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Producer {
+    pub config: usize,
+    pub incarnation: u32,
+}
+
+#[derive(Default)]
+pub(crate) struct Broker {
+    pub conditions: BTreeMap<Target, Condition>,
+    /// While it is set, no sink can connect.
+    pub is_down: bool,
+    last_ids: BTreeMap<Producer, u64>,
+}
+
+impl Broker {
+    pub(crate) fn react(&self, label: Label, wal: &Wal, random: &mut Rng) -> Reaction {
+        let flaw = wal.flaw(label.event, label.replayed);
+        let condition = self.conditions.get(&label.target);
+        match condition.copied().unwrap_or_default() {
+            _ if flaw == Some(Flaw::TooLarge(label.target)) => {
+                Reaction::CloseChannel(406, "message size is larger than configured max size")
+            }
+            Condition::Deleted => Reaction::CloseChannel(404, "no exchange"),
+            _ if flaw == Some(Flaw::CrashesBroker(label.target)) => Reaction::CloseConnection,
+            Condition::Unbound => Reaction::Return,
+            Condition::Full => Reaction::Nack,
+            Condition::NearlyFull if random.bool() => Reaction::Nack,
+            Condition::NearlyFull | Condition::Healthy => Reaction::Ack,
+        }
+    }
+
+    pub(crate) fn last_id(&self, producer: Producer) -> u64 {
+        self.last_ids.get(&producer).copied().unwrap_or_default()
+    }
+
+    /// Whether the stream stores a message with this publishing id. It confirms the others too.
+    pub(crate) fn append(&mut self, producer: Producer, id: Option<u64>) -> bool {
+        let Some(id) = id else { return true };
+        let is_new = id > self.last_id(producer);
+        if is_new {
+            self.last_ids.insert(producer, id);
+        }
+        is_new
+    }
+}

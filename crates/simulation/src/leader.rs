@@ -1,0 +1,418 @@
+//! One term: a driver for the real engine, whose every step the schedule can delay.
+
+use std::time::Duration;
+
+use postrider_engine::{
+    Command, DatabaseFailure, DatabaseRequest, End, Engine, Goal, Health, Limits, Probed, Source,
+    Start, Time,
+};
+use postrider_event::{Fault, FaultKind, LetterId, Lsn, ReadFailure, Save, Sink};
+
+use crate::{
+    amqp_sink::AmqpSink,
+    broker::Producer,
+    label::Label,
+    postgres::Found,
+    routes::{Config, Target},
+    sinks::{SinkStep, Sinks},
+    stream_sink::StreamSink,
+    wal::{Item, LARGE_BODY, LARGEST_ROW},
+    world::{Tracing, World},
+};
+
+/// A request that has been failing for this long must show in the relay's state.
+const SILENCE_ALLOWED: Duration = Duration::from_secs(4);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Step {
+    Read,
+    /// Postgres carries the request out, or its answer comes back.
+    Database,
+    Sink(SinkStep),
+}
+
+impl Step {
+    pub(crate) const ALL: [Self; 10] = [
+        Self::Read,
+        Self::Database,
+        Self::Sink(SinkStep::Connect(Sink::Amqp)),
+        Self::Sink(SinkStep::Connect(Sink::Stream)),
+        Self::Sink(SinkStep::Send),
+        Self::Sink(SinkStep::ReachBroker(Sink::Amqp)),
+        Self::Sink(SinkStep::ReachBroker(Sink::Stream)),
+        Self::Sink(SinkStep::Hear(Sink::Amqp)),
+        Self::Sink(SinkStep::Hear(Sink::Stream)),
+        Self::Sink(SinkStep::Report),
+    ];
+}
+
+enum Answer {
+    Saved(Vec<LetterId>),
+    Fetched(Found),
+    Probed(Probed),
+    Failed(DatabaseFailure),
+}
+
+/// Where the request to Postgres is.
+enum Exchange {
+    Idle,
+    Asked {
+        request: DatabaseRequest,
+        done_at: Time,
+    },
+    Answered(Answer),
+}
+
+/// What a term begins with.
+#[derive(Clone, Copy)]
+pub(crate) struct Launch {
+    pub limits: Limits,
+    pub config: &'static Config,
+    pub goal: Goal,
+    /// A publishing id that the last term found in the slot.
+    pub recognised_id: u64,
+}
+
+pub(crate) struct Leader {
+    pub epoch: u32,
+    pub launch: Launch,
+    pub end: Option<End>,
+    /// Whether something has happened after which the term may end without its last save.
+    pub is_doomed: bool,
+    pub is_stopping: bool,
+    engine: Engine,
+    sinks: Sinks,
+    exchange: Exchange,
+    failing_since: Option<Time>,
+    began: Time,
+    next_item: usize,
+    /// Once it has lost the slot, it can read only what it had received.
+    pub last_item: Option<usize>,
+}
+
+impl Leader {
+    pub(crate) fn take_over(launch: Launch, world: &mut World) -> Self {
+        let holds = world.postgres.take_over();
+        let postgres = &world.postgres;
+        let epoch = postgres.epoch;
+        world.trace(format_args!(
+            "leader {epoch}: begins with {:?}, {:?}, {:?}",
+            launch.config.targets, launch.goal, postgres.progress
+        ));
+        let producer = Producer {
+            config: launch.config.number,
+            incarnation: postgres.incarnation,
+        };
+        let known_until = postgres.progress.sequence.max(launch.recognised_id);
+        let engine = Engine::new(Start {
+            limits: launch.limits,
+            source: Source::Slot {
+                start_lsn: Lsn(0),
+                gap_until: postgres.gap_until,
+            },
+            goal: launch.goal,
+            routes: launch.config.routes.clone(),
+            sinks: vec![Sink::Amqp, Sink::Stream],
+            progress: postgres.progress.clone(),
+            holds,
+            lists_delivered: true,
+            keeps_notes: world.tracing == Tracing::Print,
+        });
+        let stream = StreamSink::new(epoch, producer, known_until);
+        let mut leader = Self {
+            epoch,
+            launch,
+            end: None,
+            is_doomed: false,
+            is_stopping: false,
+            engine,
+            sinks: Sinks::new(AmqpSink::new(epoch), stream),
+            exchange: Exchange::Idle,
+            failing_since: None,
+            began: world.now,
+            next_item: world.wal.resume_at(postgres.acknowledged),
+            last_item: None,
+        };
+        leader.poll(world);
+        leader
+    }
+
+    /// Returns whether anything happened. The engine is polled only then, or at its own deadline.
+    pub(crate) fn step(&mut self, step: Step, world: &mut World) -> bool {
+        let is_due = self.began + self.engine.next_deadline() <= world.now;
+        self.engine.set_time(world.now - self.began);
+        if is_due {
+            self.poll(world);
+        }
+        let has_news = self.end.is_none()
+            && match step {
+                Step::Read => self.read(world),
+                Step::Database => self.use_database(world),
+                Step::Sink(step) => self.sinks.step(step, &mut self.engine, world),
+            };
+        if has_news {
+            self.poll(world);
+        }
+        has_news
+    }
+
+    /// When it next has something to do, if nothing else happens.
+    pub(crate) fn next_deadline(&self) -> Time {
+        let deadline = self.began + self.engine.next_deadline();
+        match self.exchange {
+            Exchange::Asked { done_at, .. } => deadline.min(done_at),
+            Exchange::Idle | Exchange::Answered(_) => deadline,
+        }
+    }
+
+    fn poll(&mut self, world: &mut World) {
+        while let Some(publish) = self.engine.poll_publish() {
+            self.sinks.push(publish, world);
+        }
+        while self.end.is_none()
+            && let Some(command) = self.engine.poll_command()
+        {
+            self.carry_out(command, world);
+        }
+        for note in self.engine.take_notes() {
+            let route = note.route.as_ref();
+            world.trace(format_args!(
+                "leader {}: event {} for {:?}, letter {:?}: {}",
+                self.epoch,
+                world.wal.event_at(note.record.position),
+                route.and_then(|route| self.launch.config.target_of(&route.id)),
+                note.letter,
+                note.happening
+            ));
+        }
+        self.check_bounds(world);
+    }
+
+    fn carry_out(&mut self, command: Command, world: &mut World) {
+        match command {
+            Command::Database(request) => {
+                assert!(
+                    matches!(self.exchange, Exchange::Idle),
+                    "there is one request at a time"
+                );
+                let takes = match &request {
+                    DatabaseRequest::Save(save) if !save.finished.is_empty() => world.cleanup_takes,
+                    _ => Duration::ZERO,
+                };
+                let done_at = world.now + takes;
+                self.exchange = Exchange::Asked { request, done_at };
+            }
+            Command::Acknowledge(lsn) if self.last_item.is_none() => {
+                world.postgres.acknowledge(lsn);
+            }
+            Command::Acknowledge(_) => {}
+            Command::CloseSinks => {
+                self.sinks.close(&mut self.engine, world);
+                self.engine.handle_sinks_closed();
+            }
+            Command::End(end) => self.end = Some(end),
+        }
+    }
+
+    fn check_bounds(&self, world: &World) {
+        let limits = self.launch.limits;
+        let load = self.engine.load();
+        let routes = Target::ALL.len();
+        assert!(
+            load.messages < limits.window_events + routes,
+            "P6: {} messages are in memory",
+            load.messages
+        );
+        // The last event may overshoot. A row also counts for each letter and cleanup yet to be saved.
+        let per_message = LARGEST_ROW + 200;
+        let overshoot = LARGE_BODY.len() * (2 + limits.window_events / 4);
+        let unsaved = per_message * 2 * (limits.window_events + routes);
+        assert!(
+            load.bytes <= limits.window_bytes * 2 + overshoot + unsaved,
+            "P6: {} bytes are in memory",
+            load.bytes
+        );
+        if let Some(since) = self.failing_since
+            && world.now > since + SILENCE_ALLOWED
+        {
+            assert!(
+                matches!(self.engine.health(), Health::Blocked(_)),
+                "P7: a request has been failing since {since:?}, and the state does not show it"
+            );
+        }
+    }
+
+    fn read(&mut self, world: &mut World) -> bool {
+        let first = self.next_item;
+        let available = self.last_item.unwrap_or(world.wal.items.len());
+        let batch_end = available.min(first + world.random.usize(1..12));
+        while self.next_item < batch_end && self.engine.wants_events() {
+            let (commit, item) = world.wal.items[self.next_item];
+            self.next_item += 1;
+            match item {
+                Item::Event(number) => {
+                    let record = &world.wal.events[number].record;
+                    if !self.engine.handle_if_settled(record) {
+                        let mut dispatches = world.wal.route(number, None, self.launch.config);
+                        self.engine.handle_event(record, &mut dispatches);
+                    }
+                }
+                Item::Foreign(position) => self.engine.handle_foreign(position, 0),
+                Item::Boundary(lsn) => self.engine.handle_boundary(lsn),
+                Item::Undecodable => self.engine.handle_read_failure(ReadFailure::Undecodable {
+                    cause: String::new(),
+                    transaction: Some(commit),
+                }),
+            }
+        }
+        self.next_item > first
+    }
+
+    fn use_database(&mut self, world: &mut World) -> bool {
+        match std::mem::replace(&mut self.exchange, Exchange::Idle) {
+            Exchange::Asked { request, done_at } if done_at <= world.now => {
+                let answer = self.execute(&request, world).unwrap_or_else(|fault| {
+                    self.is_doomed |= matches!(fault.kind, FaultKind::Hole | FaultKind::Superseded);
+                    Answer::Failed(DatabaseFailure::Request(fault))
+                });
+                self.exchange = Exchange::Answered(answer);
+                true
+            }
+            Exchange::Answered(answer) => {
+                self.take_answer(answer, world);
+                true
+            }
+            waiting => {
+                self.exchange = waiting;
+                false
+            }
+        }
+    }
+
+    fn execute(&self, request: &DatabaseRequest, world: &mut World) -> Result<Answer, Fault> {
+        match request {
+            DatabaseRequest::Save(save) => self.save(save, world).map(Answer::Saved),
+            DatabaseRequest::Fetch(_) if world.one_in(20) => {
+                Ok(Answer::Fetched(world.postgres.fetch_nothing(world.now)))
+            }
+            DatabaseRequest::Fetch(fetch) => {
+                let found = world.postgres.fetch(self.epoch, fetch, world.now)?;
+                Ok(Answer::Fetched(found))
+            }
+            DatabaseRequest::Probe(probe) => {
+                world.postgres.check_for_hole()?;
+                let probed = world.postgres.probe(self.epoch, probe, world.now);
+                Ok(Answer::Probed(probed))
+            }
+            DatabaseRequest::ServeSource => unreachable!("the model slot asks nothing"),
+        }
+    }
+
+    fn save(&self, save: &Save, world: &mut World) -> Result<Vec<LetterId>, Fault> {
+        world.postgres.check_for_hole()?;
+        world.postgres.check_epoch(self.epoch)?;
+        if let Some(kind) = world.save_fault {
+            return Err(Fault::new(kind, "the save fails"));
+        }
+        let config = self.launch.config;
+        let ids = world.postgres.save(save, config, &world.wal, world.now);
+        world.trace(format_args!(
+            "postgres: saves {:?}, new letters {ids:?}, changes {:?}",
+            save.progress.watermark, save.changes
+        ));
+        world
+            .postgres
+            .check_nothing_is_lost(&world.wal, &world.audit);
+        let holds = world.postgres.holds().count();
+        assert!(
+            holds <= self.launch.limits.max_held,
+            "P6: {holds} letters hold keys"
+        );
+        Ok(ids)
+    }
+
+    fn take_answer(&mut self, answer: Answer, world: &World) {
+        let failing_since = self.failing_since.take();
+        match answer {
+            Answer::Saved(ids) => self.engine.handle_saved(&ids),
+            Answer::Probed(probed) => self.engine.handle_probed(probed),
+            Answer::Fetched(found) => {
+                let route = |(letter, event, replayed)| {
+                    let dispatches = world.wal.route(event, Some(replayed), self.launch.config);
+                    (letter, dispatches)
+                };
+                let letters = found.letters.into_iter().map(route).collect();
+                self.engine
+                    .handle_fetched(letters, &found.missing, found.next_due);
+            }
+            Answer::Failed(failure) => {
+                world.trace(format_args!("leader {}: {failure:?}", self.epoch));
+                self.failing_since = failing_since.or(Some(world.now));
+                self.engine.handle_database_failure(failure);
+            }
+        }
+    }
+}
+
+/// What a schedule can do to a leader.
+impl Leader {
+    pub(crate) fn stop(&mut self, world: &mut World) {
+        world.trace(format_args!("leader {}: is told to stop", self.epoch));
+        self.is_stopping = true;
+        self.engine.set_time(world.now - self.began);
+        self.engine.handle_stop();
+        self.poll(world);
+    }
+
+    pub(crate) fn lose_broker(&mut self, sink: Sink, world: &mut World) {
+        self.sinks.disconnect(sink, &mut self.engine, world);
+    }
+
+    /// Breaks the SQL connection, before or after Postgres has carried out the request under way.
+    pub(crate) fn lose_database(&mut self, world: &mut World) {
+        let lost = Fault::new(FaultKind::ConnectionLost, "lost");
+        let failure = match &self.exchange {
+            Exchange::Idle | Exchange::Answered(Answer::Failed(_)) => return,
+            Exchange::Answered(Answer::Saved(ids)) if !ids.is_empty() => {
+                self.is_doomed = true;
+                DatabaseFailure::Request(Fault::new(FaultKind::SaveInDoubt, "lost"))
+            }
+            Exchange::Asked { .. } if world.one_in(4) => {
+                self.is_doomed = true;
+                DatabaseFailure::Reconnect(lost)
+            }
+            Exchange::Asked { .. } | Exchange::Answered(_) => DatabaseFailure::Request(lost),
+        };
+        self.exchange = Exchange::Answered(Answer::Failed(failure));
+    }
+
+    /// Allows one repeat of each message that has arrived and that the database does not know of. That
+    /// is the cost of a term that ends without its last save.
+    pub(crate) fn allow_unsaved_repeats(&self, world: &mut World) {
+        let mut exposed = 0;
+        for &label in &self.sinks.arrivals {
+            let has_publishing_id = label.target == Target::Log && label.replayed.is_none();
+            if !has_publishing_id && !self.is_saved(label, world) {
+                world.audit.allow_repeat(label.event, label.target);
+                exposed += usize::from(label.replayed.is_none());
+            }
+        }
+        assert!(
+            exposed <= self.launch.limits.window_events * 3 / 2,
+            "P3: a crash repeats {exposed} messages"
+        );
+    }
+
+    fn is_saved(&self, label: Label, world: &World) -> bool {
+        let route = self.launch.config.id_of(label.target);
+        let postgres = &world.postgres;
+        if let Some(replayed) = label.replayed {
+            let row = postgres.rows.get(&replayed.letter);
+            return row.is_none_or(|row| row.letter.other_routes.contains(route));
+        }
+        let position = world.wal.events[label.event].record.position;
+        let mut partly_settled = postgres.progress.partly_settled.iter();
+        postgres.progress.is_settled(position)
+            || partly_settled.any(|(at, routes)| *at == position && routes.contains(route))
+    }
+}

@@ -1,0 +1,123 @@
+//! The destinations of events, and the configs that a restart chooses among.
+
+use std::sync::{Arc, LazyLock};
+
+use fastrand::Rng;
+use postrider_engine::Routes;
+use postrider_event::{Ordering, RouteId, RoutePolicy, Sink, Unroutable};
+use postrider_routing::{PropertiesConfig, RouteConfig, Router};
+
+const CONFIG_COUNT: usize = 32;
+
+/// Where a route sends events. It stays the same however the config changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Target {
+    /// An exchange with the default settings.
+    Orders,
+    /// An exchange whose route has `unroutable = "hold"`.
+    Ledger,
+    /// An exchange whose route is pipelined.
+    Clicks,
+    /// A stream.
+    Log,
+    /// An exchange that only some configs have, so that nothing is promised to it.
+    Optional,
+}
+
+impl Target {
+    pub(crate) const ALL: [Self; 5] = [
+        Self::Orders,
+        Self::Ledger,
+        Self::Clicks,
+        Self::Log,
+        Self::Optional,
+    ];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Orders => "orders",
+            Self::Ledger => "ledger",
+            Self::Clicks => "clicks",
+            Self::Log => "log",
+            Self::Optional => "optional",
+        }
+    }
+
+    pub(crate) fn sink(self) -> Sink {
+        match self {
+            Self::Log => Sink::Stream,
+            _ => Sink::Amqp,
+        }
+    }
+
+    /// The route has no name, which is the hardest case for recognising it later.
+    fn route(self, is_edited: bool) -> RouteConfig {
+        let name = Some(self.name().to_owned());
+        RouteConfig {
+            continues: true,
+            exchange: name.clone().filter(|_| self.sink() == Sink::Amqp),
+            stream: name.filter(|_| self.sink() == Sink::Stream),
+            unroutable: (self == Self::Ledger).then_some(Unroutable::Hold),
+            ordering: (self == Self::Clicks).then_some(Ordering::Pipelined),
+            properties: PropertiesConfig {
+                app_id: is_edited.then(|| "edited".into()),
+                ..PropertiesConfig::default()
+            },
+            ..RouteConfig::default()
+        }
+    }
+}
+
+/// Routes with the ids that the real router gives them.
+pub(crate) struct Config {
+    /// Stands for the hash that is part of a stream producer's name.
+    pub number: usize,
+    pub routes: Routes,
+    /// In the order of the routes.
+    pub targets: Vec<Target>,
+}
+
+static CONFIGS: LazyLock<Vec<Config>> =
+    LazyLock::new(|| (0..CONFIG_COUNT).map(Config::new).collect());
+
+impl Config {
+    /// The routes come in any order, and some are edited.
+    fn new(number: usize) -> Self {
+        let mut random = Rng::with_seed(number as u64);
+        let mut targets = Target::ALL.to_vec();
+        targets.retain(|&target| target != Target::Optional || random.bool());
+        random.shuffle(&mut targets);
+        let written: Vec<_> = targets
+            .iter()
+            .map(|target| target.route(random.u8(..4) == 0))
+            .collect();
+        let router = Router::new(&written).expect("the routes are valid");
+        Self {
+            number,
+            routes: Routes {
+                configured: router.policies().cloned().collect(),
+                unmatched: router.unmatched().clone(),
+            },
+            targets,
+        }
+    }
+
+    pub(crate) fn any(random: &mut Rng) -> &'static Self {
+        &CONFIGS[random.usize(..CONFIG_COUNT)]
+    }
+
+    pub(crate) fn each_route(&self) -> impl Iterator<Item = (Target, &Arc<RoutePolicy>)> {
+        self.targets.iter().copied().zip(&self.routes.configured)
+    }
+
+    pub(crate) fn target_of(&self, id: &RouteId) -> Option<Target> {
+        let (target, _) = self.each_route().find(|(_, route)| route.id == *id)?;
+        Some(target)
+    }
+
+    pub(crate) fn id_of(&self, wanted: Target) -> &RouteId {
+        let found = self.each_route().find(|(target, _)| *target == wanted);
+        let (_, route) = found.expect("only a route of this config has sent anything");
+        &route.id
+    }
+}

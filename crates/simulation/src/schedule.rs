@@ -1,0 +1,412 @@
+//! One schedule: random steps and faults, and then a calm in which everything must drain.
+
+use std::{ops::ControlFlow, time::Duration};
+
+use postrider_engine::{End, Goal, IdSearch, Limits};
+use postrider_event::{FaultKind, Lsn, Position, Sink, StreamAhead};
+
+use crate::{
+    broker::Condition,
+    leader::{Launch, Leader, Step},
+    operator,
+    postgres::Standby,
+    routes::{Config, Target},
+    wal::Item,
+    world::{Tracing, World},
+};
+
+/// Far more rounds than any calm needs.
+const CALM_ROUNDS: usize = 20_000;
+
+/// Runs the schedule of this seed, and panics if it breaks a promise.
+pub fn run_schedule(seed: u64, tracing: Tracing) {
+    let mut schedule = Schedule::new(World::new(seed, tracing));
+    for _ in 0..schedule.world.random.usize(300..4000) {
+        schedule.take_any_step();
+    }
+    schedule.calm_down();
+    schedule.drain();
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Trouble {
+    Stop,
+    Crash,
+    /// Another relay takes over from one that goes on without knowing.
+    SecondLeader,
+    ChangedRoutes,
+    LostBrokerConnection,
+    BrokerOutage,
+    ExchangeCondition,
+    LostDatabaseConnection,
+    FailingSaves,
+    Hole,
+    UndecodableTransaction,
+    /// Several seconds pass at once.
+    Freeze,
+}
+
+struct Schedule {
+    world: World,
+    /// What the next term begins with.
+    launch: Launch,
+    /// The kinds that this schedule has. With few, a repeat that has no cause is not hidden by one that has.
+    troubles: Vec<Trouble>,
+    /// The one that holds the slot.
+    leader: Option<Leader>,
+    /// One that has lost the slot without knowing.
+    former_leader: Option<Leader>,
+    /// The config of the last term.
+    last_config: &'static Config,
+}
+
+impl Schedule {
+    fn new(mut world: World) -> Self {
+        let random = &mut world.random;
+        let limits = Limits {
+            window_events: random.usize(1..40),
+            window_bytes: random.usize(100..16_000),
+            max_attempts: random.u32(1..4),
+            max_held: random.usize(1..60),
+            retry_delay: Duration::from_millis(50),
+        };
+        let config = Config::any(random);
+        let mut troubles = vec![
+            Trouble::Stop,
+            Trouble::Crash,
+            Trouble::SecondLeader,
+            Trouble::ChangedRoutes,
+            Trouble::LostBrokerConnection,
+            Trouble::BrokerOutage,
+            Trouble::ExchangeCondition,
+            Trouble::ExchangeCondition,
+            Trouble::ExchangeCondition,
+            Trouble::LostDatabaseConnection,
+            Trouble::FailingSaves,
+            Trouble::Hole,
+            Trouble::UndecodableTransaction,
+            Trouble::Freeze,
+        ];
+        troubles.retain(|_| random.bool());
+        if world.one_in(4) {
+            world.postgres.standby = Some(Standby::default());
+        }
+        if world.one_in(20) {
+            world.cleanup_takes = Duration::from_secs(40);
+        }
+        world.trace(format_args!("{limits:?}, {troubles:?}"));
+        Self {
+            world,
+            launch: Launch {
+                limits,
+                config,
+                goal: Goal::Forever,
+                recognised_id: 0,
+            },
+            troubles,
+            leader: None,
+            former_leader: None,
+            last_config: config,
+        }
+    }
+
+    fn take_any_step(&mut self) {
+        let world = &mut self.world;
+        match world.random.u32(..400) {
+            0..6 => self.commit(),
+            6..14 => operator::act(world),
+            14..34 => world.now += Duration::from_millis(world.random.u64(..120)),
+            34..38 => self.let_standby_catch_up(),
+            38..44 => {
+                if let Some(&trouble) = world.random.choice(&self.troubles) {
+                    self.cause(trouble);
+                }
+            }
+            _ => {
+                let step = Step::ALL[world.random.usize(..Step::ALL.len())];
+                if self.former_leader.is_some() && world.one_in(3) {
+                    self.step_former_leader(step);
+                } else {
+                    self.step_leader(step);
+                }
+            }
+        }
+    }
+
+    fn commit(&mut self) {
+        let world = &mut self.world;
+        let first = world.wal.events.len();
+        world.wal.commit(&mut world.random);
+        for (event, number) in world.wal.events[first..].iter().zip(first..) {
+            world.trace(format_args!(
+                "application: event {number} at {:?} has key {:?}, {:?} and flaw {:?}",
+                event.record.position, event.key, event.targets, event.flaw
+            ));
+        }
+    }
+
+    fn let_standby_catch_up(&mut self) {
+        let postgres = &mut self.world.postgres;
+        if let Some(standby) = &mut postgres.standby {
+            standby.saves = postgres.watermarks.len();
+        }
+    }
+
+    fn cause(&mut self, trouble: Trouble) {
+        let world = &mut self.world;
+        let Some(leader) = &mut self.leader else {
+            return;
+        };
+        world.trace(format_args!("trouble: {trouble:?}"));
+        match trouble {
+            Trouble::Stop => leader.stop(world),
+            Trouble::Crash => {
+                self.depose();
+            }
+            Trouble::SecondLeader => {
+                leader.last_item = Some(world.wal.items.len());
+                self.former_leader = self.depose();
+                self.begin_term();
+            }
+            Trouble::ChangedRoutes => {
+                self.launch.config = Config::any(&mut world.random);
+                leader.stop(world);
+            }
+            Trouble::LostBrokerConnection => {
+                let sink = [Sink::Amqp, Sink::Stream][world.random.usize(..2)];
+                leader.lose_broker(sink, world);
+            }
+            Trouble::BrokerOutage => {
+                world.broker.is_down = world.one_in(3);
+                leader.lose_broker(Sink::Amqp, world);
+                leader.lose_broker(Sink::Stream, world);
+            }
+            Trouble::ExchangeCondition => change_an_exchange(world),
+            Trouble::LostDatabaseConnection => leader.lose_database(world),
+            Trouble::FailingSaves => {
+                let kinds = [
+                    FaultKind::DiskFull,
+                    FaultKind::Privilege,
+                    FaultKind::Unknown,
+                ];
+                world.save_fault = world.random.choice(kinds).filter(|_| world.one_in(2));
+            }
+            Trouble::Hole => world.postgres.has_hole |= world.one_in(4),
+            Trouble::UndecodableTransaction if world.one_in(4) => world.wal.commit_undecodable(),
+            Trouble::UndecodableTransaction => {}
+            Trouble::Freeze => world.now += Duration::from_secs(world.random.u64(..12)),
+        }
+    }
+
+    /// Takes the slot from the leader, which gets no last save.
+    fn depose(&mut self) -> Option<Leader> {
+        let leader = self.leader.take()?;
+        leader.allow_unsaved_repeats(&mut self.world);
+        self.world.postgres.is_slot_active = false;
+        Some(leader)
+    }
+
+    fn begin_term(&mut self) {
+        let world = &mut self.world;
+        if world.postgres.has_hole {
+            world.trace(format_args!("operator: accepts the gap"));
+            world.postgres.has_hole = false;
+            world.postgres.gap_until = world.wal.end;
+            world.postgres.incarnation += 1;
+            self.launch.recognised_id = 0;
+            allow_repeats_of_unsettled(&[Target::Log], world);
+        }
+        if self.launch.config.number != self.last_config.number {
+            // An edited route sends again what it had settled, and a stream's producer gets a new name.
+            allow_repeats_of_unsettled(&Target::ALL, world);
+            self.launch.recognised_id = 0;
+            self.last_config = self.launch.config;
+        }
+        let is_once = !self.troubles.is_empty() && world.one_in(8);
+        let launch = Launch {
+            goal: if is_once {
+                Goal::Until(world.wal.end)
+            } else {
+                Goal::Forever
+            },
+            ..self.launch
+        };
+        self.launch.recognised_id = 0;
+        self.leader = Some(Leader::take_over(launch, world));
+    }
+
+    /// Returns whether anything happened.
+    fn step_leader(&mut self, step: Step) -> bool {
+        let Some(leader) = &mut self.leader else {
+            self.begin_term();
+            return true;
+        };
+        let has_news = leader.step(step, &mut self.world);
+        let Some(leader) = self.leader.take_if(|leader| leader.end.is_some()) else {
+            return has_news;
+        };
+        self.conclude(leader);
+        true
+    }
+
+    fn step_former_leader(&mut self, step: Step) {
+        if let Some(leader) = &mut self.former_leader {
+            leader.step(step, &mut self.world);
+        }
+        self.former_leader.take_if(|leader| leader.end.is_some());
+    }
+
+    /// Does what the relay does after a term, and checks that the term had a reason to end.
+    fn conclude(&mut self, leader: Leader) {
+        let world = &mut self.world;
+        let end = leader.end.clone().expect("the term has ended");
+        world.trace(format_args!("leader {}: ends with {end:?}", leader.epoch));
+        world.postgres.is_slot_active = false;
+        let watermark = world.postgres.progress.watermark;
+        match (end, leader.launch.goal) {
+            (End::Finished, _) if leader.is_stopping => {}
+            (End::Finished, Goal::Until(lsn)) => {
+                assert!(watermark.lsn >= lsn, "P1: a drain has ended early");
+            }
+            (End::StoppedUnsaved, _) if leader.is_stopping => leader.allow_unsaved_repeats(world),
+            // A drain gives up on a save in the end, since someone waits for it.
+            (End::Failed(_), goal) if leader.is_doomed || goal != Goal::Forever => {
+                leader.allow_unsaved_repeats(world);
+            }
+            (End::Hole(_), _) => world.postgres.has_hole = true,
+            (End::Skip(lsn), _) => skip_to(lsn, world),
+            (End::StreamAhead(StreamAhead::At(id)), _) => {
+                assert!(
+                    has_event_numbered(id, world),
+                    "P3: a stream's id {id} is not recognised"
+                );
+                self.launch.recognised_id = id;
+            }
+            (end, _) => panic!("P3: the term ends with {end:?}, which it should have outlasted"),
+        }
+    }
+
+    /// Ends every fault. A leader that is still sound goes on, so that a stall is not cured by a restart.
+    fn calm_down(&mut self) {
+        self.world.trace(format_args!("calm"));
+        self.troubles.clear();
+        self.former_leader = None;
+        self.world.save_fault = None;
+        self.world.broker.is_down = false;
+        for condition in self.world.broker.conditions.values_mut() {
+            *condition = Condition::Healthy;
+        }
+    }
+
+    /// Time moves only to the deadlines that the engine asks for.
+    fn drain(&mut self) {
+        for _ in 0..CALM_ROUNDS {
+            let mut has_news = false;
+            for step in Step::ALL {
+                has_news |= self.step_leader(step);
+            }
+            let Some(leader) = self.leader.as_ref().filter(|_| !has_news) else {
+                continue;
+            };
+            let deadline = leader.next_deadline();
+            if self.is_drained() {
+                return self.check_rows_are_marked();
+            }
+            operator::clear_up(&mut self.world);
+            self.let_standby_catch_up();
+            self.world.now = self.world.now.max(deadline);
+        }
+        let postgres = &self.world.postgres;
+        panic!(
+            "P7: it does not drain. The slot is at {}, and the letters {:?} are left",
+            postgres.acknowledged,
+            postgres.rows.keys()
+        );
+    }
+
+    fn is_drained(&self) -> bool {
+        let World { postgres, wal, .. } = &self.world;
+        postgres.rows.is_empty() && (wal.items.is_empty() || postgres.acknowledged == wal.end)
+    }
+
+    fn check_rows_are_marked(&self) {
+        let World {
+            postgres,
+            wal,
+            audit,
+            ..
+        } = &self.world;
+        postgres.check_nothing_is_lost(wal, audit);
+        for event in 0..wal.events.len() {
+            let is_given_up = |target| audit.is_given_up(event, target);
+            assert!(
+                postgres.marked.contains(&event) || Target::ALL.into_iter().any(is_given_up),
+                "cleanup: event {event} was delivered, and its row is never marked"
+            );
+        }
+    }
+}
+
+fn change_an_exchange(world: &mut World) {
+    let targets = [
+        Target::Orders,
+        Target::Ledger,
+        Target::Clicks,
+        Target::Optional,
+    ];
+    let conditions = [
+        Condition::Healthy,
+        Condition::Healthy,
+        Condition::Healthy,
+        Condition::NearlyFull,
+        Condition::Full,
+        Condition::Unbound,
+        Condition::Deleted,
+    ];
+    let target = targets[world.random.usize(..targets.len())];
+    let condition = conditions[world.random.usize(..conditions.len())];
+    world.trace(format_args!("broker: {target:?} is {condition:?}"));
+    if condition != Condition::Healthy || world.broker.conditions.contains_key(&target) {
+        world.broker.conditions.insert(target, condition);
+    }
+}
+
+fn allow_repeats_of_unsettled(targets: &[Target], world: &mut World) {
+    for (number, event) in world.wal.events.iter().enumerate() {
+        if !world.postgres.progress.is_settled(event.record.position) {
+            for &target in targets {
+                world.audit.allow_repeat(number, target);
+            }
+        }
+    }
+}
+
+fn skip_to(lsn: Lsn, world: &mut World) {
+    let postgres = &mut world.postgres;
+    assert!(
+        lsn <= postgres.gap_until,
+        "P4: WAL is skipped that nobody has given up"
+    );
+    assert!(
+        postgres.progress.watermark >= Position::at(lsn),
+        "P1: WAL is skipped before its events are settled"
+    );
+    postgres.acknowledged = lsn;
+}
+
+/// The model database is never restored, so every id that a stream has must be found.
+fn has_event_numbered(id: u64, world: &World) -> bool {
+    let Some(mut search) = IdSearch::start(&world.postgres.progress, id) else {
+        return true;
+    };
+    let found = world
+        .wal
+        .items
+        .iter()
+        .try_for_each(|(_, item)| match *item {
+            Item::Event(number) => search.see(world.wal.events[number].record.position, 0),
+            Item::Foreign(position) => search.see(position, 0),
+            Item::Boundary(_) | Item::Undecodable => ControlFlow::Continue(()),
+        });
+    found == ControlFlow::Break(true)
+}

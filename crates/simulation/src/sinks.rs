@@ -1,0 +1,170 @@
+//! A leader's two sinks, and what passes between them and its engine.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use postrider_engine::Engine;
+use postrider_event::{Fault, FaultKind, Outcome, Publish, Reason, Sink, SinkState, Ticket};
+
+use crate::{
+    amqp_sink::{Activity, AmqpSink},
+    label::Label,
+    nack_budget::NackBudget,
+    stream_sink::StreamSink,
+    wal::Flaw,
+    world::World,
+};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum SinkStep {
+    Connect(Sink),
+    Send,
+    ReachBroker(Sink),
+    Hear(Sink),
+    /// The engine gets the outcomes that the sinks have.
+    Report,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Link {
+    Down,
+    Up,
+    Closed,
+}
+
+pub(crate) struct Sinks {
+    amqp: AmqpSink,
+    stream: StreamSink,
+    amqp_link: Link,
+    stream_link: Link,
+    unanswered: BTreeMap<Ticket, Label>,
+    nack_budget: NackBudget,
+    /// The messages of this leader that have reached their queues, and have not failed since.
+    pub arrivals: BTreeSet<Label>,
+}
+
+impl Sinks {
+    pub(crate) fn new(amqp: AmqpSink, stream: StreamSink) -> Self {
+        Self {
+            amqp,
+            stream,
+            amqp_link: Link::Down,
+            stream_link: Link::Down,
+            unanswered: BTreeMap::new(),
+            nack_budget: NackBudget::default(),
+            arrivals: BTreeSet::new(),
+        }
+    }
+
+    fn link(&mut self, sink: Sink) -> &mut Link {
+        match sink {
+            Sink::Amqp => &mut self.amqp_link,
+            Sink::Stream => &mut self.stream_link,
+        }
+    }
+
+    pub(crate) fn push(&mut self, publish: Publish, world: &World) {
+        let label = Label::of(&publish.message);
+        let earlier = self.unanswered.insert(publish.ticket, label);
+        assert!(earlier.is_none(), "{label} has a ticket that is in use");
+        self.nack_budget.sent(publish.ticket, world.now);
+        match label.target.sink() {
+            Sink::Amqp => self.amqp.push(publish),
+            Sink::Stream => self.stream.push(publish),
+        }
+    }
+
+    /// Returns whether anything happened.
+    pub(crate) fn step(&mut self, step: SinkStep, engine: &mut Engine, world: &mut World) -> bool {
+        let activity = match step {
+            SinkStep::Report => return self.report(engine, world),
+            SinkStep::Connect(sink) => return self.connect(sink, engine, world),
+            SinkStep::Send if self.amqp_link == Link::Up => self.amqp.send(world),
+            SinkStep::ReachBroker(Sink::Amqp) => self.amqp.reach_broker(world),
+            SinkStep::Hear(Sink::Amqp) => self.amqp.hear(world),
+            SinkStep::ReachBroker(Sink::Stream) if self.stream_link == Link::Up => {
+                self.stream.reach_broker(world)
+            }
+            SinkStep::Hear(Sink::Stream) => self.stream.hear(),
+            SinkStep::Send | SinkStep::ReachBroker(_) => Activity::None,
+        };
+        match activity {
+            Activity::Arrival(label) => {
+                self.arrivals.insert(label);
+            }
+            Activity::ConnectionLost => self.disconnect(Sink::Amqp, engine, world),
+            Activity::None | Activity::Some => {}
+        }
+        activity != Activity::None
+    }
+
+    fn connect(&mut self, sink: Sink, engine: &mut Engine, world: &mut World) -> bool {
+        if world.broker.is_down || *self.link(sink) != Link::Down {
+            return false;
+        }
+        if sink == Sink::Stream
+            && let Err(ahead) = self.stream.connect(world)
+        {
+            self.stream_link = Link::Closed;
+            engine.handle_stream_ahead(sink, ahead);
+            return true;
+        }
+        *self.link(sink) = Link::Up;
+        engine.handle_sink_state(sink, SinkState::Up);
+        true
+    }
+
+    pub(crate) fn disconnect(&mut self, sink: Sink, engine: &mut Engine, world: &mut World) {
+        if *self.link(sink) != Link::Up {
+            return;
+        }
+        world.trace(format_args!("broker: the {sink:?} connection is lost"));
+        *self.link(sink) = Link::Down;
+        match sink {
+            Sink::Amqp => self.amqp.disconnect(world),
+            Sink::Stream => self.stream.disconnect(world),
+        }
+        let fault = Fault::new(FaultKind::ConnectionLost, "lost");
+        engine.handle_sink_state(sink, SinkState::Down(fault));
+    }
+
+    /// Closes both for good, and hands in their last outcomes.
+    pub(crate) fn close(&mut self, engine: &mut Engine, world: &mut World) {
+        self.amqp.disconnect(world);
+        self.stream.disconnect(world);
+        self.amqp_link = Link::Closed;
+        self.stream_link = Link::Closed;
+        self.report(engine, world);
+    }
+
+    fn report(&mut self, engine: &mut Engine, world: &mut World) -> bool {
+        let mut outcomes = self.amqp.take_outcomes();
+        outcomes.extend(self.stream.take_outcomes());
+        let has_news = !outcomes.is_empty();
+        for (ticket, outcome) in outcomes {
+            let label = self.unanswered.remove(&ticket);
+            let label = label.expect("a message gets only one outcome");
+            if let Outcome::Failed(failure) = &outcome {
+                check_blame(label, failure.reason, world);
+                self.arrivals.remove(&label);
+            }
+            self.nack_budget.answered(ticket, &outcome);
+            engine.handle_outcome(ticket, outcome);
+        }
+        has_news
+    }
+}
+
+/// A message that merely shared a channel with a bad one must not become a dead letter.
+fn check_blame(label: Label, reason: Reason, world: &mut World) {
+    let flaw = world.wal.flaw(label.event, label.replayed);
+    let is_fair = match reason {
+        Reason::TooLarge => flaw == Some(Flaw::TooLarge(label.target)),
+        Reason::Rejected => flaw == Some(Flaw::CrashesBroker(label.target)),
+        // An exchange's condition is remembered even once it is healthy again.
+        _ => world.broker.conditions.contains_key(&label.target),
+    };
+    assert!(
+        is_fair,
+        "blame: {label} fails as {reason:?} for another message's fault"
+    );
+}
