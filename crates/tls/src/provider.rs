@@ -1,6 +1,6 @@
 //! Adds the curve P-521, which ring lacks, for servers' keys and for key exchange.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use p521::{
     PublicKey,
@@ -21,13 +21,15 @@ use x509_parser::{oid_registry as oid, prelude::X509Certificate};
 
 type Algorithm = &'static dyn SignatureVerificationAlgorithm;
 
-/// ring's provider, with P-521 last in each order of preference because it is the slowest.
-pub(crate) fn provider() -> CryptoProvider {
+/// The cryptography of every connection.
+///
+/// It is ring's, with P-521 last in each order of preference because that curve is the slowest.
+pub fn crypto_provider() -> Arc<CryptoProvider> {
     static ALGORITHMS: LazyLock<WebPkiSupportedAlgorithms> = LazyLock::new(signature_algorithms);
     let mut provider = ring_provider();
-    provider.kx_groups.push(&Group);
+    provider.kx_groups.push(&P521Group);
     provider.signature_verification_algorithms = *ALGORITHMS;
-    provider
+    Arc::new(provider)
 }
 
 #[allow(
@@ -120,9 +122,9 @@ impl SignatureVerificationAlgorithm for Ecdsa {
 }
 
 #[derive(Debug)]
-struct Group;
+struct P521Group;
 
-impl SupportedKxGroup for Group {
+impl SupportedKxGroup for P521Group {
     fn start(&self) -> Result<Box<dyn ActiveKeyExchange>, Error> {
         let secret = EphemeralSecret::try_generate().map_err(|_| Error::FailedToGetRandomBytes)?;
         let public_key = secret.public_key().to_sec1_bytes();

@@ -4,119 +4,207 @@
 //! recipes produce: a self-signed certificate used as its own root, a version 1 certificate, and a
 //! host name given only as the common name.
 
+#[cfg(test)]
+mod tests;
+
 use rustls::{
     CertificateError, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
-    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+    client::{
+        danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+        verify_server_cert_signed_by_trust_anchor,
+    },
     crypto::WebPkiSupportedAlgorithms,
-    pki_types::{CertificateDer, ServerName, UnixTime},
+    pki_types::{CertificateDer, IpAddr, ServerName, UnixTime},
     server::ParsedCertificate,
 };
 use x509_parser::prelude::{FromDer, GeneralName, X509Certificate, X509Version};
 
 use crate::provider;
 
+/// Whether a certificate must name the host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum NameCheck {
+    Required,
+    Skipped,
+}
+
 #[derive(Debug)]
 pub(crate) struct Verifier {
-    roots: Option<(Vec<CertificateDer<'static>>, RootCertStore)>,
-    verify_name: bool,
+    /// Without roots, any certificate is accepted.
+    roots: Option<TrustedRoots>,
+    name_check: NameCheck,
     algorithms: WebPkiSupportedAlgorithms,
+}
+
+#[derive(Debug)]
+struct TrustedRoots {
+    certificates: Vec<CertificateDer<'static>>,
+    /// Those of the certificates that rustls can use.
+    store: RootCertStore,
+}
+
+impl TrustedRoots {
+    fn new(certificates: Vec<CertificateDer<'static>>) -> Self {
+        let mut store = RootCertStore::empty();
+        store.add_parsable_certificates(certificates.iter().cloned());
+        Self {
+            certificates,
+            store,
+        }
+    }
+
+    fn parsed(&self) -> impl Iterator<Item = X509Certificate<'_>> {
+        self.certificates.iter().filter_map(|der| parse(der).ok())
+    }
+
+    /// The error for a chain that leads to no root.
+    ///
+    /// If a root has the name of an issuer in the chain, OpenSSL may find a path where we can't. Such
+    /// an issuer must not be called unknown, because `sslmode=prefer` would then go on without TLS.
+    fn no_path(&self, leaf: &CertificateDer<'_>, intermediates: &[CertificateDer<'_>]) -> Error {
+        let chain = intermediates.iter().chain([leaf]);
+        let names_a_root = chain.filter_map(|der| parse(der).ok()).any(|certificate| {
+            self.parsed()
+                .any(|root| root.subject() == certificate.issuer())
+        });
+        if names_a_root {
+            let what = "the server's certificate names a trusted issuer, but can't be verified";
+            Error::General(what.into())
+        } else {
+            CertificateError::UnknownIssuer.into()
+        }
+    }
 }
 
 impl Verifier {
     pub(crate) fn new(
         roots: Option<Vec<CertificateDer<'static>>>,
-        verify_name: bool,
+        name_check: NameCheck,
         algorithms: WebPkiSupportedAlgorithms,
     ) -> Self {
-        let roots = roots.map(|certificates| {
-            let mut store = RootCertStore::empty();
-            store.add_parsable_certificates(certificates.iter().cloned());
-            (certificates, store)
-        });
         Self {
-            roots,
-            verify_name,
+            roots: roots.map(TrustedRoots::new),
+            name_check,
             algorithms,
+        }
+    }
+
+    /// Fails unless the server's certificate is one of the roots, or has a valid path to one.
+    fn verify_chain(
+        &self,
+        roots: &TrustedRoots,
+        der: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        now: UnixTime,
+    ) -> Result<(), Error> {
+        let leaf = parse(der)?;
+        if !is_valid_at(&leaf, now) {
+            return Err(CertificateError::Expired.into());
+        }
+        let is_its_own_root = leaf.subject() == leaf.issuer() && roots.certificates.contains(der);
+        if is_its_own_root {
+            return Ok(());
+        }
+        if leaf.version() == X509Version::V1 {
+            if roots
+                .parsed()
+                .any(|root| issued_directly(&root, &leaf, now))
+            {
+                return Ok(());
+            }
+            return Err(roots.no_path(der, intermediates));
+        }
+        let outcome = verify_server_cert_signed_by_trust_anchor(
+            &ParsedCertificate::try_from(der)?,
+            &roots.store,
+            intermediates,
+            now,
+            self.algorithms.all,
+        );
+        match outcome {
+            Err(Error::InvalidCertificate(CertificateError::UnknownIssuer)) => {
+                Err(roots.no_path(der, intermediates))
+            }
+            other => other,
         }
     }
 }
 
 fn parse<'a>(der: &'a CertificateDer<'_>) -> Result<X509Certificate<'a>, Error> {
-    Ok(X509Certificate::from_der(der)
-        .map_err(|_| CertificateError::BadEncoding)?
-        .1)
+    let (_, certificate) =
+        X509Certificate::from_der(der).map_err(|_| CertificateError::BadEncoding)?;
+    Ok(certificate)
+}
+
+fn is_valid_at(certificate: &X509Certificate<'_>, now: UnixTime) -> bool {
+    let validity = certificate.validity();
+    let period = validity.not_before.timestamp()..=validity.not_after.timestamp();
+    period.contains(&(now.as_secs() as i64))
 }
 
 /// Whether `root` itself signed `leaf`, and is entitled to without any condition.
-fn issued(root: &X509Certificate<'_>, leaf: &X509Certificate<'_>) -> bool {
-    (root.is_ca() || root.version() == X509Version::V1)
-        && matches!(root.name_constraints(), Ok(None))
-        && root.validity().is_valid()
+fn issued_directly(root: &X509Certificate<'_>, leaf: &X509Certificate<'_>, now: UnixTime) -> bool {
+    let may_issue = root.is_ca() || root.version() == X509Version::V1;
+    let is_unconstrained = matches!(root.name_constraints(), Ok(None));
+    may_issue
+        && is_unconstrained
+        && is_valid_at(root, now)
         && root.subject() == leaf.issuer()
         && (leaf.verify_signature(Some(root.public_key())).is_ok()
             || provider::signed_with_p521(root, leaf))
 }
 
-/// Why no path to a root was found. If a root has the name of an issuer in the chain, OpenSSL may find a
-/// path where we can't, so the issuer must not be called unknown.
-fn no_path(
-    roots: &[CertificateDer<'_>],
-    leaf: &CertificateDer<'_>,
-    intermediates: &[CertificateDer<'_>],
-) -> Error {
-    let chain: Vec<_> = intermediates
-        .iter()
-        .chain([leaf])
-        .filter_map(|der| parse(der).ok())
-        .collect();
-    let mut roots = roots.iter().filter_map(|der| parse(der).ok());
-    if roots.any(|root| {
-        chain
-            .iter()
-            .any(|certificate| certificate.issuer() == root.subject())
-    }) {
-        Error::General(
-            "the server's certificate names a trusted issuer, but can't be verified".into(),
-        )
-    } else {
-        CertificateError::UnknownIssuer.into()
+/// Whether the certificate is for this host.
+///
+/// The common name counts only if no alternative name is of the host's kind: DNS name or IP address.
+fn names_host(leaf: &X509Certificate<'_>, host: &ServerName<'_>) -> bool {
+    let text = host.to_str();
+    let alternatives = match leaf.subject_alternative_name() {
+        Ok(Some(extension)) => &extension.value.general_names[..],
+        _ => &[],
+    };
+    let mut has_name_of_kind = false;
+    for alternative in alternatives {
+        let is_match = match (alternative, host) {
+            (GeneralName::DNSName(pattern), _) => {
+                has_name_of_kind |= matches!(host, ServerName::DnsName(_));
+                matches_pattern(&text, pattern)
+            }
+            (GeneralName::IPAddress(named), ServerName::IpAddress(address)) => {
+                has_name_of_kind = true;
+                octets(address) == *named
+            }
+            _ => false,
+        };
+        if is_match {
+            return true;
+        }
+    }
+    !has_name_of_kind && common_name(leaf).is_some_and(|pattern| matches_pattern(&text, pattern))
+}
+
+/// A pattern's leading `*` stands for exactly one label.
+fn matches_pattern(host: &str, pattern: &str) -> bool {
+    match (pattern.strip_prefix("*."), host.split_once('.')) {
+        (Some(domain), Some((_, hosts_domain))) => domain.eq_ignore_ascii_case(hosts_domain),
+        _ => pattern.eq_ignore_ascii_case(host),
     }
 }
 
-/// The common name counts only where no alternative name is of the host's kind.
-fn names_host(leaf: &X509Certificate<'_>, host: &ServerName<'_>) -> bool {
-    let text = host.to_str();
-    let matches = |pattern: &str| match (pattern.strip_prefix("*."), text.split_once('.')) {
-        (Some(domain), Some((_, rest))) => domain.eq_ignore_ascii_case(rest),
-        _ => pattern.eq_ignore_ascii_case(&text),
-    };
-    let alternatives = leaf.subject_alternative_name().ok().flatten();
-    let mut has_name_of_kind = false;
-    for name in alternatives
-        .iter()
-        .flat_map(|extension| &extension.value.general_names)
-    {
-        let (of_kind, found) = match (name, host) {
-            (GeneralName::DNSName(name), _) => {
-                (matches!(host, ServerName::DnsName(_)), matches(name))
-            }
-            (GeneralName::IPAddress(octets), ServerName::IpAddress(address)) => match address {
-                rustls::pki_types::IpAddr::V4(address) => (true, address.as_ref() == *octets),
-                rustls::pki_types::IpAddr::V6(address) => (true, address.as_ref() == *octets),
-            },
-            _ => (false, false),
-        };
-        if found {
-            return true;
-        }
-        has_name_of_kind |= of_kind;
+fn octets(address: &IpAddr) -> &[u8] {
+    match address {
+        IpAddr::V4(address) => address.as_ref(),
+        IpAddr::V6(address) => address.as_ref(),
     }
-    let common_name = leaf
+}
+
+fn common_name<'a>(certificate: &'a X509Certificate<'_>) -> Option<&'a str> {
+    certificate
         .subject()
         .iter_common_name()
-        .next()
-        .and_then(|name| name.as_str().ok());
-    !has_name_of_kind && common_name.is_some_and(matches)
+        .next()?
+        .as_str()
+        .ok()
 }
 
 impl ServerCertVerifier for Verifier {
@@ -128,46 +216,17 @@ impl ServerCertVerifier for Verifier {
         _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        let Some((roots, store)) = &self.roots else {
+        let Some(roots) = &self.roots else {
             return Ok(ServerCertVerified::assertion());
         };
-        let leaf = parse(der)?;
-        if !leaf.validity().is_valid() {
-            return Err(CertificateError::Expired.into());
-        }
-        if leaf.subject() == leaf.issuer() && roots.contains(der) {
-            // It is its own root.
-        } else if leaf.version() == X509Version::V1 {
-            if !roots
-                .iter()
-                .filter_map(|root| parse(root).ok())
-                .any(|root| issued(&root, &leaf))
-            {
-                return Err(no_path(roots, der, intermediates));
-            }
-        } else {
-            let parsed = ParsedCertificate::try_from(der)?;
-            let algorithms = self.algorithms.all;
-            rustls::client::verify_server_cert_signed_by_trust_anchor(
-                &parsed,
-                store,
-                intermediates,
-                now,
-                algorithms,
-            )
-            .map_err(|error| match error {
-                Error::InvalidCertificate(CertificateError::UnknownIssuer) => {
-                    no_path(roots, der, intermediates)
-                }
-                other => other,
-            })?;
-        }
-        if self.verify_name && !names_host(&leaf, host) {
+        self.verify_chain(roots, der, intermediates, now)?;
+        if self.name_check == NameCheck::Required && !names_host(&parse(der)?, host) {
             return Err(CertificateError::NotValidForName.into());
         }
         Ok(ServerCertVerified::assertion())
     }
 
+    /// rustls' own function for this would refuse a version 1 certificate.
     fn verify_tls12_signature(
         &self,
         message: &[u8],
@@ -176,20 +235,18 @@ impl ServerCertVerifier for Verifier {
     ) -> Result<HandshakeSignatureValid, Error> {
         let leaf = parse(der)?;
         let key = &leaf.public_key().subject_public_key.data;
-        let for_scheme = self
+        let mut candidates = self
             .algorithms
             .mapping
             .iter()
-            .filter(|(scheme, _)| *scheme == signed.scheme);
-        for_scheme
-            .flat_map(|(_, algorithms)| *algorithms)
-            .any(|algorithm| {
-                algorithm
-                    .verify_signature(key, message, signed.signature())
-                    .is_ok()
-            })
-            .then(HandshakeSignatureValid::assertion)
-            .ok_or(CertificateError::BadSignature.into())
+            .filter(|(scheme, _)| *scheme == signed.scheme)
+            .flat_map(|(_, algorithms)| *algorithms);
+        let signature = signed.signature();
+        if candidates.any(|algorithm| algorithm.verify_signature(key, message, signature).is_ok()) {
+            Ok(HandshakeSignatureValid::assertion())
+        } else {
+            Err(CertificateError::BadSignature.into())
+        }
     }
 
     fn verify_tls13_signature(
