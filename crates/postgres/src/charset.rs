@@ -12,7 +12,7 @@ use std::{
 use encoding_rs::Encoding;
 use postrider_event::{Cell, Result, Tuple};
 
-use crate::Connection;
+use crate::connection::Connection;
 
 /// The encoding of the text that the replication stream and table scans deliver.
 #[derive(Clone, Debug)]
@@ -22,12 +22,12 @@ pub enum Charset {
     /// An encoding with one byte for each character.
     SingleByte(&'static Encoding),
     /// One of the EUC encodings.
-    MultiByte(Arc<Characters>),
+    MultiByte(Arc<EucTable>),
 }
 
 /// Each character of an EUC encoding that Postgres can convert, by its bytes.
 #[derive(Debug)]
-pub struct Characters {
+pub struct EucTable {
     in_unicode: HashMap<Vec<u8>, String>,
     /// The length of a character that begins with [`SHIFT_2`].
     shifted_length: usize,
@@ -37,6 +37,7 @@ pub struct Characters {
 const SHIFT_2: u8 = 0x8e;
 const SHIFT_3: u8 = 0x8f;
 
+/// The single-byte encoding of this name, if it can hold bytes that Postgres fails to convert.
 fn single_byte(encoding: &str) -> Option<&'static Encoding> {
     match encoding {
         "LATIN3" => Some(encoding_rs::ISO_8859_3),
@@ -56,7 +57,8 @@ impl Connection {
         if may_fail { "SQL_ASCII" } else { "UTF8" }
     }
 
-    /// Whether the database's encoding has no character for this one, which [`Charset`] can yield.
+    /// Whether this is what [`Charset`] yields for a byte that has no meaning in the database's
+    /// encoding. Postgres can't store such a character there.
     pub fn lacks_character(&self, character: char) -> bool {
         single_byte(self.encoding()).is_some()
             && matches!(character, '\u{80}'..='\u{9f}' | '\u{fffd}')
@@ -64,53 +66,72 @@ impl Connection {
 
     /// What text in the [`Self::transfer_encoding`] means.
     pub async fn charset(&self) -> Result<Charset> {
-        static KNOWN: Mutex<Option<(String, Charset)>> = Mutex::new(None);
+        /// The last table that was read, with its encoding's name. Reading one is slow.
+        static CACHE: Mutex<Option<(String, Charset)>> = Mutex::new(None);
+        let cache = || CACHE.lock().unwrap_or_else(PoisonError::into_inner);
+
         let encoding = self.encoding();
         if !encoding.starts_with("EUC_") {
             return Ok(single_byte(encoding).map_or(Charset::Utf8, Charset::SingleByte));
         }
-        let known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner).clone();
-        if let Some((_, charset)) = known.filter(|(name, _)| name == encoding) {
-            return Ok(charset);
+        if let Some((name, charset)) = &*cache()
+            && name == encoding
+        {
+            return Ok(charset.clone());
         }
-        let charset = Charset::MultiByte(Arc::new(self.read_characters().await?));
-        *KNOWN.lock().unwrap_or_else(PoisonError::into_inner) =
-            Some((encoding.into(), charset.clone()));
+        let charset = Charset::MultiByte(Arc::new(self.read_euc_table().await?));
+        *cache() = Some((encoding.into(), charset.clone()));
         Ok(charset)
     }
 
-    /// Asks the server, because libraries map some of these characters differently, and lack two of the encodings.
-    async fn read_characters(&self) -> Result<Characters> {
+    /// Has the server convert every possible character. Libraries map some of them differently, and
+    /// lack two of the encodings.
+    async fn read_euc_table(&self) -> Result<EucTable> {
         let is_taiwanese = self.encoding() == "EUC_TW";
-        let sets = if is_taiwanese {
+        // These are the bytes that can come before a pair of bytes, in hex.
+        let shifts = if is_taiwanese {
             "'', '8ea1', '8ea2', '8ea3', '8ea4', '8ea5', '8ea6', '8ea7'"
         } else {
             "'', '8f'"
         };
+        // Only a DO block can go on after an error. It returns no rows, so a setting carries its result.
         let sql = format!(
-            "DO $$ DECLARE code text; pairs text[] := '{{}}'; BEGIN
-                FOR code IN SELECT prefix || to_hex(last) FROM generate_series(161, 254) last, (SELECT '8e' UNION ALL
-                    SELECT shift || to_hex(first) FROM unnest(ARRAY[{sets}]) shift, generate_series(161, 254) first) p(prefix)
-                LOOP BEGIN
-                    pairs := pairs || (code || ':' || encode(convert(decode(code, 'hex'), getdatabaseencoding(), 'UTF8'), 'hex'));
-                EXCEPTION WHEN data_exception THEN NULL; END; END LOOP;
+            "DO $$
+            DECLARE
+                code text;
+                in_utf8 bytea;
+                pairs text[] := '{{}}';
+            BEGIN
+                FOR code IN
+                    SELECT prefix || to_hex(last)
+                    FROM generate_series(161, 254) last, (
+                        SELECT '8e'
+                        UNION ALL
+                        SELECT shift || to_hex(first)
+                        FROM unnest(ARRAY[{shifts}]) shift, generate_series(161, 254) first
+                    ) prefixes(prefix)
+                LOOP
+                    BEGIN
+                        in_utf8 := convert(decode(code, 'hex'), getdatabaseencoding(), 'UTF8');
+                        pairs := pairs || (code || ':' || encode(in_utf8, 'hex'));
+                    EXCEPTION WHEN data_exception THEN NULL;
+                    END;
+                END LOOP;
                 PERFORM set_config('postrider.characters', pairs::text, false);
             END $$"
         );
         self.run(&sql).await?;
-        let sql = "SELECT decode(split_part(pair, ':', 1), 'hex'), decode(split_part(pair, ':', 2), 'hex')
+
+        let sql = "
+            SELECT decode(split_part(pair, ':', 1), 'hex') AS original,
+                decode(split_part(pair, ':', 2), 'hex') AS in_utf8
             FROM unnest(current_setting('postrider.characters')::text[]) pair";
-        let pairs = self.rows(sql, &[]).await?;
-        let in_unicode = pairs
-            .iter()
-            .map(|pair| {
-                (
-                    pair.get(0),
-                    String::from_utf8_lossy(pair.get(1)).into_owned(),
-                )
-            })
-            .collect();
-        Ok(Characters {
+        let mut in_unicode = HashMap::new();
+        for row in self.rows(sql, &[]).await? {
+            let text = String::from_utf8_lossy(row.get("in_utf8")).into_owned();
+            in_unicode.insert(row.get("original"), text);
+        }
+        Ok(EucTable {
             in_unicode,
             shifted_length: if is_taiwanese { 4 } else { 2 },
         })
@@ -120,11 +141,21 @@ impl Connection {
 /// Text in UTF-8.
 struct Converted {
     text: String,
-    /// False if some bytes had to be spelt out.
+    /// False if some bytes have no character in Unicode, and were written as `\xNN`.
     is_exact: bool,
 }
 
-impl Characters {
+impl Converted {
+    fn as_cell(&self) -> Cell<'_> {
+        if self.is_exact {
+            Cell::Text(self.text.as_bytes())
+        } else {
+            Cell::Unconvertible(self.text.as_bytes())
+        }
+    }
+}
+
+impl EucTable {
     fn convert(&self, mut bytes: &[u8]) -> Converted {
         let mut converted = Converted {
             text: String::with_capacity(bytes.len()),
@@ -159,10 +190,11 @@ impl Charset {
         let encoding = match self {
             Self::Utf8 => encoding_rs::UTF_8,
             Self::SingleByte(encoding) => encoding,
-            Self::MultiByte(characters) => return characters.convert(bytes),
+            Self::MultiByte(table) => return table.convert(bytes),
         };
+        let (text, _had_errors) = encoding.decode_without_bom_handling(bytes);
         Converted {
-            text: encoding.decode_without_bom_handling(bytes).0.into_owned(),
+            text: text.into_owned(),
             is_exact: true,
         }
     }
@@ -181,18 +213,39 @@ impl Charset {
             .values()
             .map(|value| Some(self.convert(value?)))
             .collect();
-        Tuple::from_cells(tuple.cells().zip(&converted).map(
-            |(original, converted)| match converted {
-                Some(Converted {
-                    text,
-                    is_exact: true,
-                }) => Cell::Text(text.as_bytes()),
-                Some(Converted {
-                    text,
-                    is_exact: false,
-                }) => Cell::Unconvertible(text.as_bytes()),
-                None => original,
-            },
-        ))
+        let cells = tuple
+            .cells()
+            .zip(&converted)
+            .map(|(original, converted)| converted.as_ref().map_or(original, Converted::as_cell));
+        Tuple::from_cells(cells)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_single_byte_row_is_converted_and_keeps_its_nulls() {
+        let charset = Charset::SingleByte(single_byte("WIN1252").unwrap());
+        let row = charset.tuple(Tuple::from_values(&[Some(b"5 \x80"), None]));
+        assert_eq!(row, Tuple::from_values(&[Some("5 €"), None]));
+    }
+
+    #[test]
+    fn an_euc_character_that_unicode_lacks_is_written_in_hex_and_marks_its_cell() {
+        let charset = Charset::MultiByte(Arc::new(EucTable {
+            in_unicode: HashMap::from([(b"\xa4\xa2".into(), "あ".into())]),
+            shifted_length: 2,
+        }));
+        let values: [Option<&[u8]>; 2] = [Some(b"a\xa4\xa2"), Some(b"\x8f\xa1\xa1b\xa4")];
+        let expected = [
+            Cell::Text("aあ".as_bytes()),
+            Cell::Unconvertible(br"\x8F\xA1\xA1b\xA4"),
+        ];
+        assert_eq!(
+            charset.tuple(Tuple::from_values(&values)),
+            Tuple::from_cells(expected.into_iter())
+        );
     }
 }

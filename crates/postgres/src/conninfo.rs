@@ -25,13 +25,7 @@ fn decode(text: &str) -> Result<String, &'static str> {
 }
 
 fn parse_url(url: &str) -> Result<Parameters, &'static str> {
-    let before_path = url.split('/').next().unwrap_or_default();
-    // A `?` may be part of a password, but not if a `password` parameter follows it.
-    let before_path = match before_path.split_once('?') {
-        Some((before_query, query)) if holds_password(query) => before_query,
-        _ => before_path,
-    };
-    let (credentials, rest) = match before_path.rfind('@') {
+    let (credentials, rest) = match end_of_credentials(url) {
         Some(at) => (&url[..at], &url[at + 1..]),
         None => ("", url),
     };
@@ -41,40 +35,52 @@ fn parse_url(url: &str) -> Result<Parameters, &'static str> {
         return Err("a `/` in the password must be written %2F");
     }
     let (user, password) = credentials.split_once(':').unwrap_or((credentials, ""));
-    let (hosts, ports): (Vec<_>, Vec<_>) = authority
-        .split(',')
-        .map(|address| {
-            match address
-                .strip_prefix('[')
-                .and_then(|rest| rest.split_once(']'))
-            {
-                Some((host, port)) => (host, port.trim_start_matches(':')),
-                None => address.split_once(':').unwrap_or((address, "")),
-            }
-        })
-        .unzip();
-    let (hosts, ports) = (hosts.join(","), ports.join(","));
+    let (hosts, ports): (Vec<_>, Vec<_>) = authority.split(',').map(split_host_and_port).unzip();
+
     let mut parameters = Parameters::new();
     let parts = [
         ("user", user),
         ("password", password),
-        ("host", &hosts),
-        ("port", &ports),
+        ("host", &hosts.join(",")),
+        ("port", &ports.join(",")),
         ("dbname", database),
     ];
-    for (keyword, value) in parts.into_iter().filter(|(_, value)| !value.is_empty()) {
-        parameters.insert(keyword.into(), decode(value)?);
+    for (keyword, value) in parts {
+        if !value.is_empty() {
+            parameters.insert(keyword.into(), decode(value)?);
+        }
     }
     for pair in query.split('&').filter(|pair| !pair.is_empty()) {
-        let (keyword, value) = pair.split_once('=').ok_or("a query parameter has no `=`")?;
-        let (keyword, value) = if pair == "ssl=true" {
-            ("sslmode", "require")
+        // libpq takes this one spelling from JDBC.
+        let pair = if pair == "ssl=true" {
+            "sslmode=require"
         } else {
-            (keyword, value)
+            pair
         };
+        let (keyword, value) = pair.split_once('=').ok_or("a query parameter has no `=`")?;
         parameters.insert(decode(keyword)?, decode(value)?);
     }
     Ok(parameters)
+}
+
+/// Where the `@` after the user and the password is.
+fn end_of_credentials(url: &str) -> Option<usize> {
+    let before_path = url.split('/').next().unwrap_or_default();
+    // A `?` may be part of a password, but not if a `password` parameter follows it.
+    match before_path.split_once('?') {
+        Some((before_query, query)) if holds_password(query) => before_query.rfind('@'),
+        _ => before_path.rfind('@'),
+    }
+}
+
+/// The port is empty if there is none. An IPv6 address loses its brackets.
+fn split_host_and_port(address: &str) -> (&str, &str) {
+    if let Some(bracketed) = address.strip_prefix('[')
+        && let Some((host, port)) = bracketed.split_once(']')
+    {
+        return (host, port.trim_start_matches(':'));
+    }
+    address.split_once(':').unwrap_or((address, ""))
 }
 
 fn parse_keywords(mut text: &str) -> Result<Parameters, &'static str> {
@@ -83,48 +89,70 @@ fn parse_keywords(mut text: &str) -> Result<Parameters, &'static str> {
         let (keyword, rest) = text
             .split_once('=')
             .ok_or("it is neither a URL nor keyword=value pairs")?;
-        let rest = rest.trim_start();
-        let quoted = rest.starts_with('\'');
-        let mut characters = rest[usize::from(quoted)..].chars();
-        let mut value = String::new();
-        loop {
-            match characters.next() {
-                None if quoted => return Err("a quoted value is not closed"),
-                None => break,
-                Some('\'') if quoted => break,
-                Some(space) if !quoted && space.is_whitespace() => break,
-                Some('\\') => value.extend(characters.next()),
-                Some(other) => value.push(other),
-            }
-        }
-        parameters.insert(keyword.trim().into(), value);
-        text = characters.as_str().trim_start();
+        text = rest.trim_start();
+        parameters.insert(keyword.trim().into(), take_value(&mut text)?);
         if text.is_empty() {
             return Ok(parameters);
         }
     }
 }
 
-/// Looks a password up in the text of a `.pgpass` file, by host, port, database and user.
-pub(crate) fn password_from_file(file: &str, wanted: [&str; 4]) -> Option<String> {
-    file.lines()
-        .filter(|line| !line.starts_with('#'))
-        .find_map(|line| {
-            let mut fields = vec![String::new()];
-            let mut characters = line.chars();
-            while let Some(character) = characters.next() {
-                match character {
-                    ':' => fields.push(String::new()),
-                    '\\' => fields.last_mut()?.extend(characters.next()),
-                    other => fields.last_mut()?.push(other),
+/// Removes one value, which may be in quotes, and the space after it from the front of `text`.
+fn take_value(text: &mut &str) -> Result<String, &'static str> {
+    let is_quoted = text.starts_with('\'');
+    let mut characters = text.strip_prefix('\'').unwrap_or(text).chars();
+    let mut value = String::new();
+    loop {
+        match characters.next() {
+            None if is_quoted => return Err("a quoted value is not closed"),
+            None => break,
+            Some('\'') if is_quoted => break,
+            Some(space) if !is_quoted && space.is_whitespace() => break,
+            Some('\\') => {
+                if let Some(escaped) = characters.next() {
+                    value.push(escaped);
                 }
             }
-            let matches = fields
-                .iter()
-                .zip(wanted)
-                .all(|(field, wanted)| field == "*" || field == wanted);
-            fields.into_iter().nth(4).filter(|_| matches)
-        })
+            Some(other) => value.push(other),
+        }
+    }
+    *text = characters.as_str().trim_start();
+    Ok(value)
+}
+
+/// Looks a password up in the text of a `.pgpass` file, by host, port, database and user.
+pub(crate) fn password_from_file(file: &str, wanted: [&str; 4]) -> Option<String> {
+    for line in file.lines().filter(|line| !line.starts_with('#')) {
+        let fields = password_file_fields(line);
+        let is_match = fields
+            .iter()
+            .zip(wanted)
+            .all(|(field, wanted)| field == "*" || field == wanted);
+        if is_match && let Some(password) = fields.get(wanted.len()) {
+            return Some(password.clone());
+        }
+    }
+    None
+}
+
+/// Splits a line at each colon that no backslash escapes.
+fn password_file_fields(line: &str) -> Vec<String> {
+    let mut fields = Vec::new();
+    let mut field = String::new();
+    let mut characters = line.chars();
+    while let Some(character) = characters.next() {
+        match character {
+            ':' => fields.push(std::mem::take(&mut field)),
+            '\\' => {
+                if let Some(escaped) = characters.next() {
+                    field.push(escaped);
+                }
+            }
+            other => field.push(other),
+        }
+    }
+    fields.push(field);
+    fields
 }
 
 #[cfg(test)]

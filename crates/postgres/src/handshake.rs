@@ -1,71 +1,73 @@
-//! Logs in for replication, which tokio-postgres can't. TLS and SCRAM come from the same code as
-//! for SQL sessions, so a URL means the same on both.
+//! Logs in for replication, which tokio-postgres can't do.
+//!
+//! pgwire-replication's client can, but only with its own socket and its own rules for certificates
+//! and passwords. Here TLS and SCRAM come from the same code as for SQL sessions, so a URL means the
+//! same on both kinds of connection.
+
+use std::sync::Arc;
 
 use pgwire_replication::protocol::{
     ErrorFields,
-    framing::{
-        read_backend_message, write_password_message, write_query, write_ssl_request,
-        write_startup_message,
-    },
-    messages::{auth, parse_auth_request},
+    framing::{read_backend_message, write_password_message, write_query, write_startup_message},
+    messages::parse_auth_request,
 };
-use postgres_protocol::authentication::{
-    md5_hash,
-    sasl::{ChannelBinding, SCRAM_SHA_256, SCRAM_SHA_256_PLUS, ScramSha256},
-};
-use postrider_event::{Fault, Result};
+use postgres_protocol::escape::escape_identifier;
+use postrider_event::{Fault, FaultKind, Result};
 use postrider_tls::Socket;
-use tokio::io::AsyncReadExt;
-use tokio_postgres::config;
+use tokio_rustls::{TlsConnector, client::TlsStream};
 
 use crate::{
-    OrFault, Target,
-    connection::{
-        open_socket,
-        session::{self, Purpose},
-    },
-    error::no_tls,
-    quote_identifier, server_fault,
-    target::Endpoint,
+    authentication::Authentication,
+    connection::{Connection, Origin},
+    deadline::within,
+    error::{OrFault, server_fault},
+    session::{self, Purpose},
+    socket,
+    target::Encryption,
 };
 
 const PROTOCOL_3_0: i32 = 3 << 16;
 
-/// Asks the server for TLS, and fails if it offers none.
-pub(crate) async fn request_tls(socket: &mut Socket) -> Result<()> {
-    write_ssl_request(socket).await.or_fault()?;
-    match socket.read_u8().await.or_fault()? {
-        b'S' => Ok(()),
-        _ => Err(no_tls()),
+// The tags of the protocol's messages.
+const AUTHENTICATION: u8 = b'R';
+const DATA_ROW: u8 = b'D';
+const ERROR_RESPONSE: u8 = b'E';
+const READY_FOR_QUERY: u8 = b'Z';
+
+impl Connection {
+    /// Logs in to the same server for replication. The socket belongs to the runtime that awaits this.
+    pub fn replication_socket(&self) -> impl Future<Output = Result<Socket>> + Send + use<> {
+        let origin = self.origin().clone();
+        let encoding = self.transfer_encoding();
+        let version = self.version();
+        async move {
+            let open = async {
+                let mut socket = log_in(&origin, encoding).await?;
+                prepare_session(&mut socket, version).await?;
+                Ok(socket)
+            };
+            let limit = origin.target.connect_timeout;
+            within(limit, "opening the replication connection", open).await
+        }
     }
 }
 
-pub(crate) async fn log_in(
-    target: &Target,
-    endpoint: &Endpoint,
-    encrypted: bool,
-    encoding: &str,
-) -> Result<Socket> {
-    let mut socket = open_socket(endpoint, Purpose::Replication)
+async fn log_in(origin: &Origin, encoding: &str) -> Result<Socket> {
+    let Origin {
+        target,
+        endpoint,
+        encryption,
+    } = origin;
+    let mut socket = socket::open(endpoint, Purpose::Replication)
         .await
         .or_fault()?;
     let mut certificate_hash = None;
-    if encrypted {
-        request_tls(&mut socket).await?;
-        let connector =
-            tokio_rustls::TlsConnector::from(std::sync::Arc::new(target.tls.client_config()?));
-        let stream = connector
-            .connect(postrider_tls::server_name(&endpoint.host)?, socket)
-            .await
-            .or_fault()?;
-        let certificate = stream
-            .get_ref()
-            .1
-            .peer_certificates()
-            .and_then(<[_]>::first);
-        certificate_hash = certificate.and_then(postrider_tls::end_point_hash);
+    if *encryption == Encryption::Tls {
+        let stream = start_tls(socket, origin).await?;
+        certificate_hash = hash_of_certificate(&stream);
         socket = Box::new(stream);
     }
+
     let parameters = [
         ("user", &*target.user),
         ("database", &target.database),
@@ -77,155 +79,90 @@ pub(crate) async fn log_in(
     write_startup_message(&mut socket, PROTOCOL_3_0, &parameters)
         .await
         .or_fault()?;
-    let mut login = Login {
-        target,
-        password: target.password(endpoint).unwrap_or_default(),
-        certificate_hash: certificate_hash
-            .filter(|_| target.channel_binding != config::ChannelBinding::Disable),
-        scram: None,
-        bound: false,
-    };
+
+    let password = target.password(endpoint).unwrap_or_default();
+    let mut authentication = Authentication::new(
+        &target.user,
+        password,
+        target.channel_binding,
+        certificate_hash,
+    );
     loop {
         let message = read_backend_message(&mut socket).await.or_fault()?;
         match message.tag {
-            b'R' => {
+            AUTHENTICATION => {
                 let (code, data) = parse_auth_request(&message.payload).or_fault()?;
-                if let Some(answer) = login.answer(code, data)? {
+                if let Some(answer) = authentication.answer(code, data)? {
                     write_password_message(&mut socket, &answer)
                         .await
                         .or_fault()?;
                 }
             }
-            b'E' => return Err(refusal(&ErrorFields::parse(&message.payload), &target.user)),
-            b'Z' => return login.check_finished().map(|()| socket),
+            ERROR_RESPONSE => {
+                let fault = fault_from_response(&message.payload);
+                return Err(with_replication_fix(fault, &target.user));
+            }
+            READY_FOR_QUERY => {
+                authentication.require_no_proof_missing()?;
+                return Ok(socket);
+            }
             _ => {}
         }
     }
 }
 
+async fn start_tls(mut socket: Socket, origin: &Origin) -> Result<TlsStream<Socket>> {
+    socket::request_tls(&mut socket).await?;
+    let connector = TlsConnector::from(Arc::new(origin.target.tls.client_config()?));
+    let name = postrider_tls::server_name(&origin.endpoint.host)?;
+    connector.connect(name, socket).await.or_fault()
+}
+
+fn hash_of_certificate(stream: &TlsStream<Socket>) -> Option<Vec<u8>> {
+    let (_, session) = stream.get_ref();
+    postrider_tls::end_point_hash(session.peer_certificates()?.first()?)
+}
+
 /// Applies the settings of a replication session, and refuses a pooler.
-pub(crate) async fn prepare_session(socket: &mut Socket, server_version: u32) -> Result<()> {
-    /// In a row of one column, its value follows the count of columns and its own length.
+async fn prepare_session(socket: &mut Socket, server_version: u32) -> Result<()> {
+    /// In a row of one column, the value follows the count of columns and its own length.
     const VALUE_OFFSET: usize = 6;
 
     let settings = session::set_statements(Purpose::Replication, server_version);
-    write_query(socket, &format!("{settings} SELECT {}", session::IS_DIRECT))
-        .await
-        .or_fault()?;
+    let sql = format!("{settings} SELECT {}", session::IS_DIRECT);
+    write_query(socket, &sql).await.or_fault()?;
     let mut is_direct = None;
     loop {
         let message = read_backend_message(socket).await.or_fault()?;
         match message.tag {
-            b'D' => {
+            DATA_ROW => {
                 let value = message.payload.get(VALUE_OFFSET..).unwrap_or_default();
                 is_direct = Some(String::from_utf8_lossy(value).into_owned());
             }
-            b'E' => return Err(reported(&ErrorFields::parse(&message.payload))),
-            b'Z' => return session::require_direct(is_direct.as_deref()),
+            ERROR_RESPONSE => return Err(fault_from_response(&message.payload)),
+            READY_FOR_QUERY => return session::require_direct(is_direct.as_deref()),
             _ => {}
         }
     }
 }
 
-fn reported(error: &ErrorFields) -> Fault {
-    server_fault(
-        error.code.as_deref().unwrap_or_default(),
-        error.message.as_deref().unwrap_or_default(),
-    )
+fn fault_from_response(body: &[u8]) -> Fault {
+    let fields = ErrorFields::parse(body);
+    let code = fields.code.unwrap_or_default();
+    let message = fields.message.unwrap_or_default();
+    server_fault(&code, &message)
 }
 
-fn refusal(error: &ErrorFields, user: &str) -> Fault {
-    let fault = reported(error);
-    let role = quote_identifier(user);
-    if fault.is("42501") {
-        fault.with_fix(format!(
+/// A replication login needs another privilege, and counts against another limit, than an SQL one.
+fn with_replication_fix(fault: Fault, user: &str) -> Fault {
+    let role = escape_identifier(user);
+    match fault.kind {
+        FaultKind::Privilege => fault.with_fix(format!(
             "Run: ALTER ROLE {role} REPLICATION; (on RDS: GRANT rds_replication TO {role};)"
-        ))
-    } else if fault.is("53300") {
-        fault.with_fix("Raise max_wal_senders and restart Postgres.")
-    } else {
-        fault
-    }
-}
-
-struct Login<'a> {
-    target: &'a Target,
-    password: String,
-    certificate_hash: Option<Vec<u8>>,
-    /// Present until the server has proved that it knows the password.
-    scram: Option<ScramSha256>,
-    bound: bool,
-}
-
-impl Login<'_> {
-    fn answer(&mut self, code: i32, data: &[u8]) -> Result<Option<Vec<u8>>> {
-        let terminated = |text: &str| Some([text.as_bytes(), b"\0"].concat());
-        match (code, &mut self.scram) {
-            (auth::OK, _) => self.check_finished().map(|()| None),
-            (auth::CLEARTEXT_PASSWORD, None) => {
-                self.check_finished().map(|()| terminated(&self.password))
-            }
-            (auth::MD5_PASSWORD, None) if let Ok(salt) = data.try_into() => {
-                self.check_finished()?;
-                Ok(terminated(&md5_hash(
-                    self.target.user.as_bytes(),
-                    self.password.as_bytes(),
-                    salt,
-                )))
-            }
-            (auth::SASL, None) => {
-                let offered = data
-                    .split(|&byte| byte == 0)
-                    .any(|name| name == SCRAM_SHA_256_PLUS.as_bytes());
-                let (mechanism, binding) = match self.certificate_hash.take() {
-                    Some(hash) if offered => (
-                        SCRAM_SHA_256_PLUS,
-                        ChannelBinding::tls_server_end_point(hash),
-                    ),
-                    Some(_) => (SCRAM_SHA_256, ChannelBinding::unrequested()),
-                    None => (SCRAM_SHA_256, ChannelBinding::unsupported()),
-                };
-                self.bound = mechanism == SCRAM_SHA_256_PLUS;
-                let first = self
-                    .scram
-                    .insert(ScramSha256::new(self.password.as_bytes(), binding))
-                    .message();
-                Ok(Some(
-                    [
-                        mechanism.as_bytes(),
-                        b"\0",
-                        &(first.len() as i32).to_be_bytes(),
-                        first,
-                    ]
-                    .concat(),
-                ))
-            }
-            (auth::SASL_CONTINUE, Some(scram)) => scram
-                .update(data)
-                .or_fault()
-                .map(|()| Some(scram.message().into())),
-            (auth::SASL_FINAL, Some(scram)) => {
-                scram.finish(data).or_fault()?;
-                self.scram = None;
-                Ok(None)
-            }
-            _ => Err(Fault::setup(
-                format!("the server asks for an unsupported kind of authentication (code {code})"),
-                "Use scram-sha-256, md5, password, cert or peer in pg_hba.conf.",
-            )),
+        )),
+        FaultKind::TooManyConnections => {
+            fault.with_fix("Raise max_wal_senders and restart Postgres.")
         }
-    }
-
-    fn check_finished(&self) -> Result<()> {
-        if self.scram.is_some()
-            || (self.target.channel_binding == config::ChannelBinding::Require && !self.bound)
-        {
-            let what = "the server did not prove itself as SCRAM and `channel_binding` require";
-            return Err(Fault::setup(
-                what,
-                "Check what answers at the Postgres URL.",
-            ));
-        }
-        Ok(())
+        _ => fault,
     }
 }

@@ -26,7 +26,7 @@ pub fn redact(fault: Fault, doing: &str) -> Fault {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::server_fault;
+    use crate::error::server_fault;
 
     #[test]
     fn only_the_code_is_kept_and_a_second_redaction_changes_nothing() {

@@ -2,9 +2,10 @@
 //!
 //! A released migration is never edited: a change is a new file at the end of the list.
 
+use postgres_protocol::escape::escape_identifier;
 use postrider_event::{Fault, Result};
 
-use crate::{Connection, quote_identifier};
+use crate::connection::Connection;
 
 const MIGRATIONS: [&str; 3] = [
     include_str!("../migrations/001_relay.sql"),
@@ -17,7 +18,8 @@ pub const DROP_SQL: &str = "
     DROP FUNCTION postrider.inbox_claim, postrider.inbox_expire, postrider.store_failed;
     DROP TABLE postrider.inbox;
     DROP FUNCTION postrider.emit, postrider.emit_key, postrider.event_tuple, postrider.tuple_value;
-    DROP TABLE postrider.emit_keys, postrider.dead_letters, postrider.existing_rows, postrider.checkpoints, postrider.migrations;
+    DROP TABLE postrider.emit_keys, postrider.dead_letters, postrider.existing_rows,
+        postrider.checkpoints, postrider.migrations;
     DROP SCHEMA postrider";
 
 /// The advisory lock that lets one session at a time change the set-up: "postride" in ASCII.
@@ -25,17 +27,16 @@ pub const SETUP_LOCK: i64 = 0x706f_7374_7269_6465;
 
 /// How many migrations this database has had.
 pub async fn version(connection: &Connection) -> Result<usize> {
-    let sql = "SELECT EXISTS (SELECT FROM pg_tables WHERE schemaname = 'postrider' AND tablename = 'migrations')";
-    if !connection.row(sql, &[]).await?.get::<_, bool>(0) {
+    let sql = "SELECT EXISTS (
+        SELECT FROM pg_tables WHERE schemaname = 'postrider' AND tablename = 'migrations'
+    ) AS is_set_up";
+    let is_set_up: bool = connection.row(sql, &[]).await?.get("is_set_up");
+    if !is_set_up {
         return Ok(0);
     }
-    let row = connection
-        .row(
-            "SELECT coalesce(max(version), 0) FROM postrider.migrations",
-            &[],
-        )
-        .await?;
-    let version = row.get::<_, i32>(0) as usize;
+    let sql = "SELECT coalesce(max(version), 0) AS version FROM postrider.migrations";
+    let version: i32 = connection.row(sql, &[]).await?.get("version");
+    let version = version as usize;
     if version > MIGRATIONS.len() {
         let what = format!(
             "the postrider schema is at version {version}, and this program knows {}",
@@ -48,12 +49,12 @@ pub async fn version(connection: &Connection) -> Result<usize> {
 
 /// The SQL that brings a database at `version` up to date. It is empty if there is nothing to do.
 pub fn pending_sql(version: usize) -> String {
-    let numbered = MIGRATIONS.iter().zip(1..).skip(version);
-    numbered
-        .map(|(sql, n)| {
-            format!("{sql}\nINSERT INTO postrider.migrations (version) VALUES ({n});\n")
-        })
-        .collect()
+    let mut sql = String::new();
+    for (migration, number) in MIGRATIONS.iter().zip(1..).skip(version) {
+        sql += migration;
+        sql += &format!("\nINSERT INTO postrider.migrations (version) VALUES ({number});\n");
+    }
+    sql
 }
 
 /// Brings the schema up to date. The caller holds [`SETUP_LOCK`].
@@ -62,33 +63,37 @@ pub async fn migrate(connection: &Connection) -> Result<()> {
     if version == 0 {
         require_no_subscriber(connection).await?;
     }
-    match pending_sql(version) {
-        sql if sql.is_empty() => Ok(()),
-        sql => {
-            let verb = if version == 0 { "create" } else { "migrate" };
-            let outcome = connection.run(&sql).await;
-            outcome
-                .map_err(|fault| fault.context(format_args!("can't {verb} the postrider schema")))
-        }
+    let sql = pending_sql(version);
+    if sql.is_empty() {
+        return Ok(());
     }
+    let verb = if version == 0 { "create" } else { "migrate" };
+    let outcome = connection.run(&sql).await;
+    outcome.map_err(|fault| fault.context(format_args!("can't {verb} the postrider schema")))
 }
 
-/// A subscription stops for good at the first row of a table that it lacks. Its walsender is known by
-/// having its slot's name.
+/// Fails if a subscription may take the tables that the migrations create.
+///
+/// A subscription stops for good at the first row of a table that its own database lacks. Its
+/// walsender is recognised by an application name that equals its slot's name.
 async fn require_no_subscriber(connection: &Connection) -> Result<()> {
-    let sql = "SELECT slot_name::text FROM pg_replication_slots JOIN pg_stat_replication ON pid = active_pid
+    let sql = "
+        SELECT slot_name::text
+        FROM pg_replication_slots JOIN pg_stat_replication ON pid = active_pid
         WHERE database = current_database() AND application_name = slot_name
-        AND EXISTS (SELECT FROM pg_publication WHERE puballtables) AND to_regnamespace('postrider') IS NULL";
+            AND EXISTS (SELECT FROM pg_publication WHERE puballtables)
+            AND to_regnamespace('postrider') IS NULL";
     let Some(row) = connection.rows(sql, &[]).await?.pop() else {
         return Ok(());
     };
-    Err(Fault::setup(
-        format!(
-            "subscription {:?} may take all tables of this database, and would stop at the first row of Postrider's own",
-            row.get::<_, &str>(0)
-        ),
-        "Run `postrider setup --inbox` on each such subscriber, so that it has them. Then run `CREATE SCHEMA postrider;` here to go on.",
-    ))
+    let subscription: &str = row.get("slot_name");
+    let what = format!(
+        "subscription {subscription:?} may take all tables of this database, \
+         and would stop at the first row of Postrider's own"
+    );
+    let fix = "Run `postrider setup --inbox` on each such subscriber, so that it has them. \
+        Then run `CREATE SCHEMA postrider;` here to go on.";
+    Err(Fault::setup(what, fix))
 }
 
 /// Fails unless the schema is up to date.
@@ -108,7 +113,7 @@ pub async fn require(connection: &Connection) -> Result<()> {
 
 /// The SQL that lets `role` run a relay on a schema that someone else owns.
 pub fn grant_sql(role: &str) -> String {
-    let role = quote_identifier(role);
+    let role = escape_identifier(role);
     format!(
         "GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA postrider TO {role};
 DROP POLICY IF EXISTS {role} ON postrider.emit_keys;

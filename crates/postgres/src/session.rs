@@ -72,17 +72,17 @@ pub(crate) fn set_statements(purpose: Purpose, server_version: u32) -> String {
     if server_version >= FIRST_VERSION_WITH_TRANSACTION_TIMEOUT {
         sql.push_str("SET transaction_timeout = 0; ");
     }
-    let particular = match purpose {
+    let own_settings = match purpose {
         Purpose::Sql => SQL_SESSION,
         Purpose::Replication => REPLICATION_SESSION,
     };
-    for (name, value) in EVERY_SESSION.iter().chain(particular) {
+    for (name, value) in EVERY_SESSION.iter().chain(own_settings) {
         let _ = write!(sql, "SET {name} = '{value}'; ");
     }
     sql
 }
 
-/// Judges the value of [`IS_DIRECT`], as text.
+/// Fails unless the value of [`IS_DIRECT`], given as text, is true.
 pub(crate) fn require_direct(is_direct: Option<&str>) -> Result<()> {
     match is_direct {
         Some("t") => Ok(()),
@@ -95,13 +95,33 @@ pub(crate) fn require_direct(is_direct: Option<&str>) -> Result<()> {
 /// The major version in a `server_version` such as `17.2 (Debian 17.2-1)`, if it is supported.
 pub(crate) fn supported_version(server_version: Option<&str>) -> Result<u32> {
     const OLDEST: u32 = 14;
-    let digits =
-        server_version.and_then(|text| text.split(|next: char| !next.is_ascii_digit()).next());
-    match digits.and_then(|digits| digits.parse().ok()) {
+    let text = server_version.unwrap_or_default();
+    let major = text.split(|next: char| !next.is_ascii_digit()).next();
+    match major.and_then(|digits| digits.parse().ok()) {
         Some(version) if version >= OLDEST => Ok(version),
         _ => Err(Fault::setup(
             "the server is too old",
             format!("Use Postgres {OLDEST} or later."),
         )),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_major_version_is_read_from_releases_and_betas_and_old_ones_are_refused() {
+        assert_eq!(supported_version(Some("17.2 (Debian 17.2-1)")), Ok(17));
+        assert_eq!(supported_version(Some("19beta1")), Ok(19));
+        assert_eq!(supported_version(Some("14.0")), Ok(14));
+        assert!(supported_version(Some("13.20")).is_err());
+        assert!(supported_version(None).is_err());
+    }
+
+    #[test]
+    fn the_transaction_timeout_is_turned_off_first_where_it_exists() {
+        assert!(set_statements(Purpose::Sql, 17).starts_with("SET transaction_timeout = 0;"));
+        assert!(!set_statements(Purpose::Sql, 16).contains("SET transaction_timeout"));
     }
 }
