@@ -6,13 +6,12 @@ use postrider_event::{Column, ColumnKind, Lsn, Position, ReadFailure, Tuple};
 use postrider_postgres::Charset;
 use rustc_hash::FxHashMap;
 use tokio::sync::oneshot;
+use tokio_postgres::types::Type;
 
-use crate::{
-    catalog::column_kind,
-    emitted::EmitKey,
-    pgoutput::{self, Message},
-    slot::two_phase_fault,
-};
+use crate::catalog::column_kind;
+use crate::emitted::EmitKey;
+use crate::pgoutput::{self, Message, RelationColumn};
+use crate::slot::two_phase_fault;
 
 /// Where an insert or a transactional message stands in commit order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,7 +38,7 @@ pub struct Shape {
 /// One step of the stream.
 #[derive(Debug)]
 pub enum Item {
-    /// It comes before a table's first row.
+    /// A table's columns, which come before its first row.
     Shape(Shape),
     /// An insert into the table with this oid.
     Row(Stamp, u32, Tuple),
@@ -65,13 +64,15 @@ pub enum LargeRow {
     Skip,
 }
 
+/// Follows the stream's transactions, and numbers the inserts and messages in each.
 pub(crate) struct Decoder {
     slot: String,
     emit_key: EmitKey,
     charset: Charset,
     /// The stamp of the next insert or message, while inside a transaction.
-    next: Option<Stamp>,
-    domains: FxHashMap<u32, ColumnKind>,
+    next_stamp: Option<Stamp>,
+    /// The types that are not built in, by oid. A domain has the kind of its base type.
+    user_types: FxHashMap<u32, ColumnKind>,
     last_commit_time: i64,
 }
 
@@ -81,23 +82,23 @@ impl Decoder {
             slot,
             emit_key,
             charset,
-            next: None,
-            domains: FxHashMap::default(),
+            next_stamp: None,
+            user_types: FxHashMap::default(),
             last_commit_time: i64::MAX,
         }
     }
 
-    /// When the transaction last begun committed, by the server's clock and epoch.
+    /// When the latest transaction committed, by the server's clock and epoch.
     pub(crate) fn last_commit_time(&self) -> i64 {
         self.last_commit_time
     }
 
     /// Where the transaction that is being read commits.
     pub(crate) fn open_transaction(&self) -> Option<Lsn> {
-        self.next.map(|stamp| stamp.position.lsn)
+        self.next_stamp.map(|stamp| stamp.position.lsn)
     }
 
-    pub(crate) fn malformed(&self) -> ReadFailure {
+    fn malformed(&self) -> ReadFailure {
         let cause = "Postgres sent a message that is not valid pgoutput".into();
         ReadFailure::Undecodable {
             cause,
@@ -105,94 +106,90 @@ impl Decoder {
         }
     }
 
+    /// A keepalive is a boundary only between transactions: inside one, some rows are still to come.
     pub(crate) fn keepalive(&self, wal_end: Lsn) -> Option<Item> {
-        self.next.is_none().then_some(Item::Boundary(wal_end))
+        self.next_stamp.is_none().then_some(Item::Boundary(wal_end))
     }
 
     /// Gives its position to an insert or a transactional message that is not read.
-    pub(crate) fn pass_over(&mut self) -> Result<Item, ReadFailure> {
-        self.stamp().map(Item::Foreign)
+    pub(crate) fn skip(&mut self) -> Result<Item, ReadFailure> {
+        self.take_stamp().map(Item::Foreign)
     }
 
+    /// Decodes one pgoutput message. Many of them only change the decoder's state, and give no item.
     pub(crate) fn decode(&mut self, data: Bytes) -> Result<Option<Item>, ReadFailure> {
-        Ok(
-            match pgoutput::decode(data).ok_or_else(|| self.malformed())? {
-                Message::Begin {
-                    final_lsn,
-                    commit_time,
+        let message = pgoutput::decode(data).ok_or_else(|| self.malformed())?;
+        let item = match message {
+            Message::Begin {
+                final_lsn,
+                commit_time,
+                xid,
+            } => {
+                self.next_stamp = Some(Stamp {
+                    position: Position::at(final_lsn),
+                    committed_at: commit_time.saturating_add(PG_EPOCH_MICROS),
                     xid,
-                } => {
-                    let committed_at = commit_time.saturating_add(PG_EPOCH_MICROS);
-                    self.next = Some(Stamp {
-                        position: Position::at(final_lsn),
-                        committed_at,
-                        xid,
-                    });
-                    self.last_commit_time = commit_time;
-                    None
+                });
+                self.last_commit_time = commit_time;
+                None
+            }
+            Message::Commit { end_lsn } => {
+                self.next_stamp = None;
+                Some(Item::Boundary(end_lsn))
+            }
+            Message::Type { oid, name } => {
+                self.user_types.insert(oid, column_kind(&name));
+                None
+            }
+            Message::Relation { oid, columns } => Some(Item::Shape(self.shape(oid, &columns)?)),
+            Message::Insert { oid, tuple } => {
+                let stamp = self.take_stamp()?;
+                Some(Item::Row(stamp, oid, self.charset.tuple(tuple)))
+            }
+            Message::Logical {
+                transactional: true,
+                prefix,
+                content,
+            } => {
+                let stamp = self.take_stamp()?;
+                match self.emit_key.open(stamp.xid, &prefix, content) {
+                    Some(tuple) => Some(Item::Emitted(stamp, tuple)),
+                    None => Some(Item::Foreign(stamp)),
                 }
-                Message::Commit { end_lsn } => {
-                    self.next = None;
-                    Some(Item::Boundary(end_lsn))
-                }
-                Message::Type { oid, name } => {
-                    self.domains.insert(oid, column_kind(&name));
-                    None
-                }
-                Message::Relation { oid, columns } => {
-                    let columns = columns.into_iter().map(|(name, oid)| Column {
-                        name: self.charset.name(&name),
-                        kind: self.kind(oid),
-                    });
-                    Some(Item::Shape(Shape {
-                        oid,
-                        columns: columns.collect(),
-                        xid: self.next.ok_or_else(|| self.malformed())?.xid,
-                    }))
-                }
-                Message::Insert { oid, tuple } => {
-                    Some(Item::Row(self.stamp()?, oid, self.charset.tuple(tuple)))
-                }
-                Message::Logical {
-                    transactional: true,
-                    prefix,
-                    content,
-                } => {
-                    let stamp = self.stamp()?;
-                    Some(match self.emit_key.open(stamp.xid, &prefix, content) {
-                        Some(tuple) => Item::Emitted(stamp, tuple),
-                        None => Item::Foreign(stamp),
-                    })
-                }
-                Message::TwoPhase => {
-                    return Err(ReadFailure::Unsupported(two_phase_fault(&self.slot)));
-                }
-                Message::Logical {
-                    transactional: false,
-                    ..
-                }
-                | Message::Other => None,
-            },
-        )
+            }
+            Message::TwoPhase => return Err(ReadFailure::Unsupported(two_phase_fault(&self.slot))),
+            Message::Logical { .. } | Message::Other => None,
+        };
+        Ok(item)
     }
 
-    fn stamp(&mut self) -> Result<Stamp, ReadFailure> {
-        let stamp = self.next.ok_or_else(|| self.malformed())?;
-        self.next = Some(Stamp {
+    fn take_stamp(&mut self) -> Result<Stamp, ReadFailure> {
+        let stamp = self.next_stamp.ok_or_else(|| self.malformed())?;
+        self.next_stamp = Some(Stamp {
             position: stamp.position.next(),
             ..stamp
         });
         Ok(stamp)
     }
 
-    fn kind(&self, type_oid: u32) -> ColumnKind {
-        match tokio_postgres::types::Type::from_oid(type_oid) {
-            Some(builtin) => column_kind(builtin.name()),
-            None => self
-                .domains
-                .get(&type_oid)
-                .copied()
-                .unwrap_or(ColumnKind::Text),
+    fn shape(&self, oid: u32, columns: &[RelationColumn]) -> Result<Shape, ReadFailure> {
+        let next_stamp = self.next_stamp.ok_or_else(|| self.malformed())?;
+        let columns = columns.iter().map(|column| Column {
+            name: self.charset.name(&column.name),
+            kind: self.kind_of_type(column.type_oid),
+        });
+        Ok(Shape {
+            oid,
+            columns: columns.collect(),
+            xid: next_stamp.xid,
+        })
+    }
+
+    fn kind_of_type(&self, oid: u32) -> ColumnKind {
+        if let Some(builtin) = Type::from_oid(oid) {
+            return column_kind(builtin.name());
         }
+        let kind = self.user_types.get(&oid).copied();
+        kind.unwrap_or(ColumnKind::Text)
     }
 }

@@ -1,17 +1,41 @@
-//! Judges an error that ends the stream.
+//! The errors that end a replication connection, and whether reading again can get past them.
 
-use postrider_event::{Fault, Lsn, ReadFailure};
+use pgwire_replication::protocol::ErrorFields;
+use postrider_event::{Fault, FaultKind, Lsn, ReadFailure};
+use postrider_postgres::server_fault;
 
-/// Whether reading again can get past an error that Postgres reported inside `transaction`.
-pub(crate) fn judge(fault: Fault, transaction: Option<Lsn>) -> ReadFailure {
-    // The classes of errors that concern the connection, the server or the slot, and not the WAL's content.
-    const PASSING: [&str; 8] = ["08", "25", "28", "40", "53", "55", "57", "58"];
-    const NO_PUBLICATION: &str = "42704";
+/// The SQLSTATE classes that concern the connection, the server or the slot. An error of any other
+/// class comes from the content of the WAL, so it would come again at the same place.
+const CLASSES_UNRELATED_TO_WAL: [&str; 8] = ["08", "25", "28", "40", "53", "55", "57", "58"];
+
+/// Postgres before 18 reports a missing publication with this code.
+const UNDEFINED_OBJECT: &str = "42704";
+
+/// The fault that the body of an ErrorResponse or a NoticeResponse describes.
+pub(crate) fn from_response(body: &[u8]) -> Fault {
+    let fields = ErrorFields::parse(body);
+    let code = fields.code.unwrap_or_default();
+    let message = fields.message.unwrap_or_default();
+    server_fault(&code, &message)
+}
+
+pub(crate) fn connection_closed() -> Fault {
+    Fault::new(
+        FaultKind::ConnectionLost,
+        "Postgres closed the replication connection",
+    )
+}
+
+/// Decides whether reading again can get past an error that Postgres reported inside `transaction`.
+pub(crate) fn classify(fault: Fault, transaction: Option<Lsn>) -> ReadFailure {
     let code = fault.sqlstate.as_deref().unwrap_or_default();
-    if PASSING.iter().any(|class| code.starts_with(class)) {
+    let is_unrelated_to_wal = CLASSES_UNRELATED_TO_WAL
+        .iter()
+        .any(|class| code.starts_with(class));
+    if is_unrelated_to_wal {
         ReadFailure::Lost(fault)
-    } else if code == NO_PUBLICATION {
-        // The transactions after this one are as unreadable, until the publication is there.
+    } else if code == UNDEFINED_OBJECT {
+        // No transaction is named, because every one fails until the publication exists.
         ReadFailure::Undecodable {
             cause: "the publication did not exist at that point".into(),
             transaction: None,
@@ -20,5 +44,43 @@ pub(crate) fn judge(fault: Fault, transaction: Option<Lsn>) -> ReadFailure {
         // Postgres' own words may quote a value, as when a row filter fails on it.
         let cause = format!("Postgres fails on it with SQLSTATE {code}, and its log says why");
         ReadFailure::Undecodable { cause, transaction }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shutdown_or_a_lack_of_memory_leaves_the_wal_readable() {
+        for code in ["57P01", "08006", "53200", "55006"] {
+            let fault = server_fault(code, "text");
+            assert_eq!(
+                classify(fault.clone(), Some(Lsn(7))),
+                ReadFailure::Lost(fault)
+            );
+        }
+    }
+
+    #[test]
+    fn an_error_in_a_row_names_its_transaction_and_quotes_nothing() {
+        let failure = classify(server_fault("22P02", "invalid input: secret"), Some(Lsn(7)));
+        let expected = ReadFailure::Undecodable {
+            cause: "Postgres fails on it with SQLSTATE 22P02, and its log says why".into(),
+            transaction: Some(Lsn(7)),
+        };
+        assert_eq!(failure, expected);
+    }
+
+    #[test]
+    fn a_missing_publication_is_blamed_on_no_transaction() {
+        let failure = classify(server_fault(UNDEFINED_OBJECT, "text"), Some(Lsn(7)));
+        assert!(matches!(
+            failure,
+            ReadFailure::Undecodable {
+                transaction: None,
+                ..
+            }
+        ));
     }
 }

@@ -1,24 +1,43 @@
 //! A replication connection before it streams.
 
-use bytes::{Buf, Bytes};
-use pgwire_replication::protocol::{ErrorFields, framing::read_backend_message};
-use postrider_event::{Fault, Lsn, Result};
-use postrider_postgres::{Connection, OrFault, Socket, quote_identifier, server_fault};
+use std::str::FromStr;
 
+use bytes::{Buf, BufMut, Bytes};
+use pgwire_replication::protocol::framing::read_backend_message;
+use postrider_event::{Fault, FaultKind, Lsn, Result};
+use postrider_postgres::{Connection, OrFault, Socket, quote_identifier};
 use tokio::io::AsyncWriteExt;
 use tokio_postgres::types::Type;
 
+use crate::failure;
+
+/// An SQL session, which is what a pooler opens, answers a replication command with this code.
+const SYNTAX_ERROR: &str = "42601";
+const FIRST_VERSION_WITH_FAILOVER_SLOTS: u32 = 17;
+
+// The tags of the protocol's messages.
+const QUERY: u8 = b'Q';
+const ROW_DESCRIPTION: u8 = b'T';
+const DATA_ROW: u8 = b'D';
+const ERROR_RESPONSE: u8 = b'E';
+const READY_FOR_QUERY: u8 = b'Z';
+const COPY_BOTH_RESPONSE: u8 = b'W';
+
+/// Makes Postgres notice that we are gone while it creates a slot.
+///
+/// Postgres does not read the socket while it waits for open transactions, so it would keep the slot
+/// after we have left. This setting makes it check, unless its operating system can't. The setting's
+/// timer starts only with an SQL statement, hence the `SELECT`, and runs on through the next command.
+const WATCH_CLIENT: &str = "
+    DO $$ BEGIN
+        SET client_connection_check_interval = '1s';
+    EXCEPTION WHEN invalid_parameter_value THEN NULL;
+    END $$;
+    SELECT 1";
+
 /// A connection that takes replication commands.
 pub struct Link {
-    pub(crate) socket: Socket,
-}
-
-pub(crate) fn reported(error: &[u8]) -> Fault {
-    let error = ErrorFields::parse(error);
-    server_fault(
-        &error.code.unwrap_or_default(),
-        &error.message.unwrap_or_default(),
-    )
+    socket: Socket,
 }
 
 impl Link {
@@ -29,113 +48,141 @@ impl Link {
 
     /// The server's timeline, which changes on a failover or a recovery, and the end of its WAL.
     pub async fn identify(&mut self) -> Result<(u32, Lsn)> {
-        let row = self.command("IDENTIFY_SYSTEM").await.map_err(|fault| match fault.is("42601") {
-            true => Fault::setup(
-                "the server does not take replication commands, which means that a pooler is in the way",
-                "Point the Postgres URL at the database itself.",
-            ),
-            false => fault,
-        })?;
-        Ok((field(&row, 1)?, field(&row, 2)?))
+        let row = match self.command(b"IDENTIFY_SYSTEM").await {
+            Err(fault) if fault.is(SYNTAX_ERROR) => return Err(pooler_in_the_way()),
+            answer => answer?,
+        };
+        Ok((row.get("timeline")?, row.get("xlogpos")?))
     }
 
     /// The process id of this connection's server process.
     pub(crate) async fn backend_pid(&mut self) -> Result<i32> {
-        field(&self.command("SELECT pg_backend_pid()").await?, 0)
+        let row = self.command(b"SELECT pg_backend_pid() AS pid").await?;
+        row.get("pid")
     }
 
     /// Creates a slot, and returns its first position and the name of the snapshot that shows all
     /// before it. The snapshot lasts until this link is used again or dropped.
     pub async fn create_slot(&mut self, slot: &str, server_version: u32) -> Result<(Lsn, String)> {
-        // While Postgres waits for open transactions it does not read the socket, so it would keep the
-        // slot after we are gone. This setting makes it look, unless its operating system can't. Only an
-        // SQL statement starts the setting's timer, which then runs on through the next command.
-        let watch_client = "DO $$ BEGIN SET client_connection_check_interval = '1s';
-            EXCEPTION WHEN invalid_parameter_value THEN NULL; END $$; SELECT 1";
-        self.command(watch_client).await?;
-        let options = if server_version >= 17 {
+        self.command(WATCH_CLIENT.as_bytes()).await?;
+        let options = if server_version >= FIRST_VERSION_WITH_FAILOVER_SLOTS {
             "(SNAPSHOT 'export', FAILOVER true)"
         } else {
             "EXPORT_SNAPSHOT"
         };
         let slot = quote_identifier(slot);
-        let row = self
-            .command(&format!(
-                "CREATE_REPLICATION_SLOT {slot} LOGICAL pgoutput {options}"
-            ))
-            .await?;
-        Ok((field(&row, 1)?, field(&row, 2)?))
+        let create = format!("CREATE_REPLICATION_SLOT {slot} LOGICAL pgoutput {options}");
+        let row = self.command(create.as_bytes()).await?;
+        Ok((row.get("consistent_point")?, row.get("snapshot_name")?))
     }
 
-    /// Takes the slot and starts to stream from wherever it stands. `publication` is [`names_option`]'s.
-    pub(crate) async fn start(&mut self, slot: &str, publication: &[u8]) -> Result<()> {
-        let start = format!(
-            "START_REPLICATION SLOT {} LOGICAL 0/0",
-            quote_identifier(slot)
-        );
-        let options = b" (proto_version '1', messages 'true', publication_names '";
-        self.command([start.as_bytes(), options, publication, b"')"].concat())
-            .await
-            .map(drop)
+    /// Takes the slot, and returns the socket on which it streams from wherever it stands.
+    ///
+    /// `publication` comes from [`publication_option`].
+    pub(crate) async fn start(mut self, slot: &str, publication: &[u8]) -> Result<Socket> {
+        let slot = quote_identifier(slot);
+        let mut start = format!("START_REPLICATION SLOT {slot} LOGICAL 0/0").into_bytes();
+        start.put_slice(b" (proto_version '1', messages 'true', publication_names '");
+        start.put_slice(publication);
+        start.put_slice(b"')");
+        self.command(&start).await?;
+        Ok(self.socket)
     }
 
-    async fn command(&mut self, command: impl AsRef<[u8]>) -> Result<Vec<String>> {
-        let text = command.as_ref();
-        let query = [
-            b"Q",
-            &(text.len() as u32 + 5).to_be_bytes()[..],
-            text,
-            b"\0",
-        ]
-        .concat();
-        self.socket
-            .write_all(&query)
-            .await
-            .and(self.socket.flush().await)
-            .or_fault()?;
-        let mut row = Vec::new();
+    /// Runs a command and returns its last row. It takes bytes because it may not be in UTF-8.
+    async fn command(&mut self, command: &[u8]) -> Result<Row> {
+        // A message's length counts itself and the zero that ends the text.
+        let length = size_of::<u32>() + command.len() + 1;
+        let mut query = vec![QUERY];
+        query.put_u32(length as u32);
+        query.put_slice(command);
+        query.put_u8(0);
+        self.socket.write_all(&query).await.or_fault()?;
+        self.socket.flush().await.or_fault()?;
+
+        let mut row = Row::default();
         loop {
             let message = read_backend_message(&mut self.socket).await.or_fault()?;
             match message.tag {
-                b'D' => row = data_row(message.payload).ok_or_else(unexpected_answer)?,
-                b'E' => return Err(reported(&message.payload)),
-                b'Z' | b'W' => return Ok(row),
+                ROW_DESCRIPTION => {
+                    row.names = column_names(message.payload).ok_or_else(unexpected_answer)?;
+                }
+                DATA_ROW => row.values = values(message.payload).ok_or_else(unexpected_answer)?,
+                ERROR_RESPONSE => return Err(failure::from_response(&message.payload)),
+                READY_FOR_QUERY | COPY_BOTH_RESPONSE => return Ok(row),
                 _ => {}
             }
         }
     }
 }
 
-/// A publication's name as the text of pgoutput's option, in the encoding of the replication connection.
-pub(crate) async fn names_option(connection: &Connection, publication: &str) -> Result<Vec<u8>> {
+/// A publication's name as the text of pgoutput's option, in the replication connection's encoding.
+pub(crate) async fn publication_option(
+    connection: &Connection,
+    publication: &str,
+) -> Result<Vec<u8>> {
     let quoted = quote_identifier(publication).replace('\'', "''");
     if quoted.is_ascii() {
         return Ok(quoted.into_bytes());
     }
     let encoding = connection.transfer_encoding();
     let parameters = [(&quoted as _, Type::TEXT), (&encoding as _, Type::TEXT)];
-    Ok(connection
-        .row("SELECT convert_to($1, $2)", &parameters)
-        .await?
-        .get(0))
+    let sql = "SELECT convert_to($1, $2) AS converted";
+    let row = connection.row(sql, &parameters).await?;
+    Ok(row.get("converted"))
 }
 
-fn data_row(mut row: Bytes) -> Option<Vec<String>> {
-    let fields = (0..row.try_get_u16().ok()?).map(|_| {
-        let length = row.try_get_i32().ok()?.max(0) as usize;
-        let text = String::from_utf8_lossy(row.get(..length)?).into_owned();
-        row.advance(length);
-        Some(text)
-    });
-    fields.collect()
+/// The answer to a command, as text.
+#[derive(Default)]
+struct Row {
+    names: Vec<String>,
+    values: Vec<String>,
 }
 
-fn field<T: std::str::FromStr>(row: &[String], index: usize) -> Result<T> {
-    row.get(index)
-        .and_then(|text| text.parse().ok())
-        .ok_or_else(unexpected_answer)
+impl Row {
+    fn get<T: FromStr>(&self, column: &str) -> Result<T> {
+        let index = self.names.iter().position(|name| name == column);
+        let text = index.and_then(|index| self.values.get(index));
+        text.and_then(|text| text.parse().ok())
+            .ok_or_else(unexpected_answer)
+    }
+}
+
+/// Reads the body of a RowDescription.
+fn column_names(mut body: Bytes) -> Option<Vec<String>> {
+    /// After each name come a zero byte, and the column's origin, type and format.
+    const BYTES_AFTER_NAME: usize = 1 + 18;
+
+    let mut names = Vec::new();
+    for _ in 0..body.try_get_u16().ok()? {
+        let length = body.iter().position(|&byte| byte == 0)?;
+        let column = body.get(..length + BYTES_AFTER_NAME)?;
+        names.push(String::from_utf8_lossy(&column[..length]).into_owned());
+        body.advance(length + BYTES_AFTER_NAME);
+    }
+    Some(names)
+}
+
+/// Reads the body of a DataRow. NULL, whose length is -1, becomes empty text.
+fn values(mut body: Bytes) -> Option<Vec<String>> {
+    let mut values = Vec::new();
+    for _ in 0..body.try_get_u16().ok()? {
+        let length = body.try_get_i32().ok()?.max(0) as usize;
+        values.push(String::from_utf8_lossy(body.get(..length)?).into_owned());
+        body.advance(length);
+    }
+    Some(values)
+}
+
+fn pooler_in_the_way() -> Fault {
+    let what =
+        "the server does not take replication commands, which means that a pooler is in the way";
+    Fault::new(FaultKind::Pooler, what).with_fix("Point the Postgres URL at the database itself.")
 }
 
 fn unexpected_answer() -> Fault {
-    Fault::transient("Postgres' answer to a replication command makes no sense")
+    Fault::new(
+        FaultKind::Unknown,
+        "Postgres' answer to a replication command makes no sense",
+    )
 }

@@ -4,6 +4,23 @@
 use bytes::{Buf, Bytes};
 use postrider_event::{Lsn, Tuple};
 
+// The tag with which each message begins.
+pub(crate) const BEGIN: u8 = b'B';
+pub(crate) const COMMIT: u8 = b'C';
+pub(crate) const INSERT: u8 = b'I';
+pub(crate) const MESSAGE: u8 = b'M';
+const RELATION: u8 = b'R';
+const TYPE: u8 = b'Y';
+const UPDATE: u8 = b'U';
+const DELETE: u8 = b'D';
+const TRUNCATE: u8 = b'T';
+const ORIGIN: u8 = b'O';
+const STREAM_ABORT: u8 = b'A';
+const BEGIN_PREPARE: u8 = b'b';
+const PREPARE: u8 = b'P';
+const COMMIT_PREPARED: u8 = b'K';
+const ROLLBACK_PREPARED: u8 = b'r';
+
 /// One message. Rows and contents are slices of the input.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the names are the manual's")]
@@ -18,7 +35,7 @@ pub enum Message {
     },
     Relation {
         oid: u32,
-        columns: Vec<(Bytes, u32)>,
+        columns: Vec<RelationColumn>,
     },
     /// For a domain, `name` is that of its base type.
     Type {
@@ -36,76 +53,106 @@ pub enum Message {
     },
     /// A step of a prepared transaction. Only a slot with `two_phase` gives these, whatever the version.
     TwoPhase,
-    /// An update, delete, truncate or origin: none of them is an event. Or the abort of a streamed
-    /// transaction, which Postgres 18 sends for a large one that was rolled back, though none of it was sent.
+    /// An update, delete, truncate or origin: none of them is an event. Nor is a Stream Abort, which
+    /// Postgres 18 sends for a large transaction that was rolled back, although it sent none of it.
     Other,
 }
 
-/// Whether a message that begins with this byte can be passed over unread.
+/// A column of a [`Message::Relation`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RelationColumn {
+    /// Its name, in the connection's encoding.
+    pub name: Bytes,
+    /// Its type.
+    pub type_oid: u32,
+}
+
+/// Whether a message with this tag can be thrown away unread.
 pub(crate) fn carries_no_event(tag: u8) -> bool {
-    matches!(tag, b'U' | b'D' | b'T' | b'O' | b'A')
+    matches!(tag, UPDATE | DELETE | TRUNCATE | ORIGIN | STREAM_ABORT)
+}
+
+/// Whether a logical message with these flags belongs to a transaction.
+pub(crate) fn is_transactional(flags: u8) -> bool {
+    flags & 1 == 1
 }
 
 /// Decodes one message, or nothing if it is malformed.
 pub fn decode(mut input: Bytes) -> Option<Message> {
-    let input = &mut input;
-    Some(match input.try_get_u8().ok()? {
-        b'B' => Message::Begin {
-            final_lsn: Lsn(input.try_get_u64().ok()?),
-            commit_time: input.try_get_i64().ok()?,
-            xid: input.try_get_u32().ok()?,
-        },
-        b'C' => {
-            let (_flags, _commit_lsn) = (input.try_get_u8().ok()?, input.try_get_u64().ok()?);
-            let (end_lsn, _commit_time) =
-                (Lsn(input.try_get_u64().ok()?), input.try_get_i64().ok()?);
-            Message::Commit { end_lsn }
-        }
-        b'R' => {
-            let oid = input.try_get_u32().ok()?;
-            let (_schema, _table, _identity) =
-                (c_string(input)?, c_string(input)?, input.try_get_u8().ok()?);
-            let columns = (0..input.try_get_u16().ok()?).map(|_| {
-                let (_flags, name) = (input.try_get_u8().ok()?, c_string(input)?);
-                let (type_oid, _modifier) = (input.try_get_u32().ok()?, input.try_get_i32().ok()?);
-                Some((name, type_oid))
-            });
-            Message::Relation {
-                oid,
-                columns: columns.collect::<Option<_>>()?,
-            }
-        }
-        b'Y' => {
-            let (oid, _schema) = (input.try_get_u32().ok()?, c_string(input)?);
-            Message::Type {
-                oid,
-                name: String::from_utf8_lossy(&c_string(input)?).into_owned(),
-            }
-        }
-        b'I' => {
-            let oid = input.try_get_u32().ok()?;
-            input.try_get_u8().ok().filter(|&kind| kind == b'N')?;
-            Message::Insert {
-                oid,
-                tuple: Tuple::take(input)?,
-            }
-        }
-        b'M' => {
-            let (flags, _lsn) = (input.try_get_u8().ok()?, input.try_get_u64().ok()?);
-            let prefix = c_string(input)?;
-            input
-                .try_get_u32()
-                .ok()
-                .filter(|&length| length as usize == input.len())?;
-            Message::Logical {
-                transactional: flags & 1 == 1,
-                prefix,
-                content: std::mem::take(input),
-            }
-        }
-        b'b' | b'P' | b'K' | b'r' => Message::TwoPhase,
-        tag if carries_no_event(tag) => Message::Other,
-        _ => return None,
+    match input.try_get_u8().ok()? {
+        BEGIN => begin(input),
+        COMMIT => commit(input),
+        RELATION => relation(input),
+        TYPE => data_type(input),
+        INSERT => insert(input),
+        MESSAGE => logical(input),
+        BEGIN_PREPARE | PREPARE | COMMIT_PREPARED | ROLLBACK_PREPARED => Some(Message::TwoPhase),
+        tag if carries_no_event(tag) => Some(Message::Other),
+        _ => None,
+    }
+}
+
+fn begin(mut input: Bytes) -> Option<Message> {
+    Some(Message::Begin {
+        final_lsn: Lsn(input.try_get_u64().ok()?),
+        commit_time: input.try_get_i64().ok()?,
+        xid: input.try_get_u32().ok()?,
+    })
+}
+
+fn commit(mut input: Bytes) -> Option<Message> {
+    let _flags = input.try_get_u8().ok()?;
+    let _commit_lsn = input.try_get_u64().ok()?;
+    let end_lsn = Lsn(input.try_get_u64().ok()?);
+    let _commit_time = input.try_get_i64().ok()?;
+    Some(Message::Commit { end_lsn })
+}
+
+fn relation(mut input: Bytes) -> Option<Message> {
+    let oid = input.try_get_u32().ok()?;
+    let _schema = c_string(&mut input)?;
+    let _table = c_string(&mut input)?;
+    let _replica_identity = input.try_get_u8().ok()?;
+    let mut columns = Vec::new();
+    for _ in 0..input.try_get_u16().ok()? {
+        let _flags = input.try_get_u8().ok()?;
+        let name = c_string(&mut input)?;
+        let type_oid = input.try_get_u32().ok()?;
+        let _type_modifier = input.try_get_i32().ok()?;
+        columns.push(RelationColumn { name, type_oid });
+    }
+    Some(Message::Relation { oid, columns })
+}
+
+fn data_type(mut input: Bytes) -> Option<Message> {
+    let oid = input.try_get_u32().ok()?;
+    let _schema = c_string(&mut input)?;
+    let name = String::from_utf8_lossy(&c_string(&mut input)?).into_owned();
+    Some(Message::Type { oid, name })
+}
+
+fn insert(mut input: Bytes) -> Option<Message> {
+    const NEW_TUPLE: u8 = b'N';
+    let oid = input.try_get_u32().ok()?;
+    if input.try_get_u8().ok()? != NEW_TUPLE {
+        return None;
+    }
+    let tuple = Tuple::take(&mut input)?;
+    Some(Message::Insert { oid, tuple })
+}
+
+fn logical(mut input: Bytes) -> Option<Message> {
+    let flags = input.try_get_u8().ok()?;
+    let _lsn = input.try_get_u64().ok()?;
+    let prefix = c_string(&mut input)?;
+    let length = input.try_get_u32().ok()?;
+    if length as usize != input.len() {
+        return None;
+    }
+    Some(Message::Logical {
+        transactional: is_transactional(flags),
+        prefix,
+        content: input,
     })
 }
 

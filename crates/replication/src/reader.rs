@@ -2,24 +2,47 @@
 //!
 //! During a backlog this thread sleeps between reads, which a thread that serves other sockets could not
 //! do. It reads no further than the relay takes, and keeps the connection alive meanwhile.
+//!
+//! ```text
+//! socket ─▶ frames ─▶ decoder ─▶ batches of items ─▶ Reader::next
+//!    ▲
+//!    └──── status updates ◀──── acknowledgements ◀── Reader::acknowledge
+//! ```
+//!
+//! pgwire-replication parses the protocol's messages here, but its client is not used. That client
+//! reads every message whole however large it is, drops the warning that a publication is missing,
+//! and reports a flush position that can make the application's commits wait for us.
 
+mod frames;
 mod stream;
+#[cfg(test)]
+mod tests;
 
 use std::time::Duration;
 
-use postrider_event::{Fault, Lsn, ReadFailure, Result};
-use postrider_postgres::{Connection, OrFault, within};
+use postrider_event::{Lsn, ReadFailure, Result};
+use postrider_postgres::{Connection, OrFault, Socket, within};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use self::stream::Stream;
-use crate::{Item, Link, decoder::Decoder, emitted::EmitKey, link::names_option};
+use crate::{
+    decoder::{Decoder, Item},
+    emitted::EmitKey,
+    failure::connection_closed,
+    link::{Link, publication_option},
+};
 
+const START_LIMIT: Duration = Duration::from_secs(15);
+const CLOSE_LIMIT: Duration = Duration::from_secs(1);
+/// How long the server may be silent on the first try.
 const SILENCE_LIMIT: Duration = Duration::from_secs(25);
+const MOST_DOUBLINGS: u32 = 8;
 
-/// The slot, held. Dropping it lets go.
+/// A slot that is being read. Dropping this frees the slot.
 pub struct Reader {
     batches: mpsc::Receiver<Result<Vec<Item>, ReadFailure>>,
     acknowledged: watch::Sender<Lsn>,
+    /// Resolves when the thread ends.
     finished: oneshot::Receiver<()>,
     /// The server process that holds the slot for us.
     pub backend_pid: i32,
@@ -29,11 +52,18 @@ pub struct Reader {
     pub end_of_wal: Lsn,
 }
 
+/// What the server says of itself before it streams.
+struct Server {
+    backend_pid: i32,
+    timeline: u32,
+    end_of_wal: Lsn,
+}
+
 impl Reader {
     /// Takes the slot on `connection`'s server. It acknowledges nothing until told to.
     ///
     /// A live walsender can be silent while it works through a huge transaction. So the silence that
-    /// is put up with doubles with each of the `fruitless_tries` at the same position.
+    /// is allowed doubles with each of the `fruitless_tries` at the same position.
     pub async fn start(
         connection: &Connection,
         slot: &str,
@@ -41,74 +71,95 @@ impl Reader {
         emit_key: EmitKey,
         fruitless_tries: u32,
     ) -> Result<Self> {
-        let silence_limit = SILENCE_LIMIT * (1 << fruitless_tries.saturating_sub(1).min(8));
-        let socket = connection.replication_socket();
+        let doublings = fruitless_tries.saturating_sub(1).min(MOST_DOUBLINGS);
+        let silence_limit = SILENCE_LIMIT * 2u32.pow(doublings);
+        let log_in = connection.replication_socket();
         let slot = slot.to_owned();
-        let publication = names_option(connection, publication).await?;
-        let charset = connection.charset().await?;
-        let decoder = Decoder::new(slot.clone(), emit_key, charset);
-        let open = async move {
-            let mut link = Link::new(socket.await?);
-            let identity = (link.identify().await?, link.backend_pid().await?);
-            link.start(&slot, &publication).await?;
-            Ok((link.socket, identity))
-        };
+        let publication = publication_option(connection, publication).await?;
+        let decoder = Decoder::new(slot.clone(), emit_key, connection.charset().await?);
+
         let (send_batches, batches) = mpsc::channel(1);
         let (acknowledged, acknowledgements) = watch::channel(Lsn(0));
         let (report_start, started) = oneshot::channel();
-        let (report_finish, finished) = oneshot::channel::<()>();
-        let run = async move {
-            let _dropped_at_the_end = report_finish;
-            match within(Duration::from_secs(15), "starting replication", open).await {
-                Err(fault) => drop(report_start.send(Err(fault))),
-                Ok((socket, identity)) => {
-                    let _ = report_start.send(Ok(identity));
-                    Stream::new(socket, decoder, silence_limit)
-                        .run(send_batches, acknowledgements)
-                        .await;
+        let (report_finish, finished) = oneshot::channel();
+        // A socket belongs to the runtime that opens it, so the new thread also logs in.
+        spawn_thread(async move {
+            let open = async { take_slot(log_in.await?, &slot, &publication).await };
+            match within(START_LIMIT, "starting replication", open).await {
+                Ok((socket, server)) => {
+                    let _ = report_start.send(Ok(server));
+                    let stream = Stream::new(socket, decoder, silence_limit);
+                    stream.run(send_batches, acknowledgements).await;
+                }
+                Err(fault) => {
+                    let _ = report_start.send(Err(fault));
                 }
             }
-        };
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()
-            .or_fault()?;
-        std::thread::Builder::new()
-            .name("replication".into())
-            .spawn(move || runtime.block_on(run))
-            .or_fault()?;
-        let ((timeline, end_of_wal), backend_pid) = started.await.map_err(|_| closed())??;
+            let _ = report_finish.send(());
+        })?;
+
+        let server = started.await.map_err(|_| connection_closed())??;
         Ok(Self {
             batches,
             acknowledged,
             finished,
-            backend_pid,
-            timeline,
-            end_of_wal,
+            backend_pid: server.backend_pid,
+            timeline: server.timeline,
+            end_of_wal: server.end_of_wal,
         })
     }
 
     /// The next items. It is safe to cancel.
     pub async fn next(&mut self) -> Result<Vec<Item>, ReadFailure> {
-        self.batches
-            .recv()
-            .await
-            .unwrap_or_else(|| Err(closed().into()))
+        match self.batches.recv().await {
+            Some(batch) => batch,
+            None => Err(connection_closed().into()),
+        }
     }
 
-    /// Lets Postgres forget every transaction that commits before `lsn`. Returns whether that is news.
+    /// Lets Postgres forget every transaction that commits before `lsn`.
+    ///
+    /// Returns whether `lsn` is past all that was acknowledged before.
     pub fn acknowledge(&self, lsn: Lsn) -> bool {
-        self.acknowledged
-            .send_if_modified(|current| std::mem::replace(current, lsn.max(*current)) < lsn)
+        self.acknowledged.send_if_modified(|acknowledged| {
+            let advances = lsn > *acknowledged;
+            if advances {
+                *acknowledged = lsn;
+            }
+            advances
+        })
     }
 
     /// Sends the last acknowledgement, and waits briefly for Postgres to free the slot.
     pub async fn close(self) {
-        drop((self.acknowledged, self.batches));
-        let _ = tokio::time::timeout(Duration::from_secs(1), self.finished).await;
+        // The thread ends once it finds either channel closed.
+        drop(self.acknowledged);
+        drop(self.batches);
+        let _ = tokio::time::timeout(CLOSE_LIMIT, self.finished).await;
     }
 }
 
-fn closed() -> Fault {
-    Fault::transient("Postgres closed the replication connection")
+async fn take_slot(socket: Socket, slot: &str, publication: &[u8]) -> Result<(Socket, Server)> {
+    let mut link = Link::new(socket);
+    let (timeline, end_of_wal) = link.identify().await?;
+    let server = Server {
+        backend_pid: link.backend_pid().await?,
+        timeline,
+        end_of_wal,
+    };
+    let socket = link.start(slot, publication).await?;
+    Ok((socket, server))
+}
+
+/// Runs `work` on a new thread with a runtime of its own.
+fn spawn_thread(work: impl Future<Output = ()> + Send + 'static) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .or_fault()?;
+    std::thread::Builder::new()
+        .name("replication".into())
+        .spawn(move || runtime.block_on(work))
+        .or_fault()?;
+    Ok(())
 }

@@ -1,11 +1,11 @@
-//! The reader's thread: frames in, status updates out.
+//! The loop of the reader's thread: frames come in, and status updates go out.
 
 use std::time::Duration;
 
-use bytes::{Buf, BufMut, Bytes, BytesMut};
+use bytes::{BufMut, Bytes};
 use futures_util::{FutureExt, future::OptionFuture};
 use pgwire_replication::protocol::{ReplicationCopyData, parse_copy_data};
-use postrider_event::{Fault, Lsn, ReadFailure, Result};
+use postrider_event::{Fault, FaultKind, Lsn, ReadFailure, Result};
 use postrider_postgres::{OrFault, Socket};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -13,318 +13,311 @@ use tokio::{
     time::{Instant, MissedTickBehavior},
 };
 
-use super::closed;
-use crate::{Item, LargeRow, decoder::Decoder, emitted, link::reported, pacer::Pacer, pgoutput};
+use super::frames::{BUFFER_BYTES, COPY_DATA, Frames, Next};
+use crate::{
+    decoder::{Decoder, Item, LargeRow},
+    failure::{self, connection_closed},
+    pacer::Pacer,
+};
 
-const READ_BYTES: usize = 256 << 10;
 const STATUS_INTERVAL: Duration = Duration::from_secs(1);
+/// After this much silence, status updates ask the server for a reply.
 const PING_AFTER: Duration = Duration::from_secs(5);
-/// A frame's tag and length.
-const FRAME_HEADER: usize = 5;
-/// Where pgoutput's own bytes start in a CopyData frame that holds XLogData.
-const PGOUTPUT_OFFSET: usize = FRAME_HEADER + 25;
-/// A frame that is larger than this is not read before it is known to be wanted.
-const LARGE_FRAME: usize = 4 << 20;
-/// The code of the warning that Postgres 18 gives, where older versions fail, if the publication is missing.
+const TERMINATE_LIMIT: Duration = Duration::from_secs(1);
+/// The code of Postgres 18's warning that the publication is missing. Older versions fail instead.
 const PUBLICATION_SKIPPED: &str = "55000";
 
-/// Where the stream stands with the very large row at the front of its buffer.
-enum Permission {
-    NotAsked,
-    Awaited(oneshot::Receiver<LargeRow>),
-    Given(LargeRow),
+// The tags of the protocol's messages.
+const NOTICE_RESPONSE: u8 = b'N';
+const ERROR_RESPONSE: u8 = b'E';
+const COPY_DONE: u8 = b'c';
+const COMMAND_COMPLETE: u8 = b'C';
+const STANDBY_STATUS_UPDATE: u8 = b'r';
+
+/// The whole Terminate message.
+const TERMINATE: &[u8] = b"X\0\0\0\x04";
+
+type BatchSender = mpsc::Sender<Result<Vec<Item>, ReadFailure>>;
+
+/// Whether a status update asks the server to answer at once.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reply {
+    Wanted,
+    NotWanted,
 }
 
-/// What to do with the frame at the front of the buffer.
-enum Treatment {
-    Read,
-    Discard,
-    Wait,
-}
-
+/// A replication connection that streams.
 pub(super) struct Stream {
     socket: Socket,
-    buffer: BytesMut,
+    frames: Frames,
     decoder: Decoder,
-    /// Bytes still to be thrown away, of a large message that is not wanted.
-    discard: usize,
-    permission: Permission,
-    received: Lsn,
     pacer: Pacer,
+    /// The items that the relay has not taken yet. The socket is not read while there are any.
+    batch: Vec<Item>,
+    /// The relay's answer to an [`Item::LargeRow`], while it is awaited.
+    large_row_answer: Option<oneshot::Receiver<LargeRow>>,
+    /// The end of the WAL, according to the server's keepalives.
+    received: Lsn,
+    /// Whether a keepalive has asked for a status update that is not sent yet.
+    owes_status: bool,
     silence_limit: Duration,
 }
 
 impl Stream {
     pub(super) fn new(socket: Socket, decoder: Decoder, silence_limit: Duration) -> Self {
-        let buffer = BytesMut::with_capacity(READ_BYTES);
         Self {
             socket,
-            buffer,
+            frames: Frames::new(),
             decoder,
-            discard: 0,
-            permission: Permission::NotAsked,
-            received: Lsn(0),
             pacer: Pacer::new(),
+            batch: Vec::new(),
+            large_row_answer: None,
+            received: Lsn(0),
+            owes_status: false,
             silence_limit,
         }
     }
 
+    /// Runs until the stream fails or the relay closes one of the channels.
     pub(super) async fn run(
         mut self,
-        batches: mpsc::Sender<Result<Vec<Item>, ReadFailure>>,
+        batches: BatchSender,
         mut acknowledgements: watch::Receiver<Lsn>,
     ) {
-        let mut batch = Vec::new();
-        match self.pump(&batches, &mut acknowledgements, &mut batch).await {
+        match self.serve(&batches, &mut acknowledgements).await {
             Ok(()) => {
                 let last = *acknowledgements.borrow();
-                let _ = tokio::time::timeout(Duration::from_secs(1), self.say_goodbye(last)).await;
+                let _ = tokio::time::timeout(TERMINATE_LIMIT, self.terminate(last)).await;
             }
-            Err(fault) => {
-                drop(self);
+            Err(failure) => {
+                // The relay may be slow to take the rest, and the slot is freed meanwhile.
+                drop(self.socket);
+                drop(self.frames);
                 // What came before the error is sound, and may be all that can ever be read.
-                let _ = batches.send(Ok(batch)).await;
-                let _ = batches.send(Err(fault)).await;
+                let _ = batches.send(Ok(self.batch)).await;
+                let _ = batches.send(Err(failure)).await;
             }
         }
     }
 
-    /// Returns when the relay lets go.
-    async fn pump(
+    /// Returns `Ok` when the relay has closed a channel.
+    async fn serve(
         &mut self,
-        batches: &mpsc::Sender<Result<Vec<Item>, ReadFailure>>,
+        batches: &BatchSender,
         acknowledgements: &mut watch::Receiver<Lsn>,
-        batch: &mut Vec<Item>,
     ) -> Result<(), ReadFailure> {
         let mut ticks = tokio::time::interval(STATUS_INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let (started, mut listening_since) = (Instant::now(), Instant::now());
+        let started = Instant::now();
+        let mut listening_since = started;
         loop {
-            let answer = match &mut self.permission {
-                Permission::Awaited(answer) => Some(answer),
-                Permission::NotAsked | Permission::Given(_) => None,
-            };
-            let is_listening = batch.is_empty() && answer.is_none();
+            let is_listening = self.batch.is_empty() && self.large_row_answer.is_none();
             tokio::select! {
                 biased;
                 changed = acknowledgements.changed() => {
                     let Ok(()) = changed else { return Ok(()) };
                     let lsn = *acknowledgements.borrow_and_update();
-                    self.send_status(Some(lsn), false).await?;
+                    self.send_acknowledgement(lsn).await?;
                 }
                 _ = ticks.tick() => {
-                    let silence = if is_listening { listening_since.elapsed() } else { Duration::ZERO };
-                    if silence > self.silence_limit {
-                        return Err(Fault::transient("the replication connection went silent").into());
-                    }
-                    self.send_status(None, silence > PING_AFTER).await?;
+                    // The time spent waiting for the relay says nothing about the server.
+                    let silence = if is_listening {
+                        listening_since.elapsed()
+                    } else {
+                        Duration::ZERO
+                    };
+                    self.keep_alive(silence).await?;
                 }
-                permit = batches.reserve(), if !batch.is_empty() => {
+                permit = batches.reserve(), if !self.batch.is_empty() => {
                     let Ok(permit) = permit else { return Ok(()) };
-                    let capacity = batch.len();
-                    permit.send(Ok(std::mem::replace(batch, Vec::with_capacity(capacity))));
+                    let next_batch = Vec::with_capacity(self.batch.len());
+                    permit.send(Ok(std::mem::replace(&mut self.batch, next_batch)));
                     if let Some(pause) = self.pacer.pause(started.elapsed().as_micros() as i64) {
                         std::thread::sleep(pause);
                     }
                     listening_since = Instant::now();
                 }
-                Some(answer) = OptionFuture::from(answer) => {
+                Some(answer) = OptionFuture::from(self.large_row_answer.as_mut()) => {
                     let Ok(answer) = answer else { return Ok(()) };
-                    self.permission = Permission::Given(answer);
+                    self.large_row_answer = None;
+                    self.frames.decide(answer);
                     listening_since = Instant::now();
                 }
-                read = self.socket.read_buf(&mut self.buffer), if is_listening => {
+                read = self.socket.read_buf(self.frames.buffer()), if is_listening => {
                     if read.or_fault()? == 0 {
-                        return Err(closed().into());
+                        return Err(connection_closed().into());
                     }
                     listening_since = Instant::now();
                     self.read_what_has_arrived();
-                    let reply_requested = self.take_frames(batch)?;
-                    if reply_requested {
-                        self.send_status(None, false).await?;
+                    self.decode_frames()?;
+                    if self.owes_status {
+                        self.send_status(Reply::NotWanted).await?;
+                        self.owes_status = false;
                     }
                 }
             }
         }
     }
 
-    /// TLS yields one record per read. An error or the end of the stream shows again on the next one.
+    /// Reads on without waiting, because TLS yields only one record for each read.
+    ///
+    /// An error or the end of the stream is ignored here, since the next read meets it again.
     fn read_what_has_arrived(&mut self) {
-        while self.buffer.len() < READ_BYTES / 2
-            && matches!(
-                self.socket.read_buf(&mut self.buffer).now_or_never(),
-                Some(Ok(1..))
-            )
-        {}
-    }
-
-    /// Decodes the complete frames in the buffer. Returns whether the server wants a reply.
-    fn take_frames(&mut self, batch: &mut Vec<Item>) -> Result<bool, ReadFailure> {
-        let mut reply_requested = false;
-        while let Some((tag, payload)) = self.next_frame(batch)? {
-            match tag {
-                b'd' => match parse_copy_data(payload).or_fault()? {
-                    ReplicationCopyData::XLogData {
-                        server_time_micros,
-                        data,
-                        ..
-                    } => {
-                        batch.extend(self.decoder.decode(data)?);
-                        self.pacer
-                            .saw_message(server_time_micros, self.decoder.last_commit_time());
-                    }
-                    ReplicationCopyData::KeepAlive {
-                        wal_end,
-                        reply_requested: requested,
-                        ..
-                    } => {
-                        reply_requested |= requested;
-                        self.received = self.received.max(Lsn(wal_end.0));
-                        self.pacer.saw_keepalive();
-                        batch.extend(self.decoder.keepalive(Lsn(wal_end.0)));
-                    }
-                },
-                b'N' if reported(&payload).is(PUBLICATION_SKIPPED) => {
-                    batch.push(Item::PublicationMissing)
-                }
-                b'E' => {
-                    return Err(crate::failure::judge(
-                        reported(&payload),
-                        self.decoder.open_transaction(),
-                    ));
-                }
-                b'c' | b'C' => return Err(closed().into()),
-                _ => {}
+        let buffer = self.frames.buffer();
+        while buffer.len() < BUFFER_BYTES / 2 {
+            let read = self.socket.read_buf(buffer).now_or_never();
+            if !matches!(read, Some(Ok(1..))) {
+                break;
             }
         }
-        Ok(reply_requested)
     }
 
-    fn next_frame(&mut self, batch: &mut Vec<Item>) -> Result<Option<(u8, Bytes)>, ReadFailure> {
+    /// Adds the items of all complete frames to the batch.
+    fn decode_frames(&mut self) -> Result<(), ReadFailure> {
         loop {
-            let discarded = self.discard.min(self.buffer.len());
-            self.buffer.advance(discarded);
-            self.discard -= discarded;
-            let Some(&[tag, a, b, c, d]) = self.buffer.first_chunk() else {
-                return Ok(self.await_more(0));
-            };
-            let size = 1 + u32::from_be_bytes([a, b, c, d]) as usize;
-            if size < FRAME_HEADER {
-                return Err(
-                    Fault::transient("Postgres sent a frame with an impossible length").into(),
-                );
-            }
-            if tag == b'd' && size > LARGE_FRAME {
-                match self.treat_large(size, batch)? {
-                    Treatment::Read => {}
-                    Treatment::Wait => return Ok(self.await_more(0)),
-                    Treatment::Discard => {
-                        self.discard = size;
-                        continue;
-                    }
+            match self.frames.next()? {
+                Next::Frame { tag, body } => self.handle_frame(tag, body)?,
+                Next::LargeInsert { table } => {
+                    let (send_answer, answer) = oneshot::channel();
+                    self.batch.push(Item::LargeRow(table, send_answer));
+                    self.large_row_answer = Some(answer);
                 }
+                Next::Skipped => self.batch.push(self.decoder.skip()?),
+                Next::Pending => return Ok(()),
             }
-            if self.buffer.len() < size {
-                return Ok(self.await_more(size - self.buffer.len()));
-            }
-            self.permission = Permission::NotAsked;
-            let payload = if matches!(self.buffer[..size].get(PGOUTPUT_OFFSET), Some(b'B' | b'C')) {
-                // Nothing of a Begin or Commit is kept.
-                self.buffer.split_to(size).freeze().slice(FRAME_HEADER..)
-            } else if size < READ_BYTES {
-                // A slice would keep the whole buffer alive for as long as one small row waits.
-                let copy = Bytes::copy_from_slice(&self.buffer[FRAME_HEADER..size]);
-                self.buffer.advance(size);
-                copy
-            } else {
-                let rest = BytesMut::from(&self.buffer[size..]);
-                std::mem::replace(&mut self.buffer, rest)
-                    .freeze()
-                    .slice(FRAME_HEADER..size)
-            };
-            return Ok(Some((tag, payload)));
         }
     }
 
-    /// Any role can write a message of a gigabyte, or such a row in another table of the publication. Those
-    /// must not cost the relay that memory.
-    fn treat_large(
-        &mut self,
-        size: usize,
-        batch: &mut Vec<Item>,
-    ) -> Result<Treatment, ReadFailure> {
-        let start = self
-            .buffer
-            .get(PGOUTPUT_OFFSET..)
-            .and_then(<[u8]>::first_chunk);
-        let Some(&[kind, a, b, c, d]) = start else {
-            return Ok(Treatment::Wait);
+    fn handle_frame(&mut self, tag: u8, body: Bytes) -> Result<(), ReadFailure> {
+        match tag {
+            COPY_DATA => self.handle_copy_data(body),
+            NOTICE_RESPONSE => {
+                if failure::from_response(&body).is(PUBLICATION_SKIPPED) {
+                    self.batch.push(Item::PublicationMissing);
+                }
+                Ok(())
+            }
+            ERROR_RESPONSE => {
+                let fault = failure::from_response(&body);
+                Err(failure::classify(fault, self.decoder.open_transaction()))
+            }
+            COPY_DONE | COMMAND_COMPLETE => Err(connection_closed().into()),
+            _ => Ok(()),
+        }
+    }
+
+    fn handle_copy_data(&mut self, body: Bytes) -> Result<(), ReadFailure> {
+        let item = match parse_copy_data(body).or_fault()? {
+            ReplicationCopyData::XLogData {
+                server_time_micros,
+                data,
+                ..
+            } => {
+                let item = self.decoder.decode(data)?;
+                let committed_at = self.decoder.last_commit_time();
+                self.pacer.saw_message(server_time_micros, committed_at);
+                item
+            }
+            ReplicationCopyData::KeepAlive {
+                wal_end,
+                reply_requested,
+                ..
+            } => {
+                let wal_end = Lsn(wal_end.0);
+                self.owes_status |= reply_requested;
+                self.received = self.received.max(wal_end);
+                self.pacer.saw_keepalive();
+                self.decoder.keepalive(wal_end)
+            }
         };
-        Ok(match (kind, &self.permission) {
-            (b'M', _) if size > emitted::LARGEST => {
-                let is_transactional = a & 1 == 1;
-                if is_transactional {
-                    batch.push(self.decoder.pass_over()?);
-                }
-                Treatment::Discard
-            }
-            (b'I', Permission::NotAsked) => {
-                let (ask, answer) = oneshot::channel();
-                batch.push(Item::LargeRow(u32::from_be_bytes([a, b, c, d]), ask));
-                self.permission = Permission::Awaited(answer);
-                Treatment::Wait
-            }
-            (b'I', Permission::Awaited(_)) => Treatment::Wait,
-            (b'I', Permission::Given(LargeRow::Skip)) => {
-                batch.push(self.decoder.pass_over()?);
-                self.permission = Permission::NotAsked;
-                Treatment::Discard
-            }
-            _ if pgoutput::carries_no_event(kind) => Treatment::Discard,
-            _ => Treatment::Read,
-        })
-    }
-
-    fn await_more<T>(&mut self, missing: usize) -> Option<T> {
-        self.buffer
-            .reserve(if missing > 0 && self.buffer.len() >= READ_BYTES {
-                missing
-            } else {
-                missing.max(READ_BYTES / 2)
-            });
-        None
-    }
-
-    /// Postgres takes any reader that reports a flush position for a standby, and under
-    /// `synchronous_standby_names = '*'` would make commits wait for it. So the flush position is
-    /// withdrawn in the same write that reports it. The write position then lets a shutdown finish.
-    async fn send_status(&mut self, acknowledge: Option<Lsn>, ping: bool) -> Result<()> {
-        let mut frames = Vec::with_capacity(78);
-        let updates = acknowledge
-            .map(|lsn| (lsn, lsn))
-            .into_iter()
-            .chain([(self.received, Lsn(0))]);
-        for (written, flushed) in updates {
-            frames.put_u8(b'd');
-            frames.put_u32(38);
-            frames.put_u8(b'r');
-            for field in [written.0, flushed.0, 0, 0] {
-                frames.put_u64(field);
-            }
-            frames.put_u8(ping.into());
+        if let Some(item) = item {
+            self.batch.push(item);
         }
-        self.socket.write_all(&frames).await.or_fault()?;
-        self.socket.flush().await.or_fault()
+        Ok(())
     }
 
-    async fn say_goodbye(&mut self, acknowledged: Lsn) -> Result<()> {
-        self.send_status(Some(acknowledged), false).await?;
-        self.socket.write_all(b"X\0\0\0\x04").await.or_fault()?;
-        self.socket.flush().await.or_fault()?;
+    /// Tells the server that we are alive, and fails if the server has been silent for too long.
+    async fn keep_alive(&mut self, silence: Duration) -> Result<()> {
+        if silence > self.silence_limit {
+            let what = "the replication connection went silent";
+            return Err(Fault::new(FaultKind::ConnectionLost, what));
+        }
+        let reply = if silence > PING_AFTER {
+            Reply::Wanted
+        } else {
+            Reply::NotWanted
+        };
+        self.send_status(reply).await
+    }
+
+    /// Reports how much has been received, which a server that is shutting down waits for.
+    async fn send_status(&mut self, reply: Reply) -> Result<()> {
+        let status = StatusUpdate::without_flush(self.received, reply);
+        self.send(&status.encode()).await
+    }
+
+    /// Moves the slot, by reporting a flush position and withdrawing it in the same write.
+    ///
+    /// Postgres takes any reader that has a flush position for a standby. Under
+    /// `synchronous_standby_names = '*'` it would then make every commit wait for the relay.
+    async fn send_acknowledgement(&mut self, lsn: Lsn) -> Result<()> {
+        let report = StatusUpdate {
+            written: lsn,
+            flushed: lsn,
+            reply: Reply::NotWanted,
+        };
+        let withdrawal = StatusUpdate::without_flush(self.received, Reply::NotWanted);
+        self.send(&[report.encode(), withdrawal.encode()].concat())
+            .await
+    }
+
+    /// Sends the last acknowledgement and ends the session.
+    async fn terminate(&mut self, acknowledged: Lsn) -> Result<()> {
+        self.send_acknowledgement(acknowledged).await?;
+        self.send(TERMINATE).await?;
         // Closing with unread data would reset the connection before the server has read ours.
         tokio::io::copy(&mut self.socket, &mut tokio::io::sink())
             .await
-            .map(drop)
-            .or_fault()
+            .or_fault()?;
+        Ok(())
+    }
+
+    async fn send(&mut self, bytes: &[u8]) -> Result<()> {
+        self.socket.write_all(bytes).await.or_fault()?;
+        self.socket.flush().await.or_fault()
+    }
+}
+
+/// The protocol's "Standby status update". The library's encoder can't give its positions different values.
+struct StatusUpdate {
+    written: Lsn,
+    flushed: Lsn,
+    reply: Reply,
+}
+
+impl StatusUpdate {
+    /// The length of its frame, without the tag.
+    const LENGTH: u32 = 38;
+
+    fn without_flush(written: Lsn, reply: Reply) -> Self {
+        Self {
+            written,
+            flushed: Lsn(0),
+            reply,
+        }
+    }
+
+    fn encode(&self) -> Vec<u8> {
+        let mut frame = Vec::with_capacity(1 + Self::LENGTH as usize);
+        frame.put_u8(COPY_DATA);
+        frame.put_u32(Self::LENGTH);
+        frame.put_u8(STANDBY_STATUS_UPDATE);
+        frame.put_u64(self.written.0);
+        frame.put_u64(self.flushed.0);
+        // Neither an applied position nor our clock is reported.
+        frame.put_u64(0);
+        frame.put_i64(0);
+        frame.put_u8(u8::from(self.reply == Reply::Wanted));
+        frame
     }
 }
