@@ -1,15 +1,21 @@
-//! Which column of a table is which field, and reading an event by that.
+//! Reads events from the rows of one shape, whose columns have been matched with an event's fields.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
+use jiff::{fmt::temporal::Pieces, tz::Offset};
 use postrider_event::{
-    ColumnKind, Event, EventLabels, Failure, Fault, Reason, Record, Relation, Result, Text,
+    Column, ColumnKind, Event, EventLabels, Failure, Reason, Record, Relation, Result, Text,
 };
 
-use crate::{Field, TableConfig, fields::alike, headers};
+use crate::{
+    config::TableConfig,
+    content_type,
+    fields::Field,
+    headers,
+    recognition::{FieldColumns, find_columns},
+};
 
-pub(crate) const JSON: &str = "application/json";
 const LABEL_CHARACTERS: usize = 500;
 
 /// The meaning of one relation's columns.
@@ -17,9 +23,9 @@ const LABEL_CHARACTERS: usize = 500;
 pub struct Binding {
     pub(crate) relation: Arc<Relation>,
     pub(crate) source: Text,
-    columns: [Option<usize>; Field::ALL.len()],
-    /// For each column, the fields that it stands for, as bits.
-    roles: Vec<u16>,
+    columns: FieldColumns,
+    /// The fields that each column stands for, so that a row is read in one pass.
+    fields_by_column: Vec<Vec<Field>>,
 }
 
 /// A record's values by field.
@@ -31,90 +37,45 @@ impl<'a> Values<'a> {
     }
 }
 
+struct Payload {
+    bytes: Bytes,
+    content_type: &'static str,
+}
+
 impl Binding {
     /// Recognises the relation's columns.
     pub fn new(relation: Arc<Relation>, config: &TableConfig) -> Result<Self> {
-        let table = &relation.table;
-        let names = || relation.columns.iter().map(|column| &*column.name);
-        let listed = names().collect::<Vec<_>>().join(", ");
-        let named = |wanted: &str| {
-            relation
-                .column(wanted)
-                .or_else(|| names().position(|name| alike(name, wanted)))
-        };
-        let mut columns = [None; Field::ALL.len()];
-        for (field, name) in config.columns.iter().filter(|(_, name)| !name.is_empty()) {
-            columns[*field as usize] = Some(named(name).ok_or_else(|| {
-                let what = format!(
-                    "table {table} has no column {name:?}, which `columns` gives for {}",
-                    field.name()
-                );
-                Fault::setup(
-                    what,
-                    format!("Correct `columns`. The table's rows have: {listed}."),
-                )
-            })?);
-        }
-        let mapped = columns;
-        for field in Field::ALL
-            .into_iter()
-            .filter(|field| !config.columns.contains_key(field))
-        {
-            let mut candidates = names()
-                .enumerate()
-                .filter(|&(n, name)| field.recognises(name) && !mapped.contains(&Some(n)));
-            let (first, second) = (candidates.next(), candidates.next());
-            if let (Some((_, one)), Some((_, other))) = (first, second) {
-                return Err(Fault::setup(
-                    format!(
-                        "columns {one:?} and {other:?} of table {table} could both be the event's {}",
-                        field.name()
-                    ),
-                    format!(
-                        "Choose one under [[outbox]]: columns = {{ {} = {other:?} }}",
-                        field.name()
-                    ),
-                ));
+        let columns = find_columns(&relation, config)?;
+        let mut fields_by_column = vec![Vec::new(); relation.columns.len()];
+        for (field, column) in Field::ALL.into_iter().zip(columns) {
+            if let Some(column) = column {
+                fields_by_column[column].push(field);
             }
-            columns[field as usize] = first.map(|(n, _)| n);
-        }
-        if columns[Field::Payload as usize].is_none() {
-            return Err(Fault::setup(
-                format!("table {table} has no payload column"),
-                format!(
-                    "Name it under [[outbox]] with columns = {{ payload = \"...\" }}. The table's rows have: {listed}."
-                ),
-            ));
-        }
-        let mut roles = vec![0; relation.columns.len()];
-        for (field, column) in columns.iter().enumerate() {
-            column.inspect(|&column| roles[column] |= 1 << field);
         }
         let source = config.source.as_deref().unwrap_or(&relation.source).into();
         Ok(Self {
             relation,
             source,
             columns,
-            roles,
+            fields_by_column,
         })
     }
 
     /// The name of the column that stands for a field.
     pub fn column_name(&self, field: Field) -> Option<&str> {
-        Some(&self.relation.columns[self.columns[field as usize]?].name)
+        Some(&self.column(field)?.name)
     }
 
-    fn kind(&self, field: Field) -> Option<ColumnKind> {
-        Some(self.relation.columns[self.columns[field as usize]?].kind)
+    fn column(&self, field: Field) -> Option<&Column> {
+        let index = self.columns[field as usize]?;
+        Some(&self.relation.columns[index])
     }
 
     pub(crate) fn values<'a>(&self, record: &'a Record) -> Values<'a> {
         let mut values = [None; Field::ALL.len()];
-        for (value, &roles) in record.tuple.values().zip(&self.roles) {
-            let mut roles = roles;
-            while roles != 0 {
-                values[roles.trailing_zeros() as usize] = value;
-                roles &= roles - 1;
+        for (value, fields) in record.tuple.values().zip(&self.fields_by_column) {
+            for &field in fields {
+                values[field as usize] = value;
             }
         }
         Values(values)
@@ -124,12 +85,8 @@ impl Binding {
     pub fn labels(&self, record: &Record) -> EventLabels {
         let values = self.values(record);
         let label = |field| {
-            Some(
-                String::from_utf8_lossy(values.get(field)?)
-                    .chars()
-                    .take(LABEL_CHARACTERS)
-                    .collect(),
-            )
+            let text = String::from_utf8_lossy(values.get(field)?);
+            Some(text.chars().take(LABEL_CHARACTERS).collect())
         };
         EventLabels {
             id: label(Field::Id).unwrap_or_else(|| record.position.to_sortable()),
@@ -140,89 +97,99 @@ impl Binding {
         }
     }
 
+    /// The record's event. If the row has no id, `position` takes its place.
     pub(crate) fn event(
         &self,
         record: &Record,
         values: &Values<'_>,
         position: &Text,
     ) -> Result<Event, Failure> {
-        let invalid = |field, problem: &str| {
-            Failure::new(
-                Reason::Invalid,
-                format!(
-                    "column {} {problem}",
-                    self.column_name(field).unwrap_or_default()
-                ),
-            )
+        // The event shares the row's memory.
+        let bytes = |field| Some(record.tuple.bytes().slice_ref(values.get(field)?));
+        let text = |field| match bytes(field).map(Text::try_from) {
+            None => Ok(None),
+            Some(Ok(text)) => Ok(Some(text)),
+            Some(Err(_)) => Err(self.invalid(field, "is not valid UTF-8")),
         };
-        let bytes = |field| {
-            values
-                .get(field)
-                .map(|value| record.tuple.bytes().slice_ref(value))
-        };
-        let text = |field| {
-            bytes(field)
-                .map(Text::try_from)
-                .transpose()
-                .map_err(|_| invalid(field, "is not valid UTF-8"))
-        };
-        let stored = bytes(Field::Payload).unwrap_or_default();
-        let (payload, content_type) = match self.kind(Field::Payload) {
-            Some(ColumnKind::Json) => (stored, JSON),
-            Some(ColumnKind::Bytea) => {
-                let raw = const_hex::decode(stored.strip_prefix(b"\\x").unwrap_or(&stored));
-                (
-                    Bytes::from(raw.map_err(|_| invalid(Field::Payload, "is not bytea in hex"))?),
-                    "application/octet-stream",
-                )
-            }
-            _ => (stored.clone(), media_type(&stored)),
-        };
+        let payload = self.payload(bytes(Field::Payload).unwrap_or_default())?;
+        let created_at = values
+            .get(Field::CreatedAt)
+            .and_then(microseconds_since_1970);
         let mut event = Event {
             id: text(Field::Id)?.unwrap_or_else(|| position.clone()),
             aggregate: text(Field::Aggregate)?,
             key: text(Field::Key)?,
             kind: text(Field::Type)?,
-            payload,
-            content_type,
+            payload: payload.bytes,
+            content_type: payload.content_type,
             version: text(Field::Version)?,
             correlation_id: text(Field::CorrelationId)?,
             causation_id: text(Field::CausationId)?,
             traceparent: text(Field::Traceparent)?,
             tracestate: text(Field::Tracestate)?,
             headers: Vec::new(),
-            created_at: values
-                .get(Field::CreatedAt)
-                .and_then(microseconds)
-                .unwrap_or(record.committed_at),
+            created_at: created_at.unwrap_or(record.committed_at),
         };
         if let Some(json) = text(Field::Headers)? {
             event.headers = headers::from_json(&json)
-                .ok_or_else(|| invalid(Field::Headers, "is not a JSON object"))?;
+                .ok_or_else(|| self.invalid(Field::Headers, "is not a JSON object"))?;
         }
         headers::gather_trace_context(&mut event);
         Ok(event)
     }
+
+    fn payload(&self, stored: Bytes) -> Result<Payload, Failure> {
+        match self.column(Field::Payload).map(|column| column.kind) {
+            Some(ColumnKind::Json) => Ok(Payload {
+                bytes: stored,
+                content_type: content_type::JSON,
+            }),
+            Some(ColumnKind::Bytea) => {
+                let hex = stored.strip_prefix(b"\\x").unwrap_or(&stored);
+                let decoded = const_hex::decode(hex)
+                    .map_err(|_| self.invalid(Field::Payload, "is not bytea in hex"))?;
+                Ok(Payload {
+                    bytes: decoded.into(),
+                    content_type: content_type::BINARY,
+                })
+            }
+            _ => Ok(Payload {
+                content_type: content_type::of_text(&stored),
+                bytes: stored,
+            }),
+        }
+    }
+
+    fn invalid(&self, field: Field, problem: &str) -> Failure {
+        let column = self.column_name(field).unwrap_or_default();
+        Failure::new(Reason::Invalid, format!("column {column} {problem}"))
+    }
 }
 
-/// Connections are pinned to ISO dates. A time without a zone is taken as UTC.
-fn microseconds(timestamp: &[u8]) -> Option<i64> {
-    let pieces = jiff::fmt::temporal::Pieces::parse(timestamp).ok()?;
+/// Reads an ISO date, which is what our sessions ask Postgres for. A time without a zone is in UTC.
+fn microseconds_since_1970(text: &[u8]) -> Option<i64> {
+    let pieces = Pieces::parse(text).ok()?;
     let civil = pieces.date().to_datetime(pieces.time().unwrap_or_default());
-    Some(
-        pieces
-            .to_numeric_offset()
-            .unwrap_or(jiff::tz::Offset::UTC)
-            .to_timestamp(civil)
-            .ok()?
-            .as_microsecond(),
-    )
+    let offset = pieces.to_numeric_offset().unwrap_or(Offset::UTC);
+    let timestamp = offset.to_timestamp(civil).ok()?;
+    Some(timestamp.as_microsecond())
 }
 
-pub(crate) fn media_type(text: &[u8]) -> &'static str {
-    if serde_json::from_slice::<serde::de::IgnoredAny>(text).is_ok() {
-        JSON
-    } else {
-        "text/plain"
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_time_is_read_with_its_zone_or_as_utc_and_other_text_is_no_time() {
+        assert_eq!(
+            microseconds_since_1970(b"1970-01-01 02:00:01.5+02"),
+            Some(1_500_000)
+        );
+        assert_eq!(
+            microseconds_since_1970(b"1970-01-01 00:00:01"),
+            Some(1_000_000)
+        );
+        assert_eq!(microseconds_since_1970(b"1970-01-02"), Some(86_400_000_000));
+        assert_eq!(microseconds_since_1970(b"infinity"), None);
     }
 }

@@ -7,7 +7,10 @@ use fluent_uri::UriRef;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use postrider_event::{Event, Failure, Reason};
 
-use crate::{binding::JSON, json::quoted};
+use crate::{
+    content_type::{JSON, TEXT},
+    json::quoted,
+};
 
 pub(crate) const CONTENT_TYPE: &str = "application/cloudevents+json";
 
@@ -51,18 +54,14 @@ pub(crate) fn body(event: &Event, source: &str, position: &str) -> Result<Vec<u8
     let mut body = String::with_capacity(event.payload.len() + 400) + r#"{"specversion":"1.0""#;
     for (name, value) in attributes {
         if let Some(value) = value.filter(|value| !value.is_empty()) {
-            body.extend([
-                ",\"",
-                name,
-                "\":",
-                &quoted(&percent_encoded(value, is_forbidden_in_attribute)),
-            ]);
+            let value = quoted(&percent_encoded(value, is_forbidden_in_attribute));
+            body.extend([",\"", name, "\":", &value]);
         }
     }
     match (str::from_utf8(&event.payload), event.content_type) {
         (Ok(""), _) => {}
         (Ok(json), JSON) => body.extend([",\"data\":", json]),
-        (Ok(text), "text/plain") => body.extend([",\"data\":", &quoted(text)]),
+        (Ok(text), TEXT) => body.extend([",\"data\":", &quoted(text)]),
         _ => body.extend([
             ",\"data_base64\":\"",
             &BASE64_STANDARD.encode(&event.payload),

@@ -5,39 +5,45 @@ use std::collections::BTreeMap;
 use postrider_event::{Column, Ordering, Relation, Unroutable};
 use serde::{Deserialize, Serialize};
 
-use crate::{Field, fields::alike};
+use crate::fields::{Field, is_same_name};
 
 /// How to read one table's rows.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct TableConfig {
-    /// Columns whose names are not recognised. An empty name turns the field off.
+    /// The column of each field that is not to be found by its usual names. An empty name turns the
+    /// field off.
     pub columns: BTreeMap<Field, String>,
     /// Replaces the generated `app_id`.
     pub source: Option<String>,
 }
 
 impl TableConfig {
-    /// Leaves to recognition the fields whose configured column this shape of row does not have.
+    /// This config without the entries for columns that `relation` lacks.
+    ///
+    /// The columns of those fields are then found by their usual names.
     pub fn without_columns_absent_from(&self, relation: &Relation) -> Self {
+        let is_present = |name: &str| {
+            relation
+                .columns
+                .iter()
+                .any(|column| is_same_name(&column.name, name))
+        };
         let mut config = self.clone();
-        config.columns.retain(|_, name| {
-            name.is_empty()
-                || relation
-                    .columns
-                    .iter()
-                    .any(|column| alike(&column.name, name))
-        });
+        config
+            .columns
+            .retain(|_, name| name.is_empty() || is_present(name));
         config
     }
 
-    /// The name of the one of these columns that stands for a field.
+    /// Finds the column that stands for `field` among `columns`, and returns its name.
     pub fn column_among<'a>(&self, field: Field, columns: &'a [Column]) -> Option<&'a str> {
         let mut names = columns.iter().map(|column| &*column.name);
         match self.columns.get(&field) {
             Some(configured) if configured.is_empty() => None,
-            Some(configured) => names.find(|name| alike(name, configured)),
+            Some(configured) => names.find(|name| is_same_name(name, configured)),
             None => {
-                let is_taken = |name: &str| self.columns.values().any(|other| alike(name, other));
+                let is_taken =
+                    |name: &str| self.columns.values().any(|other| is_same_name(name, other));
                 names.find(|name| field.recognises(name) && !is_taken(name))
             }
         }
@@ -143,7 +149,7 @@ impl ExchangeType {
 pub enum Target {
     /// An exchange with a fixed name, and the type to declare it with if it is absent.
     Exchange(String, Option<ExchangeType>),
-    /// An exchange that depends on the event: its template.
+    /// An exchange whose name this template makes from each event.
     Templated(String),
     /// A stream.
     Stream {

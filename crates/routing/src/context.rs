@@ -8,8 +8,9 @@ use minijinja::{
 };
 use postrider_event::{ColumnKind, Event, HeaderValue, Record, Text};
 
-use crate::{binding::JSON, cloudevents::rfc3339, json::budget, template::values};
+use crate::{budget, cloudevents::rfc3339, content_type::JSON, headers, template::values};
 
+/// Every name that [`Context`] answers to.
 pub(crate) const NAMES: [&str; 17] = [
     "id",
     "aggregate",
@@ -30,28 +31,33 @@ pub(crate) const NAMES: [&str; 17] = [
     "row",
 ];
 
+/// One event, as its templates see it.
 #[derive(Debug)]
 pub(crate) struct Context {
     event: Event,
     record: Arc<Record>,
     source: Text,
-    payload: Kept,
-    payload_text: Kept,
-    headers: Kept,
-    row: Kept,
+    payload: Cached,
+    payload_text: Cached,
+    headers: Cached,
+    row: Cached,
 }
 
 /// A value that is made once for all of an event's templates.
 #[derive(Debug, Default)]
-struct Kept(OnceLock<Value>);
+struct Cached(OnceLock<Value>);
 
-impl Kept {
-    /// A value that one template's budget cut short is not kept, since the next has a budget of its own.
-    fn get(&self, make: impl FnOnce() -> Option<Value>) -> Option<Value> {
+impl Cached {
+    /// If the budget runs out while the value is made, the value is incomplete and is not cached.
+    /// The next template has a budget of its own, and tries again.
+    fn get_or_make(&self, make: impl FnOnce() -> Option<Value>) -> Option<Value> {
         if let Some(value) = self.0.get() {
             return Some(value.clone());
         }
-        let value = make().filter(|_| budget::is_left())?;
+        let value = make()?;
+        if !budget::is_left() {
+            return None;
+        }
         Some(self.0.get_or_init(|| value).clone())
     }
 }
@@ -62,10 +68,10 @@ impl Context {
             event: event.clone(),
             record: record.clone(),
             source: source.clone(),
-            payload: Kept::default(),
-            payload_text: Kept::default(),
-            headers: Kept::default(),
-            row: Kept::default(),
+            payload: Cached::default(),
+            payload_text: Cached::default(),
+            headers: Cached::default(),
+            row: Cached::default(),
         })
     }
 
@@ -73,15 +79,14 @@ impl Context {
         if self.event.content_type != JSON {
             return self.payload_text();
         }
-        self.payload.get(|| {
-            Some(values::from_json(
-                &Text::try_from(self.event.payload.clone()).ok()?,
-            ))
+        self.payload.get_or_make(|| {
+            let text = Text::try_from(self.event.payload.clone()).ok()?;
+            Some(values::from_json(&text))
         })
     }
 
     fn payload_text(&self) -> Option<Value> {
-        self.payload_text.get(|| {
+        self.payload_text.get_or_make(|| {
             budget::scan(self.event.payload.len())?;
             Some(values::from_text(str::from_utf8(&self.event.payload).ok()?))
         })
@@ -92,19 +97,14 @@ impl Context {
             .event
             .headers
             .iter()
-            .map(|(name, value)| (&**name, header(value)));
-        self.headers.get(|| Some(Value::from_pairs(pairs)))
+            .map(|(name, value)| (&**name, header_value(value)));
+        self.headers.get_or_make(|| Some(Value::from_pairs(pairs)))
     }
 
     fn row(&self) -> Option<Value> {
-        self.row.get(|| {
-            let columns = self
-                .record
-                .relation
-                .columns
-                .iter()
-                .map(|_| Kept::default())
-                .collect();
+        self.row.get_or_make(|| {
+            let mut columns = Vec::new();
+            columns.resize_with(self.record.relation.columns.len(), Cached::default);
             Some(Value::from_object(Row {
                 record: self.record.clone(),
                 columns,
@@ -120,7 +120,8 @@ impl Object for Context {
 
     fn get_value_by_str(self: &Arc<Self>, name: &str) -> Option<Value> {
         let event = &self.event;
-        let optional = |text: &Option<Text>| text.as_deref().map_or(().into(), values::from_text);
+        let optional =
+            |text: &Option<Text>| text.as_deref().map_or(Value::from(()), values::from_text);
         Some(match name {
             "id" => values::from_text(&event.id),
             "aggregate" => optional(&event.aggregate),
@@ -128,7 +129,7 @@ impl Object for Context {
             "type" => optional(&event.kind),
             "payload" => self.payload()?,
             "payload_text" => self.payload_text()?,
-            "version" => header(&crate::route::version(event)),
+            "version" => header_value(&headers::version(event)),
             "correlation_id" => optional(&event.correlation_id),
             "causation_id" => optional(&event.causation_id),
             "traceparent" => optional(&event.traceparent),
@@ -144,7 +145,7 @@ impl Object for Context {
     }
 }
 
-fn header(value: &HeaderValue) -> Value {
+fn header_value(value: &HeaderValue) -> Value {
     match value {
         HeaderValue::Text(text) => values::from_text(text),
         HeaderValue::Integer(integer) => Value::from(*integer),
@@ -152,10 +153,11 @@ fn header(value: &HeaderValue) -> Value {
     }
 }
 
+/// The value of `row`: each column by its name.
 #[derive(Debug)]
 struct Row {
     record: Arc<Record>,
-    columns: Vec<Kept>,
+    columns: Vec<Cached>,
 }
 
 impl Row {
@@ -164,7 +166,7 @@ impl Row {
             relation, tuple, ..
         } = &*self.record;
         let Some(value) = tuple.value(column) else {
-            return Some(().into());
+            return Some(Value::from(()));
         };
         budget::scan(value.len())?;
         let text = Text::try_from(tuple.bytes().slice_ref(value)).ok()?;
@@ -180,17 +182,12 @@ impl Row {
 impl Object for Row {
     fn get_value(self: &Arc<Self>, key: &Value) -> Option<Value> {
         let column = self.record.relation.column(key.as_str()?)?;
-        self.columns[column].get(|| self.read(column))
+        self.columns[column].get_or_make(|| self.read(column))
     }
 
     fn enumerate(self: &Arc<Self>) -> Enumerator {
-        Enumerator::Values(
-            self.record
-                .relation
-                .columns
-                .iter()
-                .map(|column| Value::from(&column.name))
-                .collect(),
-        )
+        let columns = &self.record.relation.columns;
+        let names = columns.iter().map(|column| Value::from(&column.name));
+        Enumerator::Values(names.collect())
     }
 }

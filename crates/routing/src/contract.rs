@@ -10,33 +10,24 @@ mod patterns;
 #[cfg(test)]
 mod tests;
 
-use std::{
-    cell::Cell,
-    sync::{Arc, OnceLock},
-};
+use std::{cell::Cell, sync::OnceLock};
 
-use jsonschema::{
-    Retrieve, ValidationError, ValidationOptions, Validator, error::ValidationErrorKind,
-};
+use jsonschema::{ValidationError, Validator, error::ValidationErrorKind};
 use postrider_event::{Event, Failure, Reason};
 use serde_json::Value;
 
 pub use self::diff::{Change, Compatibility, diff};
 use self::instance::{Instance, Payload, Tree};
 use crate::{
-    binding::JSON,
-    json::{
-        self,
-        budget::{self, Limit},
-    },
+    budget::{self, Limit},
+    content_type::JSON,
+    json,
 };
 
 /// A payload's size adds to its budget, so that a schema which reads each value a few times always fits.
 const STEPS_PER_BYTE: usize = 4;
 /// The text of a problem can quote names from the payload, which may be of any length.
 const PROBLEM_CHARACTERS: usize = 2000;
-
-type Options<'a> = ValidationOptions<'a, Arc<dyn Retrieve>, Payload>;
 
 /// A compiled `[[contract]]`.
 pub struct Contract {

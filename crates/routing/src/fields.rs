@@ -23,7 +23,7 @@ pub enum Field {
 }
 
 impl Field {
-    /// Every field, in the order of their discriminants.
+    /// Every field. `field as usize` is its index here.
     pub const ALL: [Self; 13] = [
         Self::Id,
         Self::Aggregate,
@@ -45,13 +45,16 @@ impl Field {
         match self {
             Self::Aggregate => "aggregate",
             Self::Key => "key",
+            // The other fields are named after their most usual column.
             _ => self.column_names()[0],
         }
     }
 
     /// Whether a column with this name stands for it.
     pub fn recognises(self, column: &str) -> bool {
-        self.column_names().iter().any(|known| alike(column, known))
+        self.column_names()
+            .iter()
+            .any(|known| is_same_name(column, known))
     }
 
     fn column_names(self) -> &'static [&'static str] {
@@ -74,7 +77,7 @@ impl Field {
 }
 
 /// Whether two names differ only in letter case and underscores.
-pub(crate) fn alike(one: &str, other: &str) -> bool {
+pub(crate) fn is_same_name(one: &str, other: &str) -> bool {
     fn letters(name: &str) -> impl Iterator<Item = char> {
         name.chars()
             .filter(|&letter| letter != '_')

@@ -2,10 +2,12 @@
 
 use postrider_event::{Event, HeaderValue, Text};
 
-use crate::json::{self, Kind, budget};
+use crate::{
+    budget,
+    json::{self, Kind},
+};
 
 pub(crate) const POSITION: &str = "event-position";
-
 pub(crate) const VERSION: &str = "event-version";
 pub(crate) const CAUSATION: &str = "causation-id";
 pub(crate) const TRACEPARENT: &str = postrider_event::TRACEPARENT_HEADER;
@@ -18,14 +20,25 @@ pub(crate) fn adds_routes(name: &str) -> bool {
     matches!(name, "CC" | "BCC")
 }
 
-/// Whether consumers or the broker write this header on a message that was rejected. An import believes
-/// such notes, and replays the message to the queue that they name, so a row must not forge them.
-pub(crate) fn is_note(name: &str) -> bool {
+/// Whether consumers or the broker write this header on a message that was rejected. An import trusts
+/// such headers, and replays the message to the queue that they name, so a row must not forge them.
+pub(crate) fn is_rejection_note(name: &str) -> bool {
     matches!(
         name,
         "postrider-rejected-by" | "postrider-error" | FIRST_ROUTING_KEY | "x-death"
     ) || name.starts_with("x-first-death-")
         || name.starts_with("x-last-death-")
+}
+
+/// An event's version as a header. It is an integer where it can be, so that consumers can compare it.
+pub(crate) fn version(event: &Event) -> HeaderValue {
+    let Some(text) = &event.version else {
+        return HeaderValue::Integer(1);
+    };
+    match text.parse() {
+        Ok(integer) => HeaderValue::Integer(integer),
+        Err(_) => HeaderValue::Text(text.clone()),
+    }
 }
 
 /// A row's headers. None if the text is not a JSON object, or has millions of members.
@@ -42,12 +55,15 @@ pub(crate) fn from_json(text: &str) -> Option<Vec<(Text, HeaderValue)>> {
         _ => return None,
     }
     let members = budget::run(budget::STEPS, || json::members(text, value)).ok()??;
-    let allowed = members.into_iter().filter(|(name, _)| !adds_routes(name));
-    Some(
-        allowed
-            .filter_map(|(name, value)| Some((Text::from(&*name), value?)))
-            .collect(),
-    )
+    let mut headers = Vec::with_capacity(members.len());
+    for (name, value) in members {
+        if let Some(value) = value
+            && !adds_routes(&name)
+        {
+            headers.push((Text::from(&*name), value));
+        }
+    }
+    Some(headers)
 }
 
 /// Strings, booleans and integers keep their type. Other values keep their JSON text.

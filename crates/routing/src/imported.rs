@@ -1,13 +1,13 @@
 //! Messages that a consumer rejected, as records, and back again.
 
-use std::sync::Arc;
+use std::{borrow::Cow, str::FromStr, sync::Arc};
 
 use postrider_event::{
     Column, ColumnKind, Destination, Failure, KEY_HEADER, Message, Properties, Reason, Record,
     Relation, Text, Tuple,
 };
 
-use crate::{Binding, headers};
+use crate::{binding::Binding, headers};
 
 /// The `table` and the route of imported messages.
 pub const IMPORTED: &str = "postrider.import";
@@ -30,19 +30,18 @@ const COLUMNS: [(&str, ColumnKind); 13] = [
 
 /// The shape of an imported message. A body that is text is kept as text, so that it can be read and edited.
 pub fn relation(body_is_text: bool) -> Arc<Relation> {
-    let kind = |kind| {
-        if kind == ColumnKind::Bytea && body_is_text {
+    let mut columns = Vec::new();
+    for (name, kind) in COLUMNS {
+        let kind = if name == "payload" && body_is_text {
             ColumnKind::Text
         } else {
             kind
-        }
-    };
-    let columns = COLUMNS
-        .map(|(name, declared)| Column {
+        };
+        columns.push(Column {
             name: name.into(),
-            kind: kind(declared),
-        })
-        .into();
+            kind,
+        });
+    }
     Arc::new(Relation {
         table: IMPORTED.into(),
         source: String::new(),
@@ -52,20 +51,15 @@ pub fn relation(body_is_text: bool) -> Arc<Relation> {
 
 /// The values of a message that `queue` rejected, and whether its body is text.
 pub fn tuple(queue: &str, message: &Message) -> (Tuple, bool) {
-    let headers = serde_json::Value::from_iter(
-        message
-            .headers
-            .iter()
-            .map(|(name, value)| (name.to_string(), serde_json::json!(value))),
-    )
-    .to_string();
     let given = &message.properties;
-    let text = str::from_utf8(&message.body).ok();
+    let headers = headers_as_json(message);
     let priority = given.priority.map(|priority| priority.to_string());
     let timestamp = given.timestamp.to_string();
-    let hex = text
-        .is_none()
-        .then(|| format!("\\x{}", const_hex::encode(&message.body)));
+    let body_as_text = str::from_utf8(&message.body).ok();
+    let payload = match body_as_text {
+        Some(text) => Cow::Borrowed(text),
+        None => Cow::Owned(format!("\\x{}", const_hex::encode(&message.body))),
+    };
     let values: [Option<&str>; COLUMNS.len()] = [
         Some(queue),
         Some(&given.message_id),
@@ -79,27 +73,33 @@ pub fn tuple(queue: &str, message: &Message) -> (Tuple, bool) {
         priority.as_deref(),
         Some(&timestamp),
         Some(&headers),
-        text.or(hex.as_deref()),
+        Some(&payload),
     ];
-    (Tuple::from_values(&values), text.is_some())
+    (Tuple::from_values(&values), body_as_text.is_some())
 }
 
-/// The default exchange delivers to the one queue that the routing key names.
+fn headers_as_json(message: &Message) -> String {
+    let mut object = serde_json::Map::new();
+    for (name, value) in &message.headers {
+        object.insert(name.to_string(), serde_json::json!(value));
+    }
+    serde_json::Value::Object(object).to_string()
+}
+
+/// The message as it was, addressed to the one queue that rejected it.
 pub(crate) fn message(binding: &Binding, record: &Record) -> Result<Message, Failure> {
     let mut event = binding.event(record, &binding.values(record), &Text::new())?;
-    // The routing key below is the queue's name, so the consumer needs the note of the first one.
-    event
-        .headers
-        .retain(|(name, _)| name == headers::FIRST_ROUTING_KEY || !headers::is_note(name));
-    let text = |name| {
-        Some(Text::from(
-            str::from_utf8(record.tuple.value(record.relation.column(name)?)?).ok()?,
-        ))
-    };
+    // The routing key becomes the queue's name, so the consumer needs the header with the first one.
+    event.headers.retain(|(name, _)| {
+        name == headers::FIRST_ROUTING_KEY || !headers::is_rejection_note(name)
+    });
+    let text = |column| column_text(record, column).map(Text::from);
+    let queue =
+        text("queue").ok_or_else(|| Failure::new(Reason::Invalid, "column queue is empty"))?;
     Ok(Message {
+        // The default exchange delivers to the queue that the routing key names.
         destination: Destination::Exchange(Text::new()),
-        routing_key: text("queue")
-            .ok_or_else(|| Failure::new(Reason::Invalid, "column queue is empty"))?,
+        routing_key: queue,
         properties: Properties {
             message_id: event.id,
             app_id: text("app_id").unwrap_or_default(),
@@ -109,12 +109,19 @@ pub(crate) fn message(binding: &Binding, record: &Record) -> Result<Message, Fai
             correlation_id: event.correlation_id,
             reply_to: text("reply_to"),
             expiration: None,
-            priority: text("priority").and_then(|priority| priority.parse().ok()),
-            timestamp: text("timestamp")
-                .and_then(|seconds| seconds.parse().ok())
-                .unwrap_or_default(),
+            priority: column_number(record, "priority"),
+            timestamp: column_number(record, "timestamp").unwrap_or_default(),
         },
         headers: event.headers,
         body: event.payload,
     })
+}
+
+fn column_text<'a>(record: &'a Record, column: &str) -> Option<&'a str> {
+    let index = record.relation.column(column)?;
+    str::from_utf8(record.tuple.value(index)?).ok()
+}
+
+fn column_number<T: FromStr>(record: &Record, column: &str) -> Option<T> {
+    column_text(record, column)?.parse().ok()
 }

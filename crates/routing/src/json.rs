@@ -1,12 +1,13 @@
 //! Reads JSON text one level at a time, so that neither its depth nor the size of its numbers matters.
 
-pub(crate) mod budget;
 pub(crate) mod decimal;
 
 use std::{borrow::Cow, fmt};
 
 use serde::de::{self, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
+
+use crate::budget;
 
 /// The type of a JSON value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,14 +2,17 @@
 //! clocks here: the same record and config always give the same result.
 
 mod binding;
+mod budget;
 mod cloudevents;
 mod config;
+mod content_type;
 mod context;
 pub mod contract;
 mod fields;
 mod headers;
 pub mod imported;
 mod json;
+mod recognition;
 mod route;
 mod router;
 mod template;

@@ -5,7 +5,9 @@
 //! ([`operators`]) and around each filter ([`filters`]). These calls hand the engine plain numbers,
 //! and charge the budget for what it is about to do.
 
+mod arguments;
 mod filters;
+mod limits;
 mod operators;
 mod ordering;
 mod print;
@@ -17,20 +19,20 @@ pub(crate) mod values;
 use std::sync::LazyLock;
 
 use minijinja::{
-    AutoEscape, Environment, Error, ErrorKind, UndefinedBehavior, Value,
+    Environment, Error, ErrorKind, Value,
     machinery::{Token, tokenize},
     syntax::SyntaxConfig,
 };
 use postrider_event::{Failure, Reason, Text};
 
-use self::program::Program;
-use crate::{
-    context::NAMES,
-    json::budget::{self, Limit},
+use self::{
+    limits::plain_environment,
+    program::{Program, Syntax},
 };
-
-/// The bytes of one text or list that a template makes, and of its output.
-const LARGEST_VALUE: usize = 64 * budget::MIB;
+use crate::{
+    budget::{self, Limit},
+    context::NAMES,
+};
 
 /// Conditions are evaluated without the router's environment, so this one lives for good.
 static CONDITIONS: LazyLock<Environment<'static>> = LazyLock::new(environment);
@@ -41,28 +43,6 @@ pub(crate) fn environment() -> Environment<'static> {
     operators::register(&mut environment);
     filters::register(&mut environment);
     environment
-}
-
-/// An environment with only the engine's own filters. Its fuel counts instructions, and 64 bytes as one.
-fn plain_environment(fuel: usize) -> Environment<'static> {
-    let mut environment = Environment::new();
-    environment.set_undefined_behavior(UndefinedBehavior::Strict);
-    environment.set_auto_escape_callback(|_| AutoEscape::None);
-    environment.set_fuel(Some(fuel as u64));
-    environment
-}
-
-/// Turns a failed charge into an error, to stop the engine at once. The budget knows which limit it was.
-fn within_budget<T>(charged: Option<T>) -> Result<T, Error> {
-    charged.ok_or_else(|| ErrorKind::OutOfFuel.into())
-}
-
-/// Charges for a text or list that is made.
-fn allocate_value(bytes: usize) -> Option<()> {
-    if bytes > LARGEST_VALUE {
-        return budget::stop(Limit::Size(LARGEST_VALUE));
-    }
-    budget::allocate(bytes)
 }
 
 /// The text of a setting that may depend on the event.
@@ -78,12 +58,6 @@ pub(crate) struct Compiled {
     program: Program,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Syntax {
-    Template,
-    Expression,
-}
-
 /// Compiles one route's templates, and notes the columns that they use.
 pub(crate) struct Compiler<'a> {
     pub environment: &'a Environment<'static>,
@@ -93,10 +67,10 @@ pub(crate) struct Compiler<'a> {
 
 impl Compiler<'_> {
     pub(crate) fn template(&mut self, setting: &str, source: &str) -> Result<Template, String> {
-        if !["{{", "{%", "{#"]
+        let has_tags = ["{{", "{%", "{#"]
             .iter()
-            .any(|opening| source.contains(opening))
-        {
+            .any(|opening| source.contains(opening));
+        if !has_tags {
             return Ok(Template::Fixed(source.into()));
         }
         let invalid =

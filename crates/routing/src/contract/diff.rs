@@ -5,6 +5,8 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 use serde_json::Value;
 
+use self::Compatibility::{Additive, Breaking, Unknown};
+
 /// What a change means for existing consumers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -48,10 +50,14 @@ const NEUTRAL: [&str; 13] = [
 /// Keywords whose changes this tool understands.
 const COMPARED: [&str; 5] = ["type", "enum", "properties", "required", "items"];
 
+/// The keywords that hold the schemas that a `$ref` can point to.
+const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];
+
 /// The differences between two schemas.
 pub fn diff(old: &Value, new: &Value) -> Vec<Change> {
     let mut comparison = Comparison {
-        roots: [old, new],
+        old_root: old,
+        new_root: new,
         changes: Vec::new(),
         followed: BTreeSet::new(),
     };
@@ -60,31 +66,16 @@ pub fn diff(old: &Value, new: &Value) -> Vec<Change> {
 }
 
 struct Comparison<'a> {
-    roots: [&'a Value; 2],
+    old_root: &'a Value,
+    new_root: &'a Value,
     changes: Vec<Change>,
-    /// Pairs of schemas that references have led to, so that recursive ones end.
+    /// The pairs of schemas that references have led to. Each is compared once, so that a
+    /// comparison of recursive schemas ends.
     followed: BTreeSet<[*const Value; 2]>,
 }
 
-/// A keyword's values as a set, or None if it allows everything.
-fn allowed(schema: &Value, keyword: &str) -> Option<BTreeSet<String>> {
-    let values = schema.get(keyword)?;
-    Some(
-        values
-            .as_array()
-            .map_or(std::slice::from_ref(values), Vec::as_slice)
-            .iter()
-            .map(Value::to_string)
-            .collect(),
-    )
-}
-
-fn has_reference(value: &Value) -> bool {
-    value.to_string().contains("\"$ref\":")
-}
-
 impl<'a> Comparison<'a> {
-    fn note(&mut self, compatibility: Compatibility, field: &str, what: impl Into<String>) {
+    fn report(&mut self, compatibility: Compatibility, field: &str, what: impl Into<String>) {
         self.changes.push(Change {
             compatibility,
             field: field.into(),
@@ -92,145 +83,153 @@ impl<'a> Comparison<'a> {
         });
     }
 
+    /// Compares the schemas of one field. A schema that is absent is null here.
     fn compare(&mut self, field: &str, old: &'a Value, new: &'a Value) {
-        if old.get("$ref").is_some() || new.get("$ref").is_some() {
-            return self.follow(field, [old, new]);
-        } else if old != new && (old.is_boolean() || new.is_boolean()) {
-            return self.note(
-                Compatibility::Unknown,
+        let either_has = |keyword| old.get(keyword).is_some() || new.get(keyword).is_some();
+        if either_has("$ref") {
+            self.follow_references(field, old, new);
+            return;
+        }
+        if old != new && (old.is_boolean() || new.is_boolean()) {
+            self.report(
+                Unknown,
                 field,
                 "its schema changed to or from true or false",
             );
+            return;
         }
-        self.compare_allowed_values(field, old, new);
-        self.compare_fields(field, old, new);
-        if old.get("items").is_some() || new.get("items").is_some() {
+        self.compare_allowed_values(field, "type", old, new);
+        self.compare_allowed_values(field, "enum", old, new);
+        self.compare_members(field, old, new);
+        if either_has("items") {
             self.compare(&format!("{field}[]"), &old["items"], &new["items"]);
         }
         if old != new && (old.is_array() || new.is_array()) {
-            self.note(Compatibility::Unknown, field, "its list of schemas changed");
+            self.report(Unknown, field, "its list of schemas changed");
         }
         self.compare_other_keywords(field, old, new);
     }
 
-    fn compare_allowed_values(&mut self, field: &str, old: &Value, new: &Value) {
-        for keyword in ["type", "enum"] {
-            let before = allowed(old, keyword);
-            let after = allowed(new, keyword);
-            let was_allowed = |value: &String| {
-                before.as_ref().is_none_or(|set| {
-                    set.contains(value) || value == "\"integer\"" && set.contains("\"number\"")
-                })
-            };
-            if before != after {
-                let narrowed = after.is_some_and(|after| after.iter().all(was_allowed));
-                let what = format!("its {keyword} was {} and is {}", old[keyword], new[keyword]);
-                self.note(
-                    if narrowed {
-                        Compatibility::Additive
-                    } else {
-                        Compatibility::Breaking
-                    },
-                    field,
-                    what,
-                );
+    /// Consumers go on working only if every value that is allowed now was allowed before.
+    fn compare_allowed_values(&mut self, field: &str, keyword: &str, old: &Value, new: &Value) {
+        let before = allowed_values(old, keyword);
+        let after = allowed_values(new, keyword);
+        if before == after {
+            return;
+        }
+        let is_narrower = match (&before, &after) {
+            (_, None) => false,
+            (None, Some(_)) => true,
+            (Some(before), Some(after)) => after.iter().all(|value| includes(before, value)),
+        };
+        let compatibility = if is_narrower { Additive } else { Breaking };
+        let what = format!("its {keyword} was {} and is {}", old[keyword], new[keyword]);
+        self.report(compatibility, field, what);
+    }
+
+    fn compare_members(&mut self, object: &str, old: &'a Value, new: &'a Value) {
+        let before = member_names(old);
+        let after = member_names(new);
+        for &name in before.union(&after) {
+            let field = &format!("{object}.{name}");
+            if !after.contains(name) {
+                self.report(Breaking, field, "it was removed or renamed");
+            } else if before.contains(name) {
+                match (is_required(old, name), is_required(new, name)) {
+                    (true, false) => self.report(Breaking, field, "it is no longer required"),
+                    (false, true) => self.report(Additive, field, "it is now required"),
+                    _ => {}
+                }
+                self.compare(field, &old["properties"][name], &new["properties"][name]);
+            } else if old["additionalProperties"] == false {
+                let what = "it was added where no other field was allowed, \
+                    so it can't tell whether consumers refuse it";
+                self.report(Unknown, field, what);
+            } else {
+                self.report(Additive, field, "it was added");
             }
         }
     }
 
     fn compare_other_keywords(&mut self, field: &str, old: &Value, new: &Value) {
-        let keywords: BTreeSet<_> = [old, new]
-            .into_iter()
-            .filter_map(Value::as_object)
-            .flat_map(|schema| schema.keys())
-            .collect();
-        let definitions_differ = ["$defs", "definitions"]
+        let definitions_differ = DEFINITIONS
             .iter()
-            .any(|name| self.roots[0][name] != self.roots[1][name]);
-        let is_known = |keyword: &str| NEUTRAL.contains(&keyword) || COMPARED.contains(&keyword);
-        for keyword in keywords.into_iter().filter(|keyword| !is_known(keyword)) {
-            if old[keyword] != new[keyword] || definitions_differ && has_reference(&new[keyword]) {
-                self.note(
-                    Compatibility::Unknown,
-                    field,
-                    format!("`{keyword}` changed, and this tool can't tell what that means"),
-                );
+            .any(|name| self.old_root[name] != self.new_root[name]);
+        let keywords: BTreeSet<_> = keys(old).chain(keys(new)).collect();
+        for keyword in keywords {
+            if NEUTRAL.contains(&keyword) || COMPARED.contains(&keyword) {
+                continue;
+            }
+            let may_refer_to_a_change = definitions_differ && has_reference(&new[keyword]);
+            if old[keyword] != new[keyword] || may_refer_to_a_change {
+                let what = format!("`{keyword}` changed, and this tool can't tell what that means");
+                self.report(Unknown, field, what);
             }
         }
     }
 
-    fn compare_fields(&mut self, field: &str, old: &'a Value, new: &'a Value) {
-        let names = |schema: &'a Value| {
-            let required = schema["required"]
-                .as_array()
-                .into_iter()
-                .flatten()
-                .filter_map(Value::as_str);
-            schema["properties"]
-                .as_object()
-                .into_iter()
-                .flat_map(|fields| fields.keys().map(String::as_str))
-                .chain(required)
-                .collect::<BTreeSet<_>>()
-        };
-        let is_required = |schema: &Value, name: &str| {
-            schema["required"]
-                .as_array()
-                .is_some_and(|names| names.contains(&name.into()))
-        };
-        let before = names(old);
-        let after = names(new);
-        for &name in before.union(&after) {
-            let field = &format!("{field}.{name}");
-            match (before.contains(name), after.contains(name)) {
-                (true, false) => {
-                    self.note(Compatibility::Breaking, field, "it was removed or renamed")
-                }
-                (false, _) if old["additionalProperties"] == false => {
-                    self.note(Compatibility::Unknown, field, "it was added where no other field was allowed, so it can't tell whether consumers refuse it");
-                }
-                (false, _) => self.note(Compatibility::Additive, field, "it was added"),
-                (true, true) => {
-                    match (is_required(old, name), is_required(new, name)) {
-                        (true, false) => {
-                            self.note(Compatibility::Breaking, field, "it is no longer required")
-                        }
-                        (false, true) => {
-                            self.note(Compatibility::Additive, field, "it is now required")
-                        }
-                        _ => {}
-                    }
-                    self.compare(field, &old["properties"][name], &new["properties"][name]);
-                }
+    fn follow_references(&mut self, field: &str, old: &'a Value, new: &'a Value) {
+        if let Some(old) = resolve(old, self.old_root)
+            && let Some(new) = resolve(new, self.new_root)
+        {
+            let is_first_visit = self.followed.insert([old, new]);
+            if is_first_visit {
+                self.compare(field, old, new);
             }
+        } else if self.old_root != self.new_root {
+            let what = "it has a `$ref` that this tool can't tell the meaning of";
+            self.report(Unknown, field, what);
         }
     }
+}
 
-    fn follow(&mut self, field: &str, schemas: [&'a Value; 2]) {
-        let target = |side: usize| match schemas[side].get("$ref") {
-            None => Some(schemas[side]),
-            // Other keywords beside a reference apply as well, which is more than this compares.
-            Some(_)
-                if schemas[side]
-                    .as_object()?
-                    .keys()
-                    .any(|keyword| !NEUTRAL.contains(&keyword.as_str())) =>
-            {
-                None
-            }
-            Some(reference) => self.roots[side].pointer(reference.as_str()?.strip_prefix('#')?),
-        };
-        match (target(0), target(1)) {
-            (Some(old), Some(new)) if self.followed.insert([old, new]) => {
-                self.compare(field, old, new)
-            }
-            (Some(_), Some(_)) => {}
-            _ if self.roots[0] == self.roots[1] => {}
-            _ => self.note(
-                Compatibility::Unknown,
-                field,
-                "it has a `$ref` that this tool can't tell the meaning of",
-            ),
-        }
+/// The schema that a `$ref` points to, or `schema` itself if it has none. None if that can't be told.
+fn resolve<'a>(schema: &'a Value, root: &'a Value) -> Option<&'a Value> {
+    let Some(reference) = schema.get("$ref") else {
+        return Some(schema);
+    };
+    // Other keywords beside a reference apply as well, and this tool does not combine schemas.
+    if keys(schema).any(|keyword| !NEUTRAL.contains(&keyword)) {
+        return None;
     }
+    root.pointer(reference.as_str()?.strip_prefix('#')?)
+}
+
+/// A keyword's values, each as JSON text. None if the keyword is absent, which allows everything.
+fn allowed_values(schema: &Value, keyword: &str) -> Option<BTreeSet<String>> {
+    match schema.get(keyword)? {
+        Value::Array(values) => Some(values.iter().map(Value::to_string).collect()),
+        value => Some(BTreeSet::from([value.to_string()])),
+    }
+}
+
+/// Whether a value is among the allowed ones. The type `number` includes the type `integer`.
+fn includes(allowed: &BTreeSet<String>, value: &str) -> bool {
+    allowed.contains(value) || (value == r#""integer""# && allowed.contains(r#""number""#))
+}
+
+/// The names of the members that a schema describes or requires.
+fn member_names(schema: &Value) -> BTreeSet<&str> {
+    keys(&schema["properties"])
+        .chain(required_names(schema))
+        .collect()
+}
+
+fn required_names(schema: &Value) -> impl Iterator<Item = &str> {
+    let names = schema["required"].as_array().into_iter().flatten();
+    names.filter_map(Value::as_str)
+}
+
+fn is_required(schema: &Value, name: &str) -> bool {
+    required_names(schema).any(|required| required == name)
+}
+
+/// An object's keys. Any other value has none.
+fn keys(value: &Value) -> impl Iterator<Item = &str> {
+    let members = value.as_object().into_iter().flatten();
+    members.map(|(key, _)| key.as_str())
+}
+
+fn has_reference(value: &Value) -> bool {
+    value.to_string().contains(r#""$ref":"#)
 }

@@ -5,15 +5,22 @@ use std::{
     cell::{Cell, OnceCell},
     fmt::Write,
     slice,
+    sync::Arc,
 };
 
 use jsonschema::{
-    JsonType,
+    JsonType, Retrieve, ValidationOptions,
     json::{Array, Json, JsonNumber, Node, NodeIdentity, Object},
 };
 use serde_json::Value;
 
-use crate::json::{self, Kind, budget, decimal::Decimal};
+use crate::{
+    budget,
+    json::{self, Kind, decimal::Decimal},
+};
+
+/// The settings of a validator that reads a [`Payload`].
+pub(super) type Options<'a> = ValidationOptions<'a, Arc<dyn Retrieve>, Payload>;
 
 /// Far more than an error takes, so that the errors which nobody will read end the search early.
 const ERROR_BYTES: usize = 16 * 1024;

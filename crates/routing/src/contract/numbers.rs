@@ -5,11 +5,11 @@ use std::{cell::Cell, cmp::Ordering, collections::HashMap, sync::Arc};
 use jsonschema::{Keyword, ValidationError, json::Node};
 use serde_json::{Map, Value};
 
-use super::{
-    Options,
-    instance::{Instance, Payload, Tree},
+use super::instance::{Instance, Options, Payload, Tree};
+use crate::{
+    budget,
+    json::{self, decimal::Decimal},
 };
-use crate::json::{self, budget, decimal::Decimal};
 
 type Compiled = Result<Box<dyn for<'i> Keyword<'i, Payload>>, ValidationError<'static>>;
 
@@ -19,7 +19,7 @@ pub(super) fn compare_exactly<'a>(
     schema: &Value,
     text: &str,
 ) -> Options<'a> {
-    let spellings = Arc::new(Spellings::of(schema, text));
+    let exact_texts = Arc::new(ExactTexts::of(schema, text));
     for keyword in [
         "minimum",
         "maximum",
@@ -27,18 +27,18 @@ pub(super) fn compare_exactly<'a>(
         "exclusiveMaximum",
         "multipleOf",
     ] {
-        let spellings = spellings.clone();
+        let exact_texts = exact_texts.clone();
         options = options.with_keyword(keyword, move |parent, value, _| {
-            bound(keyword, parent, value, spellings.text(value))
+            bound(keyword, parent, value, exact_texts.text(value))
         });
     }
     // The validator's own `const` and `enum` let it skip the alternatives that can't match, and they
     // are exact unless parsing the schema rounded a number.
-    if !spellings.0.is_empty() {
+    if !exact_texts.0.is_empty() {
         for keyword in ["const", "enum"] {
-            let spellings = spellings.clone();
+            let exact_texts = exact_texts.clone();
             options = options.with_keyword(keyword, move |_, value, _| {
-                choices(keyword, &spellings.text(value))
+                choices(keyword, &exact_texts.text(value))
             });
         }
     }
@@ -46,14 +46,14 @@ pub(super) fn compare_exactly<'a>(
 }
 
 /// The text of each part of a schema that holds a number which parsing rounded, by that part's address.
-struct Spellings(HashMap<usize, String>);
+struct ExactTexts(HashMap<usize, String>);
 
-impl Spellings {
+impl ExactTexts {
     fn of(schema: &Value, text: &str) -> Self {
         let gather = || {
-            let mut spellings = Self(HashMap::new());
-            spellings.gather(schema, text);
-            spellings
+            let mut exact_texts = Self(HashMap::new());
+            exact_texts.gather(schema, text);
+            exact_texts
         };
         budget::run(usize::MAX, gather).unwrap_or_else(|_| Self(HashMap::new()))
     }

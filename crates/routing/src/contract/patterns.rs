@@ -8,8 +8,8 @@ use jsonschema::{
 };
 use serde_json::{Value, json};
 
-use super::{Options, numbers::rule};
-use crate::json::budget;
+use super::{instance::Options, numbers::rule};
+use crate::budget;
 
 /// The engine doesn't say how much it backtracked, so a match is tried with each of these limits in turn.
 const BACKTRACK_LIMITS: [usize; 6] = [16, 128, 1024, 8192, 65_536, 1_000_000];
@@ -19,24 +19,20 @@ const BACKTRACKS_PER_NAME: usize = 1000;
 pub(super) fn limit_backtracking<'a>(options: Options<'a>, schema: &Value) -> Options<'a> {
     let options = options
         .with_pattern_options(PatternOptions::fancy_regex().backtrack_limit(BACKTRACKS_PER_NAME));
-    if !has_keyword(schema, "pattern", &|pattern| {
-        pattern.as_str().is_some_and(may_backtrack)
-    }) {
+    let backtracks = |pattern: &Value| pattern.as_str().is_some_and(may_backtrack);
+    if !has_keyword(schema, "pattern", &backtracks) {
         return options;
     }
     options.with_keyword("pattern", |_, pattern, _| {
         let matcher = Matcher::new(pattern)?;
-        rule(
-            format!(
-                "value does not match \"{}\"",
-                pattern.as_str().unwrap_or_default()
-            ),
-            move |instance| {
-                instance.as_string().is_none_or(|text| {
-                    matcher.matches(&Value::from(&*text), text.len()) == Some(true)
-                })
-            },
-        )
+        let source = pattern.as_str().unwrap_or_default();
+        let problem = format!("value does not match \"{source}\"");
+        rule(problem, move |instance| {
+            let Some(text) = instance.as_string() else {
+                return true;
+            };
+            matcher.matches(&Value::from(&*text), text.len()) == Some(true)
+        })
     })
 }
 

@@ -89,13 +89,12 @@ impl<'a> Decimal<'a> {
         let by_size = first_place(self)
             .cmp(&first_place(other))
             .then_with(|| self.digits().cmp(other.digits()));
-        self.sign
-            .cmp(&other.sign)
-            .then(if self.sign == Ordering::Less {
-                by_size.reverse()
-            } else {
-                by_size
-            })
+        let by_value = if self.sign == Ordering::Less {
+            by_size.reverse()
+        } else {
+            by_size
+        };
+        self.sign.cmp(&other.sign).then(by_value)
     }
 
     /// Whether two JSON numbers have the same value.

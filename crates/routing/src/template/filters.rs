@@ -11,16 +11,15 @@ use minijinja::{
 };
 
 use super::{
-    LARGEST_VALUE, allocate_value,
-    operators::{ITEM_BYTES, charge_for_text, comparable, length, made, unspelled},
+    arguments::{charge_for_items, named_argument},
+    limits::{LARGEST_VALUE, allocate_value, plain_environment, within_budget},
+    operators::{ITEM_BYTES, as_plain, charge_for_result, charge_for_text, comparable, length},
     ordering::{order_items, order_members},
-    plain_environment,
-    values::Spelled,
-    within_budget,
+    values::ExactNumber,
 };
-use crate::json::{
+use crate::{
     budget::{self, Limit},
-    decimal::Decimal,
+    json::decimal::Decimal,
 };
 
 /// Applies a filter of the engine, by name, to its input and its arguments.
@@ -122,12 +121,12 @@ pub(super) fn register(environment: &mut Environment<'static>) {
     }
     // This one tells lists and maps by their identity, which a comparable stand-in would not share.
     environment.add_test("sameas", |one: &Value, other: &Value| {
-        is_sameas(unspelled(one), unspelled(other))
+        is_sameas(as_plain(one), as_plain(other))
     });
 }
 
 /// The name of a filter's wrapper, or its own if it has none.
-pub(super) fn hooked_name(filter: &str) -> &str {
+pub(super) fn hooked_filter(filter: &str) -> &str {
     FILTERS
         .iter()
         .flat_map(|(names, _)| *names)
@@ -135,7 +134,7 @@ pub(super) fn hooked_name(filter: &str) -> &str {
         .unwrap_or(&filter)
 }
 
-/// The same for a test.
+/// The name of a test's wrapper, or its own if it has none.
 pub(super) fn hooked_test(test: &str) -> &str {
     TESTS
         .iter()
@@ -144,18 +143,17 @@ pub(super) fn hooked_test(test: &str) -> &str {
 }
 
 /// Makes the numbers among the arguments plain, also those that are given by name.
-fn unspell(arguments: &mut [Value]) {
+fn make_plain(arguments: &mut [Value]) {
     for argument in arguments {
         *argument = match argument
             .as_object()
             .and_then(|object| object.try_iter_pairs())
         {
             Some(pairs) if argument.is_kwargs() => {
-                let plain =
-                    pairs.map(|(name, value)| (name.to_string(), unspelled(&value).clone()));
+                let plain = pairs.map(|(name, value)| (name.to_string(), as_plain(&value).clone()));
                 plain.collect::<Kwargs>().into()
             }
-            _ => unspelled(argument).clone(),
+            _ => as_plain(argument).clone(),
         };
     }
 }
@@ -169,17 +167,15 @@ fn apply_as_one_value(name: &str, arguments: &[Value]) -> Result<Value, Error> {
     }
 }
 
-pub(super) fn charge_for_items(list: &Value) -> Result<(), Error> {
-    within_budget(length(list).and_then(|items| allocate_value(items.saturating_mul(ITEM_BYTES))))
-}
-
 fn convert_text(
     state: &mut State<'_, '_>,
     name: &str,
     mut arguments: Vec<Value>,
 ) -> Result<Value, Error> {
-    unspell(&mut arguments);
-    within_budget(arguments.iter().try_for_each(charge_for_text))?;
+    make_plain(&mut arguments);
+    for argument in &arguments {
+        within_budget(charge_for_text(argument))?;
+    }
     if let [text, characters] = &arguments[..] {
         // `trim` looks each character up in the list of those to remove.
         let comparisons = text
@@ -192,8 +188,10 @@ fn convert_text(
 }
 
 fn grow_text(_: &mut State<'_, '_>, name: &str, mut arguments: Vec<Value>) -> Result<Value, Error> {
-    unspell(&mut arguments);
-    within_budget(arguments.iter().try_for_each(charge_for_text))?;
+    make_plain(&mut arguments);
+    for argument in &arguments {
+        within_budget(charge_for_text(argument))?;
+    }
     if name == "format" {
         check_precisions(arguments[0].as_str().unwrap_or_default())?;
         // `%(total).2f` takes its number out of a map.
@@ -204,7 +202,7 @@ fn grow_text(_: &mut State<'_, '_>, name: &str, mut arguments: Vec<Value>) -> Re
             *argument = within_budget(comparable(argument))?;
         }
     }
-    within_budget(made(apply_as_one_value(name, &arguments)?))
+    within_budget(charge_for_result(apply_as_one_value(name, &arguments)?))
 }
 
 /// Rust's formatting panics if it is asked for more digits than this, and the engine lets it.
@@ -237,19 +235,15 @@ fn split_text(
     name: &str,
     mut arguments: Vec<Value>,
 ) -> Result<Value, Error> {
-    unspell(&mut arguments);
+    make_plain(&mut arguments);
     let text = arguments[0].as_str().unwrap_or_default();
     let separators = match arguments.get(1).and_then(Value::as_str) {
         Some(separator) => text.matches(separator).count(),
         None if name == "lines" => text.lines().count(),
         None => text.split_whitespace().count(),
     };
-    let splits = separators.min(
-        arguments
-            .get(2)
-            .and_then(Value::as_usize)
-            .unwrap_or(usize::MAX),
-    );
+    let most_splits = arguments.get(2).and_then(Value::as_usize);
+    let splits = separators.min(most_splits.unwrap_or(usize::MAX));
     within_budget(
         budget::allocate(text.len()).and(allocate_value(splits.saturating_mul(ITEM_BYTES))),
     )?;
@@ -263,18 +257,19 @@ fn convert_number(
     mut arguments: Vec<Value>,
 ) -> Result<Value, Error> {
     let input = arguments[0].clone();
-    unspell(&mut arguments);
+    make_plain(&mut arguments);
     let result = state.apply_filter(name, &arguments)?;
-    let is_unchanged = input
-        .downcast_object_ref::<Spelled>()
-        .is_some_and(|number| match name {
-            "float" => !number.value.is_integer(),
-            "abs" => !number.text.starts_with('-'),
-            "round" => {
-                result == number.value && Decimal::are_equal(&number.text, &result.to_string())
-            }
-            _ => false,
-        });
+    let is_unchanged =
+        input
+            .downcast_object_ref::<ExactNumber>()
+            .is_some_and(|number| match name {
+                "float" => !number.value.is_integer(),
+                "abs" => !number.text.starts_with('-'),
+                "round" => {
+                    result == number.value && Decimal::are_equal(&number.text, &result.to_string())
+                }
+                _ => false,
+            });
     Ok(if is_unchanged { input } else { result })
 }
 
@@ -283,7 +278,7 @@ fn calculate(
     name: &str,
     mut arguments: Vec<Value>,
 ) -> Result<Value, Error> {
-    unspell(&mut arguments);
+    make_plain(&mut arguments);
     if name != "sum" {
         return state.apply_filter(name, &arguments);
     }
@@ -323,7 +318,7 @@ fn group_items(
     charge_for_items(&arguments[0])?;
     let items = within_budget(length(&arguments[0]))?;
     if let Some(count) = arguments.get_mut(1) {
-        *count = unspelled(count).clone();
+        *count = as_plain(count).clone();
         let count = count.as_usize().unwrap_or(1).max(1);
         let bytes = match name {
             "slice" => count.saturating_mul(LIST_BYTES),
@@ -339,7 +334,9 @@ fn group_items(
 
 /// The result is not made until it is read, but a chain of chains can stand for any number of items.
 fn chain(state: &mut State<'_, '_>, name: &str, arguments: Vec<Value>) -> Result<Value, Error> {
-    arguments.iter().try_for_each(charge_for_items)?;
+    for list in &arguments {
+        charge_for_items(list)?;
+    }
     state.apply_filter(name, &arguments)
 }
 
@@ -352,19 +349,12 @@ fn apply_to_items(
     charge_for_items(&arguments[0])?;
     let place = if name.ends_with("attr") { 2 } else { 1 };
     if let Some(inner) = arguments.get(place).and_then(Value::as_str) {
-        arguments[place] = Value::from(if name == "map" {
-            hooked_name(inner)
+        let wrapper = if name == "map" {
+            hooked_filter(inner)
         } else {
             hooked_test(inner)
-        });
+        };
+        arguments[place] = Value::from(wrapper);
     }
     state.apply_filter(name, &arguments)
-}
-
-pub(super) fn named_argument(arguments: &[Value], name: &str) -> Option<Value> {
-    let named = arguments.last().filter(|last| last.is_kwargs())?;
-    named
-        .get_attr(name)
-        .ok()
-        .filter(|value| !value.is_undefined())
 }

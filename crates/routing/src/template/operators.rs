@@ -8,11 +8,10 @@ use minijinja::{
 };
 
 use super::{
-    allocate_value,
-    values::{Node, Spelled},
-    within_budget,
+    limits::{LARGEST_VALUE, allocate_value, within_budget},
+    values::{ExactNumber, Node},
 };
-use crate::json::budget;
+use crate::budget;
 
 /// What a list takes for each item.
 pub(super) const ITEM_BYTES: usize = size_of::<Value>();
@@ -95,7 +94,7 @@ pub(super) fn register(environment: &mut Environment<'static>) {
         within_budget(slice(&parts))
     });
     environment.add_filter(Hook::Made.name(), |value: &Value| {
-        within_budget(made(value.clone()))
+        within_budget(charge_for_result(value.clone()))
     });
     environment.add_filter(Hook::Spread.name(), spread);
     environment.add_filter(Hook::Store.name(), store);
@@ -104,10 +103,10 @@ pub(super) fn register(environment: &mut Environment<'static>) {
     environment.add_function("range", range);
 }
 
-/// The value itself, unless it is a number with its digits.
-pub(super) fn unspelled(value: &Value) -> &Value {
+/// The plain number inside an [`ExactNumber`], or else the value itself.
+pub(super) fn as_plain(value: &Value) -> &Value {
     value
-        .downcast_object_ref::<Spelled>()
+        .downcast_object_ref::<ExactNumber>()
         .map_or(value, |number| &number.value)
 }
 
@@ -126,7 +125,7 @@ pub(super) fn original(value: &Value) -> &Value {
 fn view(value: &Value, depth: usize) -> Option<Value> {
     budget::scan(value.as_str().map_or(0, str::len))?;
     if !is_collection(value) {
-        return Some(unspelled(value).clone());
+        return Some(as_plain(value).clone());
     }
     budget::descend(depth + 1)?;
     if value.is_tuple() {
@@ -198,7 +197,7 @@ pub(super) fn charge_for_text(value: &Value) -> Option<()> {
 fn printed_bytes(value: &Value, depth: usize) -> Option<usize> {
     budget::spend(1)?;
     budget::descend(depth)?;
-    let value = unspelled(original(value));
+    let value = as_plain(original(value));
     if let Some(node) = value.downcast_object_ref::<Node>() {
         return Some(node.text.len());
     } else if let Some(text) = value.as_str() {
@@ -206,13 +205,12 @@ fn printed_bytes(value: &Value, depth: usize) -> Option<usize> {
     } else if !is_collection(value) {
         // The engine prints a float without an exponent, in up to 330 characters.
         let magnitude = f64::try_from(value.clone()).map_or(0.0, |float| float.abs().log10().abs());
-        return Some(
-            4 + if magnitude.is_finite() {
-                magnitude as usize
-            } else {
-                0
-            },
-        );
+        let digits = if magnitude.is_finite() {
+            magnitude as usize
+        } else {
+            0
+        };
+        return Some(4 + digits);
     }
     let mut bytes = 2;
     for item in value.try_iter().into_iter().flatten() {
@@ -226,14 +224,15 @@ fn printed_bytes(value: &Value, depth: usize) -> Option<usize> {
 
 /// How many items a loop over the value would give, or bytes if it is text.
 pub(super) fn length(value: &Value) -> Option<usize> {
-    match value.as_str().map(str::len).or_else(|| value.len()) {
-        Some(length) => Some(length),
-        None => value
-            .try_iter()
-            .into_iter()
-            .flatten()
-            .try_fold(0, |count, _| budget::spend(1).map(|()| count + 1)),
+    if let Some(length) = value.as_str().map(str::len).or_else(|| value.len()) {
+        return Some(length);
     }
+    let mut count = 0;
+    for _ in value.try_iter().into_iter().flatten() {
+        budget::spend(1)?;
+        count += 1;
+    }
+    Some(count)
 }
 
 /// The memory that a text or a list takes, without that of its items.
@@ -247,7 +246,7 @@ fn own_bytes(value: &Value) -> Option<usize> {
 }
 
 /// Charges for text that the engine has made.
-pub(super) fn made(value: Value) -> Option<Value> {
+pub(super) fn charge_for_result(value: Value) -> Option<Value> {
     allocate_value(value.as_str().map_or(0, str::len))?;
     Some(value)
 }
@@ -267,31 +266,25 @@ fn index(indexed: &Value, key: &Value) -> Option<Value> {
 }
 
 fn add(left: &Value, right: &Value) -> Option<Value> {
-    let left = unspelled(left);
-    let right = unspelled(right);
+    let left = as_plain(left);
+    let right = as_plain(right);
     if !left.is_number() {
         let bytes = own_bytes(left)?.saturating_add(own_bytes(right)?);
         // The engine links two lists, and copies them only once in 32 times.
-        let is_linked = is_collection(left) && !left.is_tuple() && bytes <= super::LARGEST_VALUE;
+        let is_linked = is_collection(left) && !left.is_tuple() && bytes <= LARGEST_VALUE;
         allocate_value(if is_linked { bytes / 32 } else { bytes })?;
     }
     Some(operands(left, right))
 }
 
 fn multiply(left: &Value, right: &Value) -> Option<Value> {
-    let left = unspelled(left);
-    let right = unspelled(right);
+    let left = as_plain(left);
+    let right = as_plain(right);
     if !left.is_number() || !right.is_number() {
-        let (repeated, times) = if left.is_number() {
-            (right, left)
-        } else {
-            (left, right)
-        };
-        let times = i128::try_from(times.clone())
-            .unwrap_or(0)
-            .max(0)
-            .try_into()
-            .unwrap_or(usize::MAX);
+        let repeated = if left.is_number() { right } else { left };
+        let times = if left.is_number() { left } else { right };
+        let times = i128::try_from(times.clone()).unwrap_or(0).max(0);
+        let times = usize::try_from(times).unwrap_or(usize::MAX);
         allocate_value(own_bytes(repeated)?.saturating_mul(times))?;
     }
     Some(operands(left, right))
@@ -302,7 +295,7 @@ fn slice(parts: &[Value]) -> Option<Value> {
         return None;
     };
     budget::scan(own_bytes(sliced)?)?;
-    let step = unspelled(step);
+    let step = as_plain(step);
     // The engine negates a step that goes backwards, and the smallest integer has no negation.
     let step = if step.as_i64() == Some(i64::MIN) {
         Value::from(-i64::MAX)
@@ -311,8 +304,8 @@ fn slice(parts: &[Value]) -> Option<Value> {
     };
     Some(Value::from(vec![
         step,
-        unspelled(stop).clone(),
-        unspelled(start).clone(),
+        as_plain(stop).clone(),
+        as_plain(start).clone(),
         sliced.clone(),
     ]))
 }
@@ -336,10 +329,10 @@ fn plain_keys(map: &Value) -> Value {
             .into_iter()
             .flatten()
     };
-    if pairs().all(|(key, _)| key.downcast_object_ref::<Spelled>().is_none()) {
+    if pairs().all(|(key, _)| key.downcast_object_ref::<ExactNumber>().is_none()) {
         return map.clone();
     }
-    Value::from_pairs(pairs().map(|(key, value)| (unspelled(&key).clone(), value)))
+    Value::from_pairs(pairs().map(|(key, value)| (as_plain(&key).clone(), value)))
 }
 
 /// The engine divides by the number of values to cycle through. The loop itself is the first argument.
@@ -354,15 +347,19 @@ fn cycle(arguments: usize) -> Result<usize, Error> {
 }
 
 /// How many lists and maps a template has made and put into namespaces.
-struct Stored(usize);
+struct Stored {
+    count: usize,
+}
 
 /// Each stored value may wrap the one before, which the engine then reads and frees by recursion. So
 /// each costs more than the last, and that keeps their number to what a large stack can take.
 fn store(state: &mut State<'_, '_>, value: &Value) -> Result<Value, Error> {
     if is_collection(value) && value.downcast_object_ref::<Node>().is_none() {
-        let stored = state.get_or_insert_extension(Stored(0));
-        stored.0 += 1;
-        within_budget(budget::spend(stored.0 / 16).and(budget::make_room_on_stack(stored.0)))?;
+        let stored = state.get_or_insert_extension(Stored { count: 0 });
+        stored.count += 1;
+        within_budget(
+            budget::spend(stored.count / 16).and(budget::make_room_on_stack(stored.count)),
+        )?;
     }
     Ok(value.clone())
 }
@@ -370,7 +367,7 @@ fn store(state: &mut State<'_, '_>, value: &Value) -> Result<Value, Error> {
 /// The engine's own `range` overflows on large bounds, and doesn't say what its limit is.
 fn range(bounds: Rest<Value>) -> Result<Value, Error> {
     let given = bounds.iter().filter(|bound| !bound.is_none());
-    let bounds = given.map(|bound| i64::try_from(unspelled(bound).clone()).map(i128::from));
+    let bounds = given.map(|bound| i64::try_from(as_plain(bound).clone()).map(i128::from));
     let invalid = |problem| Error::new(ErrorKind::InvalidOperation, problem);
     let (start, stop, step) = match bounds.collect::<Result<Vec<_>, _>>()?[..] {
         [stop] => (0, stop, 1),

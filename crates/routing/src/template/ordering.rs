@@ -12,12 +12,11 @@ use minijinja::{
 };
 
 use super::{
-    allocate_value,
-    filters::{charge_for_items, named_argument},
+    arguments::{charge_for_items, named_argument},
+    limits::{allocate_value, within_budget},
     operators::{ITEM_BYTES, comparable, length, original},
-    within_budget,
 };
-use crate::json::budget;
+use crate::budget;
 
 /// Lets the engine order comparable stand-ins for the items, and then puts the items in their places.
 pub(super) fn order_items(

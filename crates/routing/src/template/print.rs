@@ -5,12 +5,11 @@ use std::fmt::{self, Write};
 use minijinja::{Environment, Error, ErrorKind, Value, value::ValueKind};
 
 use super::{
-    allocate_value,
+    limits::{LARGEST_VALUE, allocate_value, within_budget},
     operators::original,
-    values::{Node, Spelled},
-    within_budget,
+    values::{ExactNumber, Node},
 };
-use crate::json::{budget, quoted};
+use crate::{budget, json::quoted};
 
 pub(super) fn register(environment: &mut Environment<'static>) {
     environment.set_formatter(|out, _, value| Printer { out, bytes: 0 }.plain(value));
@@ -41,7 +40,7 @@ impl Write for Printer<'_> {
     fn write_str(&mut self, text: &str) -> fmt::Result {
         self.bytes += text.len();
         let charged = match self.bytes {
-            ..=super::LARGEST_VALUE => budget::allocate(text.len()),
+            ..=LARGEST_VALUE => budget::allocate(text.len()),
             too_many => allocate_value(too_many),
         };
         charged.ok_or(fmt::Error)?;
@@ -66,7 +65,7 @@ impl Printer<'_> {
         if let Some(node) = value.downcast_object_ref::<Node>() {
             return Ok(self.write_str(&node.text)?);
         }
-        if let Some(number) = value.downcast_object_ref::<Spelled>() {
+        if let Some(number) = value.downcast_object_ref::<ExactNumber>() {
             return Ok(self.write_str(&number.text)?);
         }
         match value.kind() {

@@ -11,7 +11,18 @@ use minijinja::{
     syntax::SyntaxConfig,
 };
 
-use super::{Syntax, allocate_value, filters, operators::Hook, within_budget};
+use super::{
+    filters,
+    limits::{LARGEST_VALUE, allocate_value, within_budget},
+    operators::Hook,
+};
+
+/// Whether a source is text with tags in it, or one bare expression.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Syntax {
+    Template,
+    Expression,
+}
 
 /// The engine caches its first filters by a number, and this number asks it not to.
 const UNCACHED: u8 = u8::MAX;
@@ -21,7 +32,7 @@ pub(super) struct Program(Instructions<'static>);
 
 impl Program {
     pub(super) fn new(source: &str, syntax: Syntax) -> Result<Self, Error> {
-        let source = keep(source);
+        let source = intern(source);
         let mut generator = CodeGenerator::new("template", source);
         match syntax {
             Syntax::Template => {
@@ -51,7 +62,7 @@ impl Program {
     ) -> Result<String, Error> {
         let mut text = String::new();
         self.evaluate(environment, context, &mut text)?;
-        if text.len() > super::LARGEST_VALUE {
+        if text.len() > LARGEST_VALUE {
             within_budget(allocate_value(text.len()))?;
         }
         Ok(text)
@@ -87,7 +98,7 @@ impl Program {
 }
 
 /// Instructions borrow their source, so each distinct source is kept until the process ends.
-fn keep(source: &str) -> &'static str {
+fn intern(source: &str) -> &'static str {
     static SOURCES: Mutex<BTreeSet<&'static str>> = Mutex::new(BTreeSet::new());
     let mut sources = SOURCES.lock().unwrap_or_else(PoisonError::into_inner);
     let kept = sources
@@ -171,7 +182,7 @@ fn push_with_hooks(hooked: &mut Vec<Instruction<'static>>, instruction: Instruct
         }
         SetAttr(_) => hooked.extend([Swap, call(Hook::Store), Swap, instruction]),
         ApplyFilter(name, count, _) => {
-            hooked.push(ApplyFilter(filters::hooked_name(name), count, UNCACHED))
+            hooked.push(ApplyFilter(filters::hooked_filter(name), count, UNCACHED))
         }
         PerformTest(name, count, number) => {
             hooked.push(PerformTest(filters::hooked_test(name), count, number))

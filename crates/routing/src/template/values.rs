@@ -14,12 +14,15 @@ use minijinja::{
 };
 use postrider_event::Text;
 
-use crate::json::{self, Kind, budget};
+use crate::{
+    budget,
+    json::{self, Kind},
+};
 
-/// A member with this much text is kept once it is read, so that a loop doesn't read it on every turn.
-const KEPT_BYTES: usize = 256;
-/// Kept members are freed by recursion, on the caller's stack.
-const KEPT_DEPTH: usize = 32;
+/// A member with this much text is cached once it is read, so that a loop doesn't read it on every turn.
+const CACHED_BYTES: usize = 256;
+/// Cached members are freed by recursion, on the caller's stack.
+const CACHED_DEPTH: usize = 32;
 
 /// The value of valid JSON text.
 pub(crate) fn from_json(text: &Text) -> Value {
@@ -46,7 +49,7 @@ pub(crate) fn from_number(text: Text) -> Value {
             _ => return Value::from(&*text),
         },
     };
-    Value::from_object(Spelled { text, value })
+    Value::from_object(ExactNumber { text, value })
 }
 
 fn at_depth(text: Text, depth: usize) -> Option<Value> {
@@ -56,11 +59,11 @@ fn at_depth(text: Text, depth: usize) -> Option<Value> {
             text,
             depth,
             index: OnceLock::new(),
-            kept: Mutex::default(),
+            cache: Mutex::default(),
         }),
         Kind::String => {
             budget::scan(text.len())?;
-            if text.len() >= KEPT_BYTES {
+            if text.len() >= CACHED_BYTES {
                 budget::allocate(text.len())?;
             }
             Value::from(&*json::unquoted(&text))
@@ -77,12 +80,12 @@ fn at_depth(text: Text, depth: usize) -> Option<Value> {
 /// A number with its digits. Comparing `10.50` needs a float, but printing that float would give `10.5`,
 /// and would round an amount with twenty digits.
 #[derive(Debug)]
-pub(super) struct Spelled {
+pub(super) struct ExactNumber {
     pub text: Text,
     pub value: Value,
 }
 
-impl Object for Spelled {
+impl Object for ExactNumber {
     fn repr(self: &Arc<Self>) -> ObjectRepr {
         ObjectRepr::Plain
     }
@@ -102,7 +105,7 @@ pub(super) struct Node {
     pub text: Text,
     depth: usize,
     index: OnceLock<Index>,
-    kept: Mutex<BTreeMap<usize, Value>>,
+    cache: Mutex<BTreeMap<usize, Value>>,
 }
 
 #[derive(Debug, Default)]
@@ -162,15 +165,15 @@ impl Node {
                 self.depth + 1,
             )
         };
-        if span.len() < KEPT_BYTES || self.depth >= KEPT_DEPTH {
+        if span.len() < CACHED_BYTES || self.depth >= CACHED_DEPTH {
             return read();
         }
-        let mut kept = self.kept.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(value) = kept.get(&span.start) {
+        let mut cache = self.cache.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(value) = cache.get(&span.start) {
             return Some(value.clone());
         }
         let value = read()?;
-        kept.insert(span.start, value.clone());
+        cache.insert(span.start, value.clone());
         Some(value)
     }
 }

@@ -55,7 +55,8 @@ struct Budget {
     steps_left: Cell<usize>,
     memory_left: Cell<usize>,
     stack: Cell<Stack>,
-    passed: Cell<Option<Limit>>,
+    /// The first limit that the work went past.
+    exceeded: Cell<Option<Limit>>,
 }
 
 thread_local! {
@@ -65,7 +66,7 @@ thread_local! {
             steps_left: Cell::new(0),
             memory_left: Cell::new(0),
             stack: Cell::new(Stack::Callers),
-            passed: Cell::new(None),
+            exceeded: Cell::new(None),
         }
     };
 }
@@ -78,9 +79,9 @@ pub(crate) fn run<T: Send>(steps: usize, work: impl Fn() -> T + Sync) -> Result<
             budget.steps_left.set(steps);
             budget.memory_left.set(MEMORY);
             budget.stack.set(stack);
-            budget.passed.set(None);
+            budget.exceeded.set(None);
             let result = work();
-            budget.passed.get().map_or(Ok(result), Err)
+            budget.exceeded.get().map_or(Ok(result), Err)
         })
     };
     match attempt(Stack::Callers) {
@@ -99,24 +100,24 @@ pub(crate) fn run<T: Send>(steps: usize, work: impl Fn() -> T + Sync) -> Result<
 
 /// Ends the work, and returns None as a failed charge does. The first limit is the one to be reported.
 pub(crate) fn stop<T>(limit: Limit) -> Option<T> {
-    BUDGET.with(|budget| budget.passed.set(budget.passed.get().or(Some(limit))));
+    BUDGET.with(|budget| {
+        if budget.exceeded.get().is_none() {
+            budget.exceeded.set(Some(limit));
+        }
+    });
     None
 }
 
 /// Whether the work has gone past no limit yet.
 pub(crate) fn is_left() -> bool {
-    BUDGET.with(|budget| budget.passed.get().is_none())
+    BUDGET.with(|budget| budget.exceeded.get().is_none())
 }
 
 /// Charges for steps.
 pub(crate) fn spend(steps: usize) -> Option<()> {
     BUDGET.with(|budget| {
-        take(
-            budget,
-            &budget.steps_left,
-            steps,
-            Limit::Steps(budget.steps_allowed.get()),
-        )
+        let limit = Limit::Steps(budget.steps_allowed.get());
+        take(budget, &budget.steps_left, steps, limit)
     })
 }
 
@@ -148,7 +149,7 @@ pub(crate) fn make_room_on_stack(depth: usize) -> Option<()> {
 
 fn take(budget: &Budget, left: &Cell<usize>, amount: usize, limit: Limit) -> Option<()> {
     match left.get().checked_sub(amount) {
-        Some(rest) if budget.passed.get().is_none() => {
+        Some(rest) if budget.exceeded.get().is_none() => {
             left.set(rest);
             Some(())
         }
