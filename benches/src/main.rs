@@ -7,6 +7,7 @@ mod chart;
 mod debezium;
 mod emitting;
 mod latency;
+mod readers;
 mod report;
 mod suites;
 mod usage;
@@ -30,6 +31,8 @@ enum Suite {
     Large,
     /// The three ways to emit, and the inbox
     Emitting,
+    /// Postrider's reader beside pgwire-replication's client
+    Readers,
 }
 
 #[derive(Parser)]
@@ -77,6 +80,7 @@ async fn main() -> Result<()> {
             Suite::Wide => drop(report::compare(&mut arena, &options, suites::wide()).await?),
             Suite::Large => suites::large(&mut arena, &options).await?,
             Suite::Latency => panels.extend(latency::compare(&mut arena, &options).await?),
+            Suite::Readers => readers::compare(options.rounds, options.scale).await?,
             Suite::Emitting => emitting::compare(&mut arena, &options).await?,
         }
     }
