@@ -1,4 +1,5 @@
-use postrider_event::Tuple;
+//! An event as an application writes it.
+
 use serde_json::{Map, Value};
 use tokio_postgres::{
     Error, GenericClient,
@@ -6,6 +7,7 @@ use tokio_postgres::{
 };
 use uuid::Uuid;
 
+#[cfg(feature = "consumer")]
 use crate::Incoming;
 
 /// An event, ready to be written.
@@ -98,17 +100,17 @@ impl Event {
     }
 
     /// Carries on the correlation id and the trace of `cause`, and names it as the causation id.
-    pub fn caused_by(self, cause: &Incoming) -> Self {
-        let event = Self {
-            correlation_id: cause.correlation_id().unwrap_or(cause.id()).into(),
-            causation_id: Some(cause.id().into()),
-            traceparent: self.traceparent.or(cause.traceparent().map(Into::into)),
-            ..self
-        };
-        cause
-            .header("tracestate")
-            .into_iter()
-            .fold(event, |event, state| event.header("tracestate", state))
+    #[cfg(feature = "consumer")]
+    pub fn caused_by(mut self, cause: &Incoming) -> Self {
+        self.correlation_id = cause.correlation_id().unwrap_or(cause.id()).into();
+        self.causation_id = Some(cause.id().into());
+        if self.traceparent.is_none() {
+            self.traceparent = cause.traceparent().map(Into::into);
+        }
+        match cause.header("tracestate") {
+            Some(state) => self.header("tracestate", state),
+            None => self,
+        }
     }
 
     pub(crate) fn parameters(&self) -> Vec<(&(dyn ToSql + Sync), Type)> {
@@ -127,36 +129,24 @@ impl Event {
     }
 
     /// Its values, in the order of [`postrider_event::Relation::emitted`].
-    pub(crate) fn tuple(&self) -> Tuple {
-        let (version, headers) = (
-            self.version.to_string(),
-            self.headers
-                .as_ref()
-                .map(|headers| Value::Object(headers.0.clone()).to_string()),
-        );
-        let Self {
-            id,
-            aggregate,
-            key,
-            kind,
-            payload,
-            correlation_id,
-            causation_id,
-            traceparent,
-            ..
-        } = self;
-        let (key, cause, trace) = (key.as_ref(), causation_id.as_ref(), traceparent.as_ref());
-        Tuple::from_values(&[
-            Some(id),
-            Some(aggregate),
-            key,
-            Some(kind),
+    #[cfg(feature = "half-outbox")]
+    pub(crate) fn tuple(&self) -> postrider_event::Tuple {
+        let version = self.version.to_string();
+        let headers = self
+            .headers
+            .as_ref()
+            .map(|Json(headers)| Value::Object(headers.clone()).to_string());
+        postrider_event::Tuple::from_values(&[
+            Some(&self.id),
+            Some(&self.aggregate),
+            self.key.as_ref(),
+            Some(&self.kind),
             Some(&version),
-            Some(correlation_id),
-            cause,
-            trace,
+            Some(&self.correlation_id),
+            self.causation_id.as_ref(),
+            self.traceparent.as_ref(),
             headers.as_ref(),
-            Some(payload),
+            Some(&self.payload),
         ])
     }
 
@@ -173,30 +163,48 @@ impl Event {
     ) -> Result<(), Error> {
         let mut parameters = self.parameters();
         parameters.push((&slot, Type::TEXT));
-        transaction
-            .query_typed(
-                &format!("SELECT postrider.emit({ARGUMENTS}, slot => $11)"),
-                &parameters,
-            )
-            .await
-            .map(drop)
+        let sql = format!("SELECT postrider.emit({ARGUMENTS}, slot => $11)");
+        transaction.query_typed(&sql, &parameters).await?;
+        Ok(())
     }
 
     /// Inserts it into a table with the columns that `postrider setup` creates, as part of the caller's
     /// transaction. `table` is `name` or `schema.name`, spelt exactly.
     pub async fn insert(&self, transaction: &impl GenericClient, table: &str) -> Result<(), Error> {
-        let table = table
-            .splitn(2, '.')
-            .map(postgres_protocol::escape::escape_identifier)
-            .collect::<Vec<_>>()
-            .join(".");
+        let table = quote_table(table);
         let sql = format!(
-            "INSERT INTO {table} (id, aggregate_type, aggregate_id, type, payload, version, correlation_id, causation_id, traceparent, headers)
+            "INSERT INTO {table} (id, aggregate_type, aggregate_id, type, payload, version,
+                correlation_id, causation_id, traceparent, headers)
             VALUES ($1::uuid, $2, $3, $4, $5::jsonb, $6, $7, $8, $9, $10)"
         );
-        transaction
-            .query_typed(&sql, &self.parameters())
-            .await
-            .map(drop)
+        transaction.query_typed(&sql, &self.parameters()).await?;
+        Ok(())
+    }
+}
+
+fn quote_table(table: &str) -> String {
+    let parts: Vec<String> = table
+        .splitn(2, '.')
+        .map(postgres_protocol::escape::escape_identifier)
+        .collect();
+    parts.join(".")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_new_event_starts_a_correlation_of_its_own() {
+        let first = Event::new("order", "Placed", "{}");
+        let second = Event::new("order", "Placed", "{}");
+        assert_eq!(first.correlation_id, first.id);
+        assert_ne!(first.id, second.id);
+    }
+
+    #[test]
+    fn only_the_first_dot_of_a_table_name_ends_the_schema() {
+        assert_eq!(quote_table("Outbox"), r#""Outbox""#);
+        assert_eq!(quote_table(r#"shop.a."b"#), r#""shop"."a.""b""#);
     }
 }

@@ -1,3 +1,5 @@
+//! Publishes without the relay, and stores an event only if that fails.
+
 use std::{
     collections::HashMap,
     sync::Arc,
@@ -49,10 +51,8 @@ impl HalfOutbox {
     /// Connects in the background, so it works while the broker is down. `source` becomes the `app_id`.
     /// It must be called inside a tokio runtime.
     pub fn new(amqp_url: &str, source: &str) -> Result<Self, Fault> {
-        let (router, relation) = (
-            Router::new(&[])?,
-            Arc::new(Relation::emitted(source.into())),
-        );
+        let router = Router::new(&[])?;
+        let relation = Arc::new(Relation::emitted(source.into()));
         let exchanges = router.routes().filter_map(|(_, target)| match target {
             Target::Exchange(name, kind) => Some((name.clone(), kind.map(|kind| kind.name()))),
             _ => None,
@@ -63,8 +63,8 @@ impl HalfOutbox {
             exchanges: exchanges.collect(),
             ..Settings::default()
         });
-        let (requests, inbox) = mpsc::unbounded_channel();
-        tokio::spawn(publish(Delivery::start(&settings), inbox));
+        let (requests, received) = mpsc::unbounded_channel();
+        tokio::spawn(serve_requests(Delivery::start(&settings), received));
         let binding = Binding::new(relation.clone(), &TableConfig::default())?;
         Ok(Self {
             requests,
@@ -97,21 +97,36 @@ impl HalfOutbox {
         database: &impl GenericClient,
         event: &Event,
     ) -> Result<Sent, tokio_postgres::Error> {
-        let (sent, way) = match self.publish(event).await {
-            Ok(()) => (Sent::Direct, "direct"),
+        let sent = match self.publish(event).await {
+            Ok(()) => Sent::Direct,
             Err(error) => {
-                let mut parameters = event.parameters();
-                parameters.extend([
-                    (&self.slot as _, Type::TEXT),
-                    (&self.relation.source as _, Type::TEXT),
-                    (&error as _, Type::TEXT),
-                ]);
-                database.query_typed(&format!("SELECT postrider.store_failed({ARGUMENTS}, slot => $11, source => $12, error => $13)"), &parameters).await?;
-                (Sent::Stored, "stored")
+                self.store(database, event, &error).await?;
+                Sent::Stored
             }
+        };
+        let way = match sent {
+            Sent::Direct => "direct",
+            Sent::Stored => "stored",
         };
         metrics::counter!("postrider_half_outbox_sends_total", "way" => way).increment(1);
         Ok(sent)
+    }
+
+    async fn store(
+        &self,
+        database: &impl GenericClient,
+        event: &Event,
+        error: &str,
+    ) -> Result<(), tokio_postgres::Error> {
+        let mut parameters = event.parameters();
+        parameters.push((&self.slot, Type::TEXT));
+        parameters.push((&self.relation.source, Type::TEXT));
+        parameters.push((&error, Type::TEXT));
+        let sql = format!(
+            "SELECT postrider.store_failed({ARGUMENTS}, slot => $11, source => $12, error => $13)"
+        );
+        database.query_typed(&sql, &parameters).await?;
+        Ok(())
     }
 
     async fn publish(&self, event: &Event) -> Result<(), String> {
@@ -127,18 +142,13 @@ impl HalfOutbox {
         self.router
             .route(&self.binding, &Arc::new(record), &mut dispatches);
         self.settings.judge(&mut dispatches);
-        let (message, (answer, answered)) = (
-            dispatches
-                .remove(0)
-                .message
-                .map_err(|failure| failure.detail)?,
-            oneshot::channel(),
-        );
+        let dispatch = dispatches.remove(0);
+        let message = dispatch.message.map_err(|failure| failure.detail)?;
+        let (answer, answered) = oneshot::channel();
         let _ = self.requests.send(Request::Publish(message, answer));
         match tokio::time::timeout(self.deadline, answered).await {
-            Ok(outcome) => {
-                outcome.unwrap_or_else(|_| Err("the broker is down, blocked or slow".into()))
-            }
+            Ok(Ok(outcome)) => outcome,
+            Ok(Err(_)) => Err("the broker is down, blocked or slow".into()),
             Err(_) => {
                 let _ = self.requests.send(Request::TooSlow);
                 Err("the broker did not confirm it in time".into())
@@ -147,9 +157,12 @@ impl HalfOutbox {
     }
 }
 
-/// While the broker is known to be in trouble, callers are turned away at once.
-async fn publish(mut delivery: Delivery, mut requests: mpsc::UnboundedReceiver<Request>) {
-    let (mut waiting, mut next_ticket, mut in_trouble) = (HashMap::new(), 0, false);
+/// Publishes what callers ask for. While the broker is known to be in trouble, it drops their answer
+/// channels, so that they store their events without waiting for the deadline.
+async fn serve_requests(mut delivery: Delivery, mut requests: mpsc::UnboundedReceiver<Request>) {
+    let mut waiting = HashMap::new();
+    let mut next_ticket = 0;
+    let mut in_trouble = false;
     loop {
         tokio::select! {
             request = requests.recv() => match request {
@@ -158,8 +171,14 @@ async fn publish(mut delivery: Delivery, mut requests: mpsc::UnboundedReceiver<R
                 Some(Request::Publish(..)) if in_trouble => {}
                 Some(Request::Publish(message, answer)) => {
                     next_ticket += 1;
-                    waiting.insert(Ticket(next_ticket), answer);
-                    delivery.publish(std::iter::once(Publish { ticket: Ticket(next_ticket), message, sequence: None, has_key_to_itself: false }));
+                    let ticket = Ticket(next_ticket);
+                    waiting.insert(ticket, answer);
+                    delivery.publish(std::iter::once(Publish {
+                        ticket,
+                        message,
+                        sequence: None,
+                        has_key_to_itself: false,
+                    }));
                 }
             },
             Some(report) = delivery.report() => match report {
@@ -172,7 +191,10 @@ async fn publish(mut delivery: Delivery, mut requests: mpsc::UnboundedReceiver<R
                             Outcome::Nacked => Err("the broker refused it".into()),
                             Outcome::Failed(failure) => Err(failure.detail),
                         };
-                        waiting.remove(&ticket).map(|answer| answer.send(result));
+                        if let Some(answer) = waiting.remove(&ticket) {
+                            // The caller may have stopped waiting.
+                            let _ = answer.send(result);
+                        }
                     }
                 }
             },

@@ -10,16 +10,24 @@
 //! transaction.commit().await
 //! # }
 //! ```
+//!
+//! # Features
+//!
+//! [`Event`] is always there. A producer can turn off the default features, which are:
+//!
+//! - `consumer`: `Consumer`, `Incoming` and `Event::caused_by`.
+//! - `half-outbox`: `HalfOutbox`.
 
+#[cfg(feature = "consumer")]
 mod consumer;
-mod crashes;
 mod event;
+#[cfg(feature = "half-outbox")]
 mod half_outbox;
-mod incoming;
-mod rejection;
 
-pub use consumer::{Consumer, HandlerError};
+#[cfg(feature = "consumer")]
+pub use consumer::{Consumer, HandlerError, Incoming};
 pub use event::Event;
+#[cfg(feature = "half-outbox")]
 pub use half_outbox::{HalfOutbox, Sent};
-pub use incoming::Incoming;
+#[cfg(any(feature = "consumer", feature = "half-outbox"))]
 pub use postrider_event::Fault;

@@ -1,3 +1,5 @@
+//! A message as a handler sees it.
+
 use lapin::{
     message::Delivery,
     types::{AMQPValue, ShortString},
@@ -9,7 +11,7 @@ const VERSION_HEADER: &str = "event-version";
 
 /// A message that a [`Consumer`](crate::Consumer) has received.
 #[derive(Debug)]
-pub struct Incoming(pub(crate) Delivery);
+pub struct Incoming(pub(super) Delivery);
 
 fn text(text: &Option<ShortString>) -> Option<&str> {
     text.as_ref().map(ShortString::as_str)
@@ -27,6 +29,15 @@ fn integer(value: &AMQPValue) -> Option<i64> {
         AMQPValue::LongLongInt(number) => Some(number),
         _ => None,
     }
+}
+
+fn major_version(version: &str) -> i64 {
+    if let Ok(number) = version.parse() {
+        return number;
+    }
+    let numbers = version.trim().trim_start_matches(['v', 'V']);
+    let digits: String = numbers.chars().take_while(char::is_ascii_digit).collect();
+    digits.parse().unwrap_or(0)
 }
 
 impl Incoming {
@@ -60,16 +71,7 @@ impl Incoming {
     ///
     /// It is 1 for a message without a version, and 0 for a version that starts with no number.
     pub fn version(&self) -> i64 {
-        let text = self.version_text();
-        let major = text
-            .trim()
-            .trim_start_matches(['v', 'V'])
-            .split(|next: char| !next.is_ascii_digit())
-            .next();
-        text.parse()
-            .ok()
-            .or_else(|| major?.parse().ok())
-            .unwrap_or(0)
+        major_version(&self.version_text())
     }
 
     /// The whole version, such as `2.1`. It is `1` for a message without a version.
@@ -86,10 +88,12 @@ impl Incoming {
     }
 
     /// How often a quorum queue has got it back from consumers. Other queues don't count.
-    pub(crate) fn times_returned(&self) -> i64 {
+    pub(super) fn times_returned(&self) -> i64 {
+        if !self.0.redelivered {
+            return 0;
+        }
         self.value("x-delivery-count")
             .and_then(integer)
-            .filter(|_| self.0.redelivered)
             .unwrap_or(0)
     }
 
@@ -120,5 +124,24 @@ impl Incoming {
     /// The body, parsed as JSON.
     pub fn json<T: serde::de::DeserializeOwned>(&self) -> serde_json::Result<T> {
         serde_json::from_slice(self.body())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_major_version_is_the_leading_number_or_else_zero() {
+        for (version, major) in [
+            ("3", 3),
+            ("-1", -1),
+            ("2.1", 2),
+            (" V4-rc1", 4),
+            ("beta", 0),
+            ("", 0),
+        ] {
+            assert_eq!(major_version(version), major, "{version}");
+        }
     }
 }
