@@ -35,6 +35,7 @@ impl Audit {
 }
 
 struct Committed {
+    /// Its place in commit order.
     rank: usize,
     key: Option<u64>,
     body: u64,
@@ -45,6 +46,7 @@ struct Committed {
 #[derive(Default)]
 pub struct Expected {
     events: HashMap<String, Committed>,
+    /// For each key, the highest rank that has arrived.
     latest: HashMap<u64, usize>,
     audit: Audit,
 }
@@ -64,17 +66,17 @@ impl Expected {
                 .await?
         );
         while let Some(row) = rows.try_next().await? {
-            let (key, body) = (
-                row.get::<_, Option<&str>>(1),
-                row.get::<_, Option<&str>>(2).unwrap_or_default(),
-            );
+            // Callers name their columns freely, so only the order tells which is which.
+            let id: String = row.get(0);
+            let key: Option<&str> = row.get(1);
+            let body: Option<&str> = row.get(2);
             let event = Committed {
                 rank: expected.events.len(),
                 key: key.map(|key| hash(key.as_bytes())),
-                body: hash(body.as_bytes()),
+                body: hash(body.unwrap_or_default().as_bytes()),
                 arrived: false,
             };
-            expected.events.insert(row.get(0), event);
+            expected.events.insert(id, event);
         }
         expected.audit.lost = expected.events.len();
         Ok(expected)
@@ -108,9 +110,9 @@ impl Expected {
 
     /// The verdict after these further arrivals.
     pub fn audit(&mut self, arrivals: &[Received]) -> Audit {
-        arrivals
-            .iter()
-            .for_each(|message| self.see(message.id(), &message.body));
+        for message in arrivals {
+            self.see(message.id(), &message.body);
+        }
         self.audit
     }
 }
@@ -140,15 +142,16 @@ mod tests {
             },
             ..Expected::default()
         };
-        [
+        let arrivals = [
             ("e1", "x"),
             ("e0", "x"),
             ("e1", "x"),
             ("e2", "altered"),
             ("e9", "x"),
-        ]
-        .into_iter()
-        .for_each(|(id, body)| expected.see(id, body.as_bytes()));
+        ];
+        for (id, body) in arrivals {
+            expected.see(id, body.as_bytes());
+        }
         assert_eq!(
             expected.audit(&[]),
             Audit {

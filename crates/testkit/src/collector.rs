@@ -10,11 +10,10 @@ use anyhow::Result;
 
 /// An OTLP receiver on loopback: its endpoint, and the bodies that it has been sent.
 pub fn collector() -> Result<(String, Arc<Mutex<Vec<u8>>>)> {
-    let (listener, bodies) = (
-        TcpListener::bind("127.0.0.1:0")?,
-        Arc::<Mutex<Vec<u8>>>::default(),
-    );
-    let (endpoint, received) = (format!("http://{}", listener.local_addr()?), bodies.clone());
+    let listener = TcpListener::bind("127.0.0.1:0")?;
+    let bodies = Arc::<Mutex<Vec<u8>>>::default();
+    let endpoint = format!("http://{}", listener.local_addr()?);
+    let received = bodies.clone();
     std::thread::spawn(move || {
         for mut request in listener.incoming().flatten().map(BufReader::new) {
             let head: Vec<_> = (&mut request)

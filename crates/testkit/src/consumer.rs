@@ -29,10 +29,8 @@ pub struct Received {
 
 impl From<Delivery> for Received {
     fn from(delivery: Delivery) -> Self {
-        let (exchange, routing_key) = (
-            delivery.exchange.to_string(),
-            delivery.routing_key.to_string(),
-        );
+        let exchange = delivery.exchange.to_string();
+        let routing_key = delivery.routing_key.to_string();
         Self {
             exchange,
             routing_key,
@@ -97,23 +95,20 @@ impl Amqp {
                 ),
             );
         }
-        Ok(self
-            .channel()
-            .await?
+        let channel = self.channel().await?;
+        channel
             .queue_declare(queue.into(), QueueDeclareOptions::durable(), table)
-            .await
-            .map(drop)?)
+            .await?;
+        Ok(())
     }
 
     /// Declares a topic exchange, and binds a queue to it.
     pub async fn bind(&self, queue: &str, exchange: &str, key: &str) -> Result<()> {
-        let (channel, durable) = (
-            self.channel().await?,
-            ExchangeDeclareOptions {
-                durable: true,
-                ..Default::default()
-            },
-        );
+        let channel = self.channel().await?;
+        let durable = ExchangeDeclareOptions {
+            durable: true,
+            ..Default::default()
+        };
         channel
             .exchange_declare(
                 exchange.into(),
@@ -154,7 +149,8 @@ impl Amqp {
         prefetch: u16,
         is_stream: bool,
     ) -> Result<lapin::Consumer> {
-        let (channel, mut arguments) = (self.channel().await?, FieldTable::default());
+        let channel = self.channel().await?;
+        let mut arguments = FieldTable::default();
         if is_stream {
             arguments.insert(
                 "x-stream-offset".into(),
@@ -177,7 +173,8 @@ impl Amqp {
     /// Takes the messages that a queue holds now, and shows each to `take`.
     pub async fn drain_into(&self, queue: &str, mut take: impl FnMut(Received)) -> Result<()> {
         let count = self.depth(queue).await?;
-        let (channel, consume) = (self.channel().await?, BasicConsumeOptions::default());
+        let channel = self.channel().await?;
+        let consume = BasicConsumeOptions::default();
         channel.basic_qos(2000, BasicQosOptions::default()).await?;
         let mut consumer = channel
             .basic_consume(queue.into(), "".into(), consume, FieldTable::default())
@@ -197,9 +194,8 @@ impl Amqp {
     /// Takes the messages that a queue holds now.
     pub async fn drain(&self, queue: &str) -> Result<Vec<Received>> {
         let mut all = Vec::new();
-        self.drain_into(queue, |message| all.push(message))
-            .await
-            .map(|()| all)
+        self.drain_into(queue, |message| all.push(message)).await?;
+        Ok(all)
     }
 
     /// Shows `take` all that a stream holds. It appends an end mark, which it leaves out.
@@ -240,7 +236,7 @@ impl Amqp {
     pub async fn read_stream(&self, stream: &str) -> Result<Vec<Received>> {
         let mut all = Vec::new();
         self.read_stream_into(stream, |message| all.push(message))
-            .await
-            .map(|()| all)
+            .await?;
+        Ok(all)
     }
 }

@@ -7,14 +7,17 @@ use std::{
     process::Command,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use nix::{
     sys::signal::Signal,
     unistd::{Uid, User},
 };
 use tokio_postgres::{Client, NoTls, SimpleQueryMessage};
 
-use crate::{Daemon, Scratch, eventually, free_port, install};
+use crate::{
+    Daemon, Scratch, eventually, free_port,
+    install::{self, checked},
+};
 
 /// A server with the superuser `postgres`, whose password is [`Postgres::PASSWORD`].
 pub struct Postgres {
@@ -47,7 +50,7 @@ impl Postgres {
             clock: Vec::new(),
             scratch: Scratch::new()?,
         };
-        server.hand_over(server.scratch.path())?;
+        server.give_to_owner(server.scratch.path())?;
         Ok(server)
     }
 
@@ -97,31 +100,34 @@ impl Postgres {
         Ok(standby)
     }
 
-    fn hand_over(&self, path: &Path) -> Result<()> {
-        Ok(self.owner.as_ref().map_or(Ok(()), |owner| {
-            nix::unistd::chown(path, Some(owner.uid), Some(owner.gid))
-        })?)
+    fn give_to_owner(&self, path: &Path) -> Result<()> {
+        if let Some(owner) = &self.owner {
+            nix::unistd::chown(path, Some(owner.uid), Some(owner.gid))?;
+        }
+        Ok(())
     }
 
     /// Writes a file that only the server's user can read, beside or under `data`.
     pub fn write_private(&self, name: &str, content: impl AsRef<[u8]>) -> Result<PathBuf> {
         let path = self.scratch.write(name, content)?;
         std::fs::set_permissions(&path, std::fs::Permissions::from_mode(0o600))?;
-        self.hand_over(&path).map(|()| path)
+        self.give_to_owner(&path)?;
+        Ok(path)
     }
 
     /// Adds lines to the settings, for the next start or reload.
     pub fn configure(&self, settings: &str) -> Result<()> {
         let before = std::fs::read_to_string(self.folder().join("data/postgresql.conf"))?;
-        let (port, sockets) = (self.port, self.folder().display());
+        let port = self.port;
+        let sockets = self.folder().display();
         let address = format!(
             "port = {port}\nlisten_addresses = '127.0.0.1'\nunix_socket_directories = '{sockets}'"
         );
         self.write_private(
             "data/postgresql.conf",
             format!("{before}\n{address}\n{settings}\n"),
-        )
-        .map(drop)
+        )?;
+        Ok(())
     }
 
     /// The folder with its Unix socket and its `data`.
@@ -183,7 +189,8 @@ impl Postgres {
     pub async fn stop(&mut self, signal: Signal, seconds: u64) -> Result<()> {
         let mut daemon = self.daemon.take().context("Postgres is not running")?;
         daemon.signal(signal)?;
-        daemon.wait(seconds).await.map(drop)
+        daemon.wait(seconds).await?;
+        Ok(())
     }
 
     /// The postmaster.
@@ -215,21 +222,6 @@ impl Postgres {
     pub async fn connect(&self) -> Result<Sql> {
         Sql::connect(&self.url()).await
     }
-}
-
-pub(crate) fn checked(command: &mut Command) -> Result<String> {
-    let output = command
-        .output()
-        .with_context(|| format!("can't run {command:?}"))?;
-    let (printed, complained) = (
-        String::from_utf8_lossy(&output.stdout),
-        String::from_utf8_lossy(&output.stderr),
-    );
-    ensure!(
-        output.status.success(),
-        "{command:?} failed: {printed}{complained}"
-    );
-    Ok(printed.into_owned())
 }
 
 /// An SQL session.

@@ -22,10 +22,11 @@ use nix::{
     unistd::Pid,
 };
 
-struct Janitor(Child);
+/// A shell that runs a script if this process dies. Dropping it cancels that.
+struct DeathHandler(Child);
 
-impl Janitor {
-    fn hire(script: &str, argument: impl AsRef<OsStr>) -> Result<Self> {
+impl DeathHandler {
+    fn spawn(script: &str, argument: impl AsRef<OsStr>) -> Result<Self> {
         let mut shell = Command::new("sh");
         shell
             .args(["-c", &format!("read _; {script}"), "sh"])
@@ -41,16 +42,17 @@ impl Janitor {
     }
 }
 
-impl Drop for Janitor {
+impl Drop for DeathHandler {
     fn drop(&mut self) {
-        let _ = (self.0.kill(), self.0.wait());
+        let _ = self.0.kill();
+        let _ = self.0.wait();
     }
 }
 
 /// A temporary folder that any user can enter.
 pub struct Scratch {
     folder: tempfile::TempDir,
-    _janitor: Janitor,
+    _death_handler: DeathHandler,
 }
 
 impl Scratch {
@@ -61,7 +63,7 @@ impl Scratch {
             .tempdir_in("/tmp")?;
         std::fs::set_permissions(folder.path(), std::fs::Permissions::from_mode(0o755))?;
         Ok(Self {
-            _janitor: Janitor::hire(r#"sleep 1; rm -rf "$1""#, folder.path())?,
+            _death_handler: DeathHandler::spawn(r#"sleep 1; rm -rf "$1""#, folder.path())?,
             folder,
         })
     }
@@ -84,11 +86,11 @@ pub struct Daemon {
     child: Child,
     log: PathBuf,
     last_signal: Signal,
-    janitor: Option<Janitor>,
+    death_handler: Option<DeathHandler>,
 }
 
 impl Daemon {
-    /// Starts it. `last_signal` is what ends it in the end.
+    /// Starts it. `last_signal` ends it when it is dropped, or when this process dies.
     pub fn start(command: &mut Command, log: PathBuf, last_signal: Signal) -> Result<Self> {
         let output = File::options().create(true).append(true).open(&log)?;
         let command = command
@@ -99,7 +101,7 @@ impl Daemon {
         let child = command
             .spawn()
             .with_context(|| format!("can't start {:?}", command.get_program()))?;
-        let janitor = Janitor::hire(
+        let death_handler = DeathHandler::spawn(
             &format!("kill -{} -$1", last_signal as i32),
             child.id().to_string(),
         )?;
@@ -107,7 +109,7 @@ impl Daemon {
             child,
             log,
             last_signal,
-            janitor: Some(janitor),
+            death_handler: Some(death_handler),
         })
     }
 
@@ -124,7 +126,10 @@ impl Daemon {
     /// How it ended, if it has.
     pub fn ended(&mut self) -> Result<Option<ExitStatus>> {
         let status = self.child.try_wait()?;
-        self.janitor.take_if(|_| status.is_some());
+        if status.is_some() {
+            // The id may now go to another process, which must not be signalled.
+            self.death_handler = None;
+        }
         Ok(status)
     }
 
@@ -145,13 +150,14 @@ impl Daemon {
 
 impl Drop for Daemon {
     fn drop(&mut self) {
-        if self.janitor.is_some() {
+        if self.death_handler.is_some() {
             let _ = killpg(self.pid(), self.last_signal);
             let deadline = Instant::now() + Duration::from_secs(10);
             while matches!(self.child.try_wait(), Ok(None)) && Instant::now() < deadline {
                 std::thread::sleep(Duration::from_millis(2));
             }
-            let _ = (self.child.kill(), self.child.wait());
+            let _ = self.child.kill();
+            let _ = self.child.wait();
         }
     }
 }
@@ -160,8 +166,16 @@ const PORTS_PER_BLOCK: u16 = 1000;
 
 /// A block of ports below the range that outgoing connections use. Listening on its first port keeps
 /// other test processes out of it, also while a server of ours is down.
-static BLOCK: LazyLock<(u16, TcpListener)> = LazyLock::new(|| {
-    let claim = |first| Some((first, TcpListener::bind(("127.0.0.1", first)).ok()?));
+struct PortBlock {
+    first: u16,
+    _claim: TcpListener,
+}
+
+static BLOCK: LazyLock<PortBlock> = LazyLock::new(|| {
+    let claim = |first| {
+        let _claim = TcpListener::bind(("127.0.0.1", first)).ok()?;
+        Some(PortBlock { first, _claim })
+    };
     (10_000..32_000)
         .step_by(PORTS_PER_BLOCK.into())
         .find_map(claim)
@@ -172,7 +186,7 @@ static BLOCK: LazyLock<(u16, TcpListener)> = LazyLock::new(|| {
 pub fn free_port() -> u16 {
     static NEXT: AtomicU16 = AtomicU16::new(0);
     let mut candidates = (0..PORTS_PER_BLOCK)
-        .map(|_| BLOCK.0 + NEXT.fetch_add(1, Ordering::Relaxed) % PORTS_PER_BLOCK);
+        .map(|_| BLOCK.first + NEXT.fetch_add(1, Ordering::Relaxed) % PORTS_PER_BLOCK);
     candidates
         .find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok())
         .expect("some port is free")

@@ -18,18 +18,18 @@ pub struct Prometheus {
 impl Prometheus {
     /// Starts `program`.
     pub fn start(program: &Path, relay_port: u16) -> Result<Self> {
-        let (scratch, port, rules) = (
-            Scratch::new()?,
-            free_port(),
-            install::repository().join("deploy/prometheus/alerts.yml"),
-        );
+        let scratch = Scratch::new()?;
+        let port = free_port();
+        let rules = install::repository().join("deploy/prometheus/alerts.yml");
         let scrape = format!(
             "{{ job_name: postrider, static_configs: [{{ targets: ['127.0.0.1:{relay_port}'] }}] }}"
         );
         scratch.write(
             "prometheus.yml",
             format!(
-                "global: {{ scrape_interval: 1s }}\nrule_files: [{rules:?}]\nscrape_configs: [{scrape}]\n"
+                "global: {{ scrape_interval: 1s }}\n\
+                 rule_files: [{rules:?}]\n\
+                 scrape_configs: [{scrape}]\n"
             ),
         )?;
         let mut command = Command::new(program);

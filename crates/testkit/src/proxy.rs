@@ -13,7 +13,12 @@ use std::{
 
 use anyhow::Result;
 
+const CLIENT: usize = 0;
+const SERVER: usize = 1;
+
+/// One connection through the proxy.
 struct Pair {
+    /// The sockets to the [`CLIENT`] and to the [`SERVER`].
     sockets: [TcpStream; 2],
     silenced: AtomicBool,
     /// The first bytes that the client sent.
@@ -42,8 +47,10 @@ impl Proxy {
 
     /// Forwards, with this delay in each direction.
     pub fn with_delay(target: u16, delay: Duration) -> Result<Self> {
-        let (port, shared) = (crate::free_port(), Arc::<Shared>::default());
-        let (listener, state) = (TcpListener::bind(("127.0.0.1", port))?, shared.clone());
+        let port = crate::free_port();
+        let shared = Arc::<Shared>::default();
+        let listener = TcpListener::bind(("127.0.0.1", port))?;
+        let state = shared.clone();
         std::thread::spawn(move || {
             for client in listener
                 .incoming()
@@ -59,9 +66,8 @@ impl Proxy {
                         greeting: Mutex::default(),
                     });
                     state.pairs.lock().unwrap().push(pair.clone());
-                    [0, 1]
-                        .into_iter()
-                        .for_each(|from| forward(pair.clone(), from, delay));
+                    forward(pair.clone(), CLIENT, SERVER, delay);
+                    forward(pair, SERVER, CLIENT, delay);
                 }
             }
         });
@@ -70,34 +76,28 @@ impl Proxy {
 
     /// Closes every open connection.
     pub fn cut(&self) {
-        self.shared
-            .pairs
-            .lock()
-            .unwrap()
-            .drain(..)
-            .for_each(|pair| pair.close());
+        for pair in self.shared.pairs.lock().unwrap().drain(..) {
+            pair.close();
+        }
     }
 
     /// From now on, drops all that is sent on the open connections whose first bytes contain `marker`,
     /// and tells neither end. New connections work.
     pub fn silence(&self, marker: &str) {
         for pair in self.shared.pairs.lock().unwrap().iter() {
-            pair.silenced.fetch_or(
-                String::from_utf8_lossy(&pair.greeting.lock().unwrap()).contains(marker),
-                Relaxed,
-            );
+            let greeting = pair.greeting.lock().unwrap();
+            if String::from_utf8_lossy(&greeting).contains(marker) {
+                pair.silenced.store(true, Relaxed);
+            }
         }
     }
 
     /// Closes the client's end of every open connection, and does not tell the server.
     pub fn cut_clients(&self) {
         self.silence("");
-        self.shared
-            .pairs
-            .lock()
-            .unwrap()
-            .iter()
-            .for_each(|pair| drop(pair.sockets[0].shutdown(Shutdown::Both)));
+        for pair in self.shared.pairs.lock().unwrap().iter() {
+            let _ = pair.sockets[CLIENT].shutdown(Shutdown::Both);
+        }
     }
 
     /// While down, it has no connections and closes new ones at once.
@@ -116,22 +116,20 @@ impl Proxy {
 
 impl Pair {
     fn close(&self) {
-        self.sockets
-            .iter()
-            .for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
+        for socket in &self.sockets {
+            let _ = socket.shutdown(Shutdown::Both);
+        }
     }
 }
 
-fn forward(pair: Arc<Pair>, from: usize, delay: Duration) {
+fn forward(pair: Arc<Pair>, from: usize, to: usize, delay: Duration) {
     let (send, receive) = mpsc::sync_channel::<(Instant, Vec<u8>)>(64);
     let writer = pair.clone();
     let _ = pair.sockets[from].set_nodelay(true);
     std::thread::spawn(move || {
         for (due, bytes) in receive {
             std::thread::sleep(due.saturating_duration_since(Instant::now()));
-            if !writer.silenced.load(Relaxed)
-                && (&writer.sockets[1 - from]).write_all(&bytes).is_err()
-            {
+            if !writer.silenced.load(Relaxed) && (&writer.sockets[to]).write_all(&bytes).is_err() {
                 break;
             }
         }
@@ -142,7 +140,7 @@ fn forward(pair: Arc<Pair>, from: usize, delay: Duration) {
     std::thread::spawn(move || {
         let mut buffer = vec![0; 64 << 10];
         while let Ok(read @ 1..) = (&pair.sockets[from]).read(&mut buffer) {
-            if from == 0
+            if from == CLIENT
                 && let Ok(mut greeting) = pair.greeting.lock()
                 && greeting.len() < 256
             {
@@ -162,6 +160,7 @@ impl Drop for Proxy {
     fn drop(&mut self) {
         self.shared.dropped.store(true, Relaxed);
         self.cut();
+        // This wakes the thread that accepts connections, which then ends.
         let _ = TcpStream::connect(("127.0.0.1", self.port));
     }
 }

@@ -14,7 +14,10 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use crate::{Daemon, Scratch, eventually, free_port, install, postgres::checked};
+use crate::{
+    Daemon, Scratch, eventually, free_port,
+    install::{self, checked},
+};
 
 /// What the nodes of one cluster share.
 struct Cluster {
@@ -57,8 +60,9 @@ impl RabbitMq {
 
     /// Starts a cluster.
     pub async fn cluster(nodes: usize, settings: &str) -> Result<Vec<Self>> {
-        let ((scripts, erlang), home, port_mapper_port) =
-            (install::rabbitmq()?, Scratch::new()?, free_port());
+        let install::RabbitMqFolders { scripts, erlang } = install::rabbitmq()?;
+        let home = Scratch::new()?;
+        let port_mapper_port = free_port();
         let path = format!(
             "{}:{}",
             erlang.display(),
@@ -86,13 +90,13 @@ impl RabbitMq {
         });
         let mut started: Vec<Self> = Vec::new();
         for number in 0..nodes {
-            let [port, stream_port, management_port, distribution_port] =
-                [(); 4].map(|()| free_port());
-            let (name, scratch, password) = (
-                format!("node{number}@localhost"),
-                Scratch::new()?,
-                Self::PASSWORD,
-            );
+            let port = free_port();
+            let stream_port = free_port();
+            let management_port = free_port();
+            let distribution_port = free_port();
+            let name = format!("node{number}@localhost");
+            let scratch = Scratch::new()?;
+            let password = Self::PASSWORD;
             let peers = started
                 .iter()
                 .map(|node| &node.name)
@@ -103,10 +107,18 @@ impl RabbitMq {
                 .collect();
             scratch.write("plugins", "[rabbitmq_management,rabbitmq_stream].")?;
             let configuration = format!(
-                "listeners.tcp.1 = 127.0.0.1:{port}\nstream.listeners.tcp.1 = 127.0.0.1:{stream_port}\n\
-                 stream.advertised_host = 127.0.0.1\nmanagement.tcp.ip = 127.0.0.1\nmanagement.tcp.port = {management_port}\n\
-                 management_agent.disable_metrics_collector = true\nmax_message_size = 16777216\n\
-                 default_user = app\ndefault_pass = {password}\nlog.console = true\nlog.file = false\n{peers}{settings}\n"
+                "listeners.tcp.1 = 127.0.0.1:{port}\n\
+                 stream.listeners.tcp.1 = 127.0.0.1:{stream_port}\n\
+                 stream.advertised_host = 127.0.0.1\n\
+                 management.tcp.ip = 127.0.0.1\n\
+                 management.tcp.port = {management_port}\n\
+                 management_agent.disable_metrics_collector = true\n\
+                 max_message_size = 16777216\n\
+                 default_user = app\n\
+                 default_pass = {password}\n\
+                 log.console = true\n\
+                 log.file = false\n\
+                 {peers}{settings}\n"
             );
             scratch.write("rabbitmq.conf", configuration)?;
             let mut node = Self {
@@ -126,7 +138,8 @@ impl RabbitMq {
     }
 
     fn command(&self, script: &str) -> Command {
-        let (cluster, folder) = (&self.cluster, self.scratch.path());
+        let cluster = &self.cluster;
+        let folder = self.scratch.path();
         let mut command = Command::new(cluster.scripts.join(script));
         let loopback = "-kernel inet_dist_use_interface {127,0,0,1}";
         // Busy-waiting schedulers would take the CPU from everything else on a small machine.
@@ -212,8 +225,8 @@ impl RabbitMq {
         self.control(&[
             "set_vm_memory_high_watermark",
             if raised { "0.000001" } else { "0.6" },
-        ])
-        .map(drop)
+        ])?;
+        Ok(())
     }
 
     /// Calls the management API.
@@ -233,7 +246,8 @@ impl RabbitMq {
             )
             .header("content-type", "application/json");
         let response = crate::relay::agent().run(request.body(body.to_string())?)?;
-        let (status, text) = (response.status(), response.into_body().read_to_string()?);
+        let status = response.status();
+        let text = response.into_body().read_to_string()?;
         ensure!(status.is_success(), "{method} {path}: {text}");
         Ok(text)
     }
@@ -242,8 +256,8 @@ impl RabbitMq {
     pub(crate) fn new_vhost(&self) -> Result<String> {
         static NEXT: AtomicU32 = AtomicU32::new(0);
         let name = format!("vhost{}", NEXT.fetch_add(1, Ordering::Relaxed));
-        self.manage("PUT", &format!("vhosts/{name}"), &json!({}))
-            .map(|_| name)
+        self.manage("PUT", &format!("vhosts/{name}"), &json!({}))?;
+        Ok(name)
     }
 
     /// The URL of a virtual host on a port, such as a node's or a proxy's.

@@ -64,9 +64,8 @@ impl Finished {
         let output = match tokio::time::timeout(Duration::from_secs(120), &mut waiting).await {
             Ok(output) => output??,
             Err(_) => {
-                nix::sys::signal::kill(pid, Signal::SIGKILL)
-                    .map(|()| waiting)?
-                    .await??
+                nix::sys::signal::kill(pid, Signal::SIGKILL)?;
+                waiting.await??
             }
         };
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
@@ -110,7 +109,8 @@ pub struct Relay {
 impl Relay {
     /// Starts the command, on a port of its own.
     pub fn spawn(mut command: Command) -> Result<Self> {
-        let (port, scratch) = (free_port(), Scratch::new()?);
+        let port = free_port();
+        let scratch = Scratch::new()?;
         command.env("POSTRIDER_LISTEN", format!("127.0.0.1:{port}"));
         Ok(Self {
             daemon: Daemon::start(&mut command, scratch.path().join("log"), Signal::SIGKILL)?,

@@ -1,23 +1,16 @@
 //! A database with an outbox, a virtual host with a queue, and the binary between them.
 
-use std::{
-    path::PathBuf,
-    process::Command,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::{path::PathBuf, process::Command};
 
 use anyhow::Result;
-use tokio::task::JoinHandle;
 
 use crate::{Amqp, Audit, Expected, Finished, Postgres, RabbitMq, Relay, Scratch, Signal, Sql};
 
 /// The outbox table of most tests. Each key has one writer at a time, so ids give commit order.
-pub const OUTBOX: &str = "CREATE TABLE outbox (id bigserial PRIMARY KEY, aggregate_type text DEFAULT 'order',
-    aggregate_id text, type text DEFAULT 'Placed', payload text, headers jsonb, published_at timestamptz)";
+pub const OUTBOX: &str = "CREATE TABLE outbox (id bigserial PRIMARY KEY,
+    aggregate_type text DEFAULT 'order',
+    aggregate_id text, type text DEFAULT 'Placed', payload text, headers jsonb,
+    published_at timestamptz)";
 
 /// The queue that is bound to the `outbox` exchange for the routing keys `order.*`.
 pub const QUEUE: &str = "orders";
@@ -51,16 +44,16 @@ impl Stack {
         settings: &str,
         queue: &[(&str, &str)],
     ) -> Result<Self> {
-        let (postgres, vhost) = (Postgres::start(settings).await?, broker.new_vhost()?);
-        let (sql, amqp_url) = (
-            postgres.connect().await?,
-            RabbitMq::url_at(broker.port, &vhost),
-        );
+        let postgres = Postgres::start(settings).await?;
+        let vhost = broker.new_vhost()?;
+        let sql = postgres.connect().await?;
+        let amqp_url = RabbitMq::url_at(broker.port, &vhost);
         sql.run(OUTBOX).await?;
         let amqp = Amqp::connect(&amqp_url).await?;
         amqp.declare_queue(QUEUE, queue).await?;
         amqp.bind(QUEUE, "outbox", "order.*").await?;
-        let (postgres_url, stream_url) = (postgres.url(), broker.stream_url(&vhost));
+        let postgres_url = postgres.url();
+        let stream_url = broker.stream_url(&vhost);
         Ok(Self {
             postgres,
             sql,
@@ -85,15 +78,14 @@ impl Stack {
 
     /// Gives later commands this config file. `${STREAM_URL}` in it is the broker's.
     pub fn configure(&self, config: &str) -> Result<()> {
-        self.files.write("postrider.toml", config).map(drop)
+        self.files.write("postrider.toml", config)?;
+        Ok(())
     }
 
     /// The binary with these arguments, and nothing of the caller's environment.
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let (mut command, config) = (
-            Command::new(&self.binary),
-            self.files.path().join("postrider.toml"),
-        );
+        let mut command = Command::new(&self.binary);
+        let config = self.files.path().join("postrider.toml");
         command
             .args(arguments)
             .current_dir(self.files.path())
@@ -104,7 +96,9 @@ impl Stack {
             .env("POSTRIDER_POSTGRES", &self.postgres_url)
             .env("POSTRIDER_AMQP", &self.amqp_url)
             .env("STREAM_URL", &self.stream_url);
-        command.envs(config.exists().then_some(("POSTRIDER_CONFIG", config)));
+        if config.exists() {
+            command.env("POSTRIDER_CONFIG", config);
+        }
         command
     }
 
@@ -115,12 +109,14 @@ impl Stack {
 
     /// Runs `setup`.
     pub async fn setup(&self) -> Result<()> {
-        self.cli(&["setup"]).await?.ok().map(drop)
+        self.cli(&["setup"]).await?.ok()?;
+        Ok(())
     }
 
     /// Runs `run --once`.
     pub async fn once(&self) -> Result<()> {
-        self.cli(&["run", "--once"]).await?.ok().map(drop)
+        self.cli(&["run", "--once"]).await?.ok()?;
+        Ok(())
     }
 
     /// Starts `run`.
@@ -131,7 +127,8 @@ impl Stack {
     /// Starts `run`, and waits until it streams.
     pub async fn relay(&self) -> Result<Relay> {
         let relay = self.spawn()?;
-        relay.reaches("streaming").await.map(|_| relay)
+        relay.reaches("streaming").await?;
+        Ok(relay)
     }
 
     /// Inserts events over this many keys, in one transaction.
@@ -149,7 +146,8 @@ impl Stack {
     /// Inserts events over this many keys, each in a transaction of its own.
     pub async fn insert_singly(&self, events: usize, keys: usize) -> Result<()> {
         let insert = format!(
-            "INSERT INTO outbox (aggregate_id, payload) VALUES (n % {keys}, json_build_object('n', n))"
+            "INSERT INTO outbox (aggregate_id, payload)
+            VALUES (n % {keys}, json_build_object('n', n))"
         );
         self.sql
             .run(&format!(
@@ -161,7 +159,8 @@ impl Stack {
     /// The outbox's rows that meet a condition.
     pub async fn expected(&self, condition: &str) -> Result<Expected> {
         let query = format!(
-            "SELECT id::text, aggregate_id, payload::text FROM outbox WHERE {condition} ORDER BY outbox.id"
+            "SELECT id::text, aggregate_id, payload::text FROM outbox WHERE {condition}
+            ORDER BY outbox.id"
         );
         Expected::from_query(&self.sql, &query).await
     }
@@ -183,7 +182,8 @@ impl Stack {
     /// Waits until a running relay has saved all that is committed now as settled.
     pub async fn caught_up(&self) -> Result<()> {
         // An event of its own makes the relay save at once, where an idle one would wait.
-        let last = "INSERT INTO outbox (aggregate_id, payload) VALUES ('last', '{}') RETURNING pg_current_wal_insert_lsn()";
+        let last = "INSERT INTO outbox (aggregate_id, payload)
+            VALUES ('last', '{}') RETURNING pg_current_wal_insert_lsn()";
         let lsn = self.sql.text(last).await?;
         self.sql
             .until(&format!(
@@ -195,66 +195,10 @@ impl Stack {
     /// Each dead letter as `event id:state:reason`, oldest first.
     pub async fn letters(&self) -> Result<Vec<String>> {
         self.sql
-            .column("SELECT concat_ws(':', event_id, state, reason) FROM postrider.dead_letters ORDER BY id")
+            .column(
+                "SELECT concat_ws(':', event_id, state, reason) FROM postrider.dead_letters
+                ORDER BY id",
+            )
             .await
-    }
-}
-
-/// Sessions that keep writing small transactions, through outages, each to keys of its own.
-pub struct Writers {
-    stop: Arc<AtomicBool>,
-    tasks: Vec<JoinHandle<()>>,
-}
-
-impl Writers {
-    /// Each pauses for `pause` between transactions of 1 to 10 rows, and rolls one in ten back.
-    pub fn start(url: &str, writers: u64, pause: Duration) -> Self {
-        let stop = Arc::<AtomicBool>::default();
-        let writer = |number: u64| {
-            let (url, stop, mut random) = (
-                url.to_owned(),
-                stop.clone(),
-                fastrand::Rng::with_seed(number),
-            );
-            tokio::spawn(async move {
-                let mut session = None;
-                while !stop.load(Relaxed) {
-                    let (first, rows, end) = (
-                        random.u32(..50),
-                        random.u32(..10),
-                        if random.u8(..10) == 0 {
-                            "ROLLBACK"
-                        } else {
-                            "COMMIT"
-                        },
-                    );
-                    let transaction = format!(
-                        "BEGIN; INSERT INTO outbox (aggregate_id, payload) SELECT 'w{number}-' || ({first} + n / 2), json_build_object('r', random())
-                        FROM generate_series(0, {rows}) n; {end}"
-                    );
-                    session = match session.take() {
-                        None => Sql::connect(&url).await.ok(),
-                        Some(sql) => Sql::run(&sql, &transaction).await.is_ok().then_some(sql),
-                    };
-                    tokio::time::sleep(if session.is_some() {
-                        pause
-                    } else {
-                        Duration::from_millis(100)
-                    })
-                    .await;
-                }
-            })
-        };
-        Self {
-            tasks: (0..writers).map(writer).collect(),
-            stop,
-        }
-    }
-
-    /// Lets their last transactions end.
-    pub async fn stop(self) -> Result<()> {
-        self.stop.store(true, Relaxed);
-        futures_util::future::try_join_all(self.tasks).await?;
-        Ok(())
     }
 }

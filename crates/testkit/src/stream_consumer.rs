@@ -100,13 +100,16 @@ impl RabbitMq {
             )
             .into(),
         ];
-        for (request, has_answer) in requests.iter().zip([true, true, true, true, true, false]) {
+        for (index, request) in requests.iter().enumerate() {
             let mut bytes = Vec::new();
             request
                 .encode(&mut bytes)
                 .map_err(|error| anyhow!("{error:?}"))?;
             socket.write_all(&bytes)?;
-            has_answer.then(|| receive(&mut socket)).transpose()?;
+            // The answer to the last request may come after the first messages.
+            if index + 1 < requests.len() {
+                receive(&mut socket)?;
+            }
         }
         let mut messages = Vec::new();
         while messages.len() < count {

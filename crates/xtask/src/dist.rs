@@ -1,15 +1,15 @@
 //! The release archive: the binary, its completions, the manual and the deployment files.
 
 use std::{
+    env::consts::{ARCH, OS},
     fs::File,
     path::{Path, PathBuf},
     process::Command,
 };
 
 use anyhow::Result;
-use postrider_testkit::install;
 
-use crate::run;
+use crate::cargo::run;
 
 const FROM_REPOSITORY: [&str; 7] = [
     "README.md",
@@ -23,12 +23,10 @@ const FROM_REPOSITORY: [&str; 7] = [
 
 /// Packs the release build under `target`, and returns the archive.
 pub(crate) fn pack(target: &Path) -> Result<PathBuf> {
-    let (arch, os) = (std::env::consts::ARCH, std::env::consts::OS);
-    let (name, dist) = (
-        format!("postrider-{}-{arch}-{os}", env!("CARGO_PKG_VERSION")),
-        target.join("dist"),
-    );
-    let (folder, archive) = (dist.join(&name), dist.join(format!("{name}.tar.gz")));
+    let name = format!("postrider-{}-{ARCH}-{OS}", env!("CARGO_PKG_VERSION"));
+    let dist = target.join("dist");
+    let folder = dist.join(&name);
+    let archive = dist.join(format!("{name}.tar.gz"));
     if folder.exists() {
         std::fs::remove_dir_all(&folder)?;
     }
@@ -46,7 +44,7 @@ pub(crate) fn pack(target: &Path) -> Result<PathBuf> {
             .stdout(script))?;
     }
     run(Command::new("cp")
-        .current_dir(install::repository())
+        .current_dir(postrider_install::repository())
         .arg("-R")
         .args(FROM_REPOSITORY)
         .arg(&folder))?;

@@ -15,6 +15,11 @@ name = "billing"
 bindings = [{ exchange = "outbox", routing_key = "order.*" }]
 "#;
 
+/// The tests' outbox goes, so that `postrider setup` creates the table that the client writes to.
+const SCHEMA: &str = "DROP TABLE outbox;
+    CREATE TABLE orders (id bigint PRIMARY KEY, paid boolean);
+    CREATE TABLE ledger (order_id text, event text)";
+
 pub(crate) async fn run(binary: &Path, seconds: Option<u64>) -> Result<()> {
     tokio::select! {
         outcome = show(binary, seconds) => outcome?,
@@ -28,10 +33,7 @@ async fn show(binary: &Path, seconds: Option<u64>) -> Result<()> {
     println!("Starting a private Postgres and RabbitMQ...");
     let broker = RabbitMq::start("").await?;
     let stack = Stack::start(binary, &broker, "", &[]).await?;
-    stack
-        .sql
-        .run("DROP TABLE outbox; CREATE TABLE orders (id bigint PRIMARY KEY, paid boolean); CREATE TABLE ledger (order_id text, event text)")
-        .await?;
+    stack.sql.run(SCHEMA).await?;
     stack
         .amqp
         .channel()
@@ -48,9 +50,9 @@ async fn show(binary: &Path, seconds: Option<u64>) -> Result<()> {
     let prometheus = install::installed("prometheus")
         .map(|program| Prometheus::start(&program, relay.port))
         .transpose()?;
-    prometheus
-        .iter()
-        .for_each(|prometheus| println!("  Prometheus   http://127.0.0.1:{}/", prometheus.port));
+    if let Some(prometheus) = &prometheus {
+        println!("  Prometheus   http://127.0.0.1:{}/", prometheus.port);
+    }
     println!(
         "  Postgres     {}\n  RabbitMQ     {}\n\nPress Ctrl-C to stop.\n",
         stack.postgres_url, stack.amqp_url
@@ -68,7 +70,8 @@ async fn show(binary: &Path, seconds: Option<u64>) -> Result<()> {
         () = time_up => {}
     }
     println!("\nThe relay delivered {} events.", relay.published()?);
-    relay.terminate().await.map(drop)
+    relay.terminate().await?;
+    Ok(())
 }
 
 /// Each change to an order commits together with its event.

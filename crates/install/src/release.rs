@@ -4,7 +4,7 @@ use std::{fs::File, path::PathBuf, process::Command};
 
 use anyhow::{Context, Result};
 
-use crate::{install, postgres::checked};
+use crate::command::{checked, repository};
 
 const COMMIT: &str = "dd9bcf8";
 
@@ -19,7 +19,7 @@ pub struct FirstRelease {
 impl FirstRelease {
     /// Builds it, unless that was done before. It takes a few minutes.
     pub fn build() -> Result<Self> {
-        let folder = install::repository().join("target/first-release");
+        let folder = repository().join("target/first-release");
         let release = Self {
             source: folder.join("source"),
             binary: folder.join("postrider"),
@@ -34,7 +34,7 @@ impl FirstRelease {
         let archive = folder.join("source.tar");
         checked(
             Command::new("git")
-                .current_dir(install::repository())
+                .current_dir(repository())
                 .args(["archive", COMMIT, "-o"])
                 .arg(&archive),
         )

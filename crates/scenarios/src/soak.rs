@@ -30,30 +30,22 @@ enum Fault {
 pub(crate) async fn run(binary: &Path, duration: Duration, seed: u64) -> Result<()> {
     let mut broker = RabbitMq::start("").await?;
     let mut stack = Stack::start(binary, &broker, "", &[("x-queue-type", "quorum")]).await?;
-    let (database_proxy, broker_proxy, direct) = (
-        Proxy::to(stack.postgres.port)?,
-        Proxy::to(broker.port)?,
-        stack.amqp_url.clone(),
-    );
-    (stack.postgres_url, stack.amqp_url) = (
-        Postgres::url_at(database_proxy.port),
-        RabbitMq::url_at(broker_proxy.port, &stack.vhost),
-    );
+    let database_proxy = Proxy::to(stack.postgres.port)?;
+    let broker_proxy = Proxy::to(broker.port)?;
+    let direct_amqp_url = stack.amqp_url.clone();
+    stack.postgres_url = Postgres::url_at(database_proxy.port);
+    stack.amqp_url = RabbitMq::url_at(broker_proxy.port, &stack.vhost);
     stack.setup().await?;
     let mut relays = vec![stack.spawn()?, stack.spawn()?];
     let writers = Writers::start(&stack.postgres.url(), 3, Duration::from_millis(50));
-    let (started, mut random, mut injected) = (
-        Instant::now(),
-        fastrand::Rng::with_seed(seed),
-        BTreeMap::<Fault, u32>::new(),
-    );
+    let started = Instant::now();
+    let mut random = fastrand::Rng::with_seed(seed);
+    let mut injected = BTreeMap::<Fault, u32>::new();
     while started.elapsed() < duration {
         sleep(Duration::from_millis(random.u64(500..8000))).await;
         let faults = Fault::value_variants();
-        let (fault, outage) = (
-            faults[random.usize(..faults.len())],
-            Duration::from_millis(random.u64(100..14_000)),
-        );
+        let fault = faults[random.usize(..faults.len())];
+        let outage = Duration::from_millis(random.u64(100..14_000));
         let leader = relays
             .iter()
             .position(|relay| relay.is("standby").is_ok_and(|standby| !standby))
@@ -62,11 +54,10 @@ pub(crate) async fn run(binary: &Path, duration: Duration, seed: u64) -> Result<
         *injected.entry(fault).or_default() += 1;
         match fault {
             Fault::KillRelay => relays[leader] = stack.spawn()?,
-            Fault::TerminateRelay => drop(
-                std::mem::replace(&mut relays[leader], stack.spawn()?)
-                    .terminate()
-                    .await?,
-            ),
+            Fault::TerminateRelay => {
+                let old_leader = std::mem::replace(&mut relays[leader], stack.spawn()?);
+                old_leader.terminate().await?;
+            }
             Fault::FreezeRelay => {
                 relays[leader].signal(Signal::SIGSTOP)?;
                 sleep(outage).await;
@@ -78,21 +69,8 @@ pub(crate) async fn run(binary: &Path, duration: Duration, seed: u64) -> Result<
                 database_proxy.silence(if random.bool() { "replication" } else { "" })
             }
             Fault::SilenceBroker => broker_proxy.silence(""),
-            Fault::CrashPostgres | Fault::RestartPostgres => {
-                stack
-                    .postgres
-                    .stop(
-                        if fault == Fault::CrashPostgres {
-                            Signal::SIGQUIT
-                        } else {
-                            Signal::SIGINT
-                        },
-                        30,
-                    )
-                    .await?;
-                stack.postgres.resume().await?;
-                stack.sql = stack.postgres.connect().await?;
-            }
+            Fault::CrashPostgres => restart_postgres(&mut stack, Signal::SIGQUIT).await?,
+            Fault::RestartPostgres => restart_postgres(&mut stack, Signal::SIGINT).await?,
             Fault::KillBroker => {
                 broker.kill();
                 broker.resume().await?;
@@ -117,12 +95,10 @@ pub(crate) async fn run(binary: &Path, duration: Duration, seed: u64) -> Result<
     for relay in relays {
         relay.terminate().await?;
     }
-    stack.amqp = Amqp::connect(&direct).await?;
-    let (sent, letters, audit) = (
-        stack.sql.number("SELECT count(*) FROM outbox").await?,
-        stack.letters().await?.len(),
-        stack.audit().await?,
-    );
+    stack.amqp = Amqp::connect(&direct_amqp_url).await?;
+    let sent = stack.sql.number("SELECT count(*) FROM outbox").await?;
+    let letters = stack.letters().await?.len();
+    let audit = stack.audit().await?;
     println!(
         "\n{} faults: {injected:?}\n{sent} events, {letters} dead letters, {audit:?}",
         injected.values().sum::<u32>()
@@ -131,5 +107,12 @@ pub(crate) async fn run(binary: &Path, duration: Duration, seed: u64) -> Result<
         audit.but_for_repeats() == Audit::default() && letters == 0,
         "a promise was broken"
     );
+    Ok(())
+}
+
+async fn restart_postgres(stack: &mut Stack, signal: Signal) -> Result<()> {
+    stack.postgres.stop(signal, 30).await?;
+    stack.postgres.resume().await?;
+    stack.sql = stack.postgres.connect().await?;
     Ok(())
 }
