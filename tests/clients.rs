@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use postrider_testkit::{Finished, Relay, Result, Stack, free_port, http_get};
+use postrider_testkit::{Relay, Result, free_port, http_get};
 use serde_json::Value;
 
 use crate::{BINARY, CLEAN, stack};
@@ -40,7 +40,8 @@ async fn idle_http_connections_neither_starve_the_relay_of_files_nor_keep_a_prob
     assert_eq!(http_get(relay.port, "/livez")?.0, 200);
     assert_eq!(http_get(relay.port, "/metrics")?.0, 200);
 
-    let end_sessions = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = 'postrider'";
+    let end_sessions = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+        WHERE application_name = 'postrider'";
     stack.sql.run(end_sessions).await?;
     stack.caught_up().await?;
     assert_eq!(stack.audit().await?, CLEAN);
@@ -118,145 +119,9 @@ async fn json_and_logs_escape_control_and_bidi_characters_and_keep_their_value()
     Ok(())
 }
 
-/// Each word of a test password has this in it.
-const SECRET: &str = "zq7";
-
-/// Secret words with up to three characters between them that mean something in a URL or a config file.
-fn awkward_password(random: &mut fastrand::Rng) -> String {
-    let joints = [
-        "/", "?", "#", "@", ":", "=", "&", ";", ",", " ", "'", "\"", "`", "\\", "%", "[", "${", "}",
-    ];
-    let mut password = SECRET.to_owned();
-    for _ in 0..random.usize(..4) {
-        password += joints[random.usize(..joints.len())];
-        password += SECRET;
-    }
-    password
-}
-
-async fn assert_keeps_secret(stack: &Stack, arguments: &[&str], given: &str) -> Result<()> {
-    let finished = stack.cli(arguments).await?;
-    let printed = finished.stdout + &finished.stderr;
-    assert!(
-        !printed.is_empty() && !printed.to_lowercase().contains(SECRET),
-        "{given} gave: {printed}"
-    );
-    Ok(())
-}
-
-#[tokio::test]
-async fn no_malformed_url_gets_a_part_of_its_password_printed() -> Result<()> {
-    let stack = stack().await?;
-    let port = stack.postgres.port;
-    let closed = free_port();
-    let postgres_urls = [
-        format!("postgres://app:PASSWORD@127.0.0.1:{port}/postgres"),
-        format!("postgres:/app:PASSWORD@127.0.0.1:{port}/postgres?sslmode=disable"),
-        format!("postgres://app@127.0.0.1:{port}/postgres?password=PASSWORD"),
-        format!("host=127.0.0.1 port={port} user=app password=PASSWORD"),
-        format!("Host=127.0.0.1;Port={port};Password=PASSWORD"),
-    ];
-    let broker_urls = [
-        format!("SCHEME://app:PASSWORD@127.0.0.1:{closed}/shop"),
-        format!("SCHEME://127.0.0.1:{closed}/shop?password=PASSWORD"),
-        "SCHEME://app:PASSWORD".to_owned(),
-    ];
-    let misplaced = [
-        "postgres = URL",
-        "[rabbitmq]\nstream_frame_max = URL",
-        "[[outbox]]\nafter_publish = URL",
-    ];
-    let mut random = fastrand::Rng::with_seed(1);
-    let passwords = std::iter::repeat_with(|| awkward_password(&mut random)).take(40);
-    for password in passwords.chain([format!("{SECRET}/x?{SECRET}=1"), format!("a${{{SECRET}}}")]) {
-        let mut configs = Vec::new();
-        for url in postgres_urls
-            .iter()
-            .map(|url| url.replace("PASSWORD", &password))
-        {
-            stack.configure("")?;
-            assert_keeps_secret(&stack, &["check", "--offline", "--postgres", &url], &url).await?;
-            configs.push(("[postgres]\nurl = URL", url));
-        }
-        for url in broker_urls
-            .iter()
-            .map(|url| url.replace("PASSWORD", &password))
-        {
-            let amqp_url = url.replace("SCHEME", "amqp");
-            assert_keeps_secret(
-                &stack,
-                &["check", "--offline", "--amqp", &amqp_url],
-                &amqp_url,
-            )
-            .await?;
-            configs.push((
-                "[rabbitmq]\nstream_url = URL",
-                url.replace("SCHEME", "rabbitmq-stream"),
-            ));
-        }
-        let url = postgres_urls[0].replace("PASSWORD", &password);
-        assert_keeps_secret(&stack, &["check", "--offline", "--config", &url], &url).await?;
-        assert_keeps_secret(&stack, &["run", "--slot", &url], &url).await?;
-        configs.extend(misplaced.map(|config| (config, url.clone())));
-        for (config, url) in configs {
-            let config = config.replace("URL", &Value::from(url).to_string());
-            stack.configure(&config)?;
-            let mut command = stack.command(&["check", "--offline"]);
-            command.env_remove("POSTRIDER_POSTGRES");
-            let finished = Finished::run(command, "").await?;
-            assert!(
-                !format!("{finished:?}").contains(SECRET),
-                "{config} gave: {finished:?}"
-            );
-        }
-    }
-    Ok(())
-}
-
-#[tokio::test]
-async fn a_password_that_has_slipped_into_another_part_of_a_url_is_refused_before_connecting()
--> Result<()> {
-    let stack = stack().await?;
-    let cases = [
-        ("--postgres", "host=localhost;port=5432;password=SECRET"),
-        ("--postgres", "host=localhost user= password=SECRET"),
-        (
-            "--postgres",
-            "host=localhost dbname=postgres://app:SECRET@localhost/shop",
-        ),
-        ("--postgres", "host=app:SECRET@localhost"),
-        ("--postgres", "postgres://localhost/shop;Password=SECRET"),
-        (
-            "--postgres",
-            "postgres://localhost/shop?user=app;pwd=SECRET",
-        ),
-        ("--postgres", "postgres://app%3ASECRET%40localhost/shop"),
-        ("--amqp", "amqp://localhost;password=SECRET"),
-        ("--amqp", "amqp://localhost/shop&password=SECRET"),
-        ("--amqp", "amqp://app%3ASECRET%40localhost"),
-        (
-            "--amqp",
-            "amqps://localhost?cacertfile=ca.pem;password=SECRET",
-        ),
-    ];
-    for (flag, url) in cases {
-        let url = url.replace("SECRET", SECRET);
-        let mut command = stack.command(&["check", "--offline", flag, &url]);
-        command.env("USER", "app");
-        let finished = Finished::run(command, "").await?;
-        finished
-            .expect(78, &["URL is not valid"])
-            .map_err(|error| error.context(url.clone()))?;
-        assert!(
-            !format!("{finished:?}").contains(SECRET),
-            "{url} gave: {finished:?}"
-        );
-    }
-    Ok(())
-}
-
 #[tokio::test]
 async fn a_management_url_that_fails_keeps_its_password() -> Result<()> {
+    const SECRET: &str = "zq7";
     let stack = stack().await?;
     let closed = free_port();
     for start in [
@@ -267,27 +132,11 @@ async fn a_management_url_that_fails_keeps_its_password() -> Result<()> {
     ] {
         let url = format!("{}@127.0.0.1:{closed}", start.replace("SECRET", SECRET));
         stack.configure(&format!("[rabbitmq]\nmanagement_url = '{url}'"))?;
-        assert_keeps_secret(&stack, &["check"], &url).await?;
-    }
-    Ok(())
-}
-
-#[tokio::test]
-async fn a_url_in_the_wrong_place_on_the_command_line_is_not_shown_with_its_password() -> Result<()>
-{
-    const URL: &str = "postgres://app:hunter2@localhost/shop";
-    for arguments in [
-        &["run", URL][..],
-        &["check", "--offline", "--slot", URL],
-        &["run", "--listen", URL],
-    ] {
-        let mut command = std::process::Command::new(crate::BINARY);
-        command.env_clear().args(arguments);
-        let finished = postrider_testkit::Finished::run(command, "").await?;
-        let shown = finished.stdout + &finished.stderr;
+        let finished = stack.cli(&["check"]).await?;
+        let printed = finished.stdout + &finished.stderr;
         assert!(
-            finished.code != 0 && shown.contains("localhost") && !shown.contains("hunter2"),
-            "{shown}"
+            !printed.is_empty() && !printed.to_lowercase().contains(SECRET),
+            "{url} gave: {printed}"
         );
     }
     Ok(())

@@ -19,9 +19,15 @@ async fn a_trickle_with_every_tenth_event_unroutable_parks_exactly_those() -> Re
     )
     .await?;
     let relay = stack.relay().await?;
-    stack.sql.run("DO $$ BEGIN FOR n IN 1..6000 LOOP
-        INSERT INTO outbox (aggregate_type, aggregate_id, payload) VALUES (CASE n % 10 WHEN 0 THEN 'stray' ELSE 'order' END, n % 700, n);
-        COMMIT; PERFORM count(*) FROM generate_series(1, 1500); END LOOP; END $$").await?;
+    stack
+        .sql
+        .run(
+            "DO $$ BEGIN FOR n IN 1..6000 LOOP
+            INSERT INTO outbox (aggregate_type, aggregate_id, payload)
+            VALUES (CASE n % 10 WHEN 0 THEN 'stray' ELSE 'order' END, n % 700, n);
+            COMMIT; PERFORM count(*) FROM generate_series(1, 1500); END LOOP; END $$",
+        )
+        .await?;
     stack.caught_up().await?;
     let mut parked = stack.letters().await?;
     parked.sort_by_key(|letter| letter.split(':').next().unwrap().parse::<u32>().unwrap());
@@ -32,10 +38,8 @@ async fn a_trickle_with_every_tenth_event_unroutable_parks_exactly_those() -> Re
             .collect::<Vec<_>>()
     );
     assert_eq!(stack.audit_where("aggregate_type = 'order'").await?, CLEAN);
-    assert_eq!(
-        (relay.published()?, relay.metric("postrider_returns_total")?),
-        (5401, 600.0)
-    );
+    assert_eq!(relay.published()?, 5401);
+    assert_eq!(relay.metric("postrider_returns_total")?, 600.0);
     assert!(relay.log().lines().count() < 60, "{}", relay.log());
 
     stack
@@ -56,17 +60,24 @@ async fn unsendable_events_between_good_ones_hold_only_their_keys_until_they_are
 -> Result<()> {
     let stack = stack().await?;
     stack.setup().await?;
-    stack.sql.run(&format!(
-        "{COLUMNS} ('good', 'A', '1', NULL), ('body', 'A', repeat('x', 17 << 20), NULL), ('good', 'A', '3', NULL),
-        ('key', repeat('k', 250), '4', NULL), ('good', 'A', '5', NULL), ('headers', 'A', '6', jsonb_build_object('h', repeat('h', 200000))),
-        ('list', 'A', '7', '[]'), ('body', 'A', '8', NULL), ('key', 'A', '9', NULL), ('good', repeat('k', 249), '10', NULL)"
-    )).await?;
+    stack
+        .sql
+        .run(&format!(
+            "{COLUMNS} ('good', 'A', '1', NULL), ('body', 'A', repeat('x', 17 << 20), NULL),
+            ('good', 'A', '3', NULL),
+            ('key', repeat('k', 250), '4', NULL), ('good', 'A', '5', NULL),
+            ('headers', 'A', '6', jsonb_build_object('h', repeat('h', 200000))),
+            ('list', 'A', '7', '[]'), ('body', 'A', '8', NULL), ('key', 'A', '9', NULL),
+            ('good', repeat('k', 249), '10', NULL)"
+        ))
+        .await?;
     stack.once().await?;
     // Held keys survive a restart.
     stack
         .sql
         .run(&format!(
-            "{COLUMNS} ('body', 'A', '11', NULL), ('headers', 'A', '12', NULL), ('good', 'A', '13', NULL)"
+            "{COLUMNS} ('body', 'A', '11', NULL), ('headers', 'A', '12', NULL),
+            ('good', 'A', '13', NULL)"
         ))
         .await?;
     let relay = stack.relay().await?;
@@ -133,10 +144,8 @@ async fn unsendable_events_between_good_ones_hold_only_their_keys_until_they_are
         .cli(&["dlq", "discard", "--key", "key", "--yes"])
         .await?
         .expect(0, &["Discarded 2 of 2"])?;
-    assert_eq!(
-        (drained_ids(&stack).await?, stack.letters().await?),
-        (vec!["12".to_owned()], vec!["7:dead:invalid".to_owned()])
-    );
+    assert_eq!(drained_ids(&stack).await?, ["12"]);
+    assert_eq!(stack.letters().await?, ["7:dead:invalid"]);
     Ok(())
 }
 
@@ -149,7 +158,9 @@ async fn a_missing_exchange_is_retried_up_to_the_maximum_and_its_key_is_released
         "[relay]\nmax_attempts = 4\nretry_delay = '300ms'\n{BY_AGGREGATE}"
     ))?;
     let relay = stack.relay().await?;
-    let insert = "INSERT INTO outbox (aggregate_type, aggregate_id) SELECT CASE n % 3 WHEN 0 THEN 'late' ELSE 'order' END, n % 2 FROM generate_series(1, 1500) n";
+    let insert = "INSERT INTO outbox (aggregate_type, aggregate_id)
+        SELECT CASE n % 3 WHEN 0 THEN 'late' ELSE 'order' END, n % 2
+        FROM generate_series(1, 1500) n";
     stack.sql.run(insert).await?;
     stack
         .sql
@@ -158,7 +169,8 @@ async fn a_missing_exchange_is_retried_up_to_the_maximum_and_its_key_is_released
     stack
         .sql
         .until(
-            "SELECT count(*) > 0 FROM postrider.dead_letters WHERE state = 'retrying' AND aggregate = 'late'",
+            "SELECT count(*) > 0 FROM postrider.dead_letters WHERE state = 'retrying'
+            AND aggregate = 'late'",
         )
         .await?;
     stack
@@ -176,7 +188,8 @@ async fn a_missing_exchange_is_retried_up_to_the_maximum_and_its_key_is_released
         .expect(1, &["Delivered 2 of 3", "1 failed again"])?;
     stack.sql.run(insert).await?;
     relay.publishes(3000).await?;
-    let query = "SELECT id::text, aggregate_type || aggregate_id, payload FROM outbox WHERE aggregate_type <> 'never' ORDER BY outbox.id";
+    let query = "SELECT id::text, aggregate_type || aggregate_id, payload FROM outbox
+        WHERE aggregate_type <> 'never' ORDER BY outbox.id";
     assert_eq!(
         postrider_testkit::Expected::from_query(&stack.sql, query)
             .await?
@@ -191,7 +204,8 @@ async fn a_missing_exchange_is_retried_up_to_the_maximum_and_its_key_is_released
 
 #[tokio::test]
 async fn the_message_that_closes_a_channel_is_found_among_many_in_flight() -> Result<()> {
-    let (stack, broker) = (stack().await?, RabbitMq::shared().await?);
+    let stack = stack().await?;
+    let broker = RabbitMq::shared().await?;
     let permissions = json!({ "exchange": "outbox", "write": "^order\\.Placed$", "read": ".*" });
     broker.manage(
         "PUT",
@@ -200,7 +214,14 @@ async fn the_message_that_closes_a_channel_is_found_among_many_in_flight() -> Re
     )?;
     stack.configure("[relay]\nmax_attempts = 1")?;
     stack.setup().await?;
-    stack.sql.run("INSERT INTO outbox (aggregate_id, type) SELECT n, CASE WHEN n IN (200, 201, 450) THEN 'Secret' ELSE 'Placed' END FROM generate_series(1, 600) n").await?;
+    stack
+        .sql
+        .run(
+            "INSERT INTO outbox (aggregate_id, type)
+            SELECT n, CASE WHEN n IN (200, 201, 450) THEN 'Secret' ELSE 'Placed' END
+            FROM generate_series(1, 600) n",
+        )
+        .await?;
     stack.once().await?;
     assert_eq!(
         stack.letters().await?,
@@ -222,7 +243,8 @@ async fn the_message_that_closes_a_channel_is_found_among_many_in_flight() -> Re
 
 #[tokio::test]
 async fn a_forbidden_fixed_exchange_blocks_and_makes_no_dead_letters() -> Result<()> {
-    let (stack, broker) = (stack().await?, RabbitMq::shared().await?);
+    let stack = stack().await?;
+    let broker = RabbitMq::shared().await?;
     let allow = |write: &str| {
         broker.manage(
             "PUT",
@@ -236,19 +258,32 @@ async fn a_forbidden_fixed_exchange_blocks_and_makes_no_dead_letters() -> Result
     assert!(relay.reaches("blocked").await?.contains("set_permissions"));
     allow(".*")?;
     stack.caught_up().await?;
-    assert_eq!(
-        (stack.audit().await?, stack.letters().await?.len()),
-        (CLEAN, 0)
-    );
+    assert_eq!(stack.audit().await?, CLEAN);
+    assert_eq!(stack.letters().await?.len(), 0);
     Ok(())
 }
 
 #[tokio::test]
 async fn a_route_can_drop_or_hold_what_is_unroutable() -> Result<()> {
     let stack = stack().await?;
-    stack.configure("[relay]\nretry_delay = '100ms'\n[[route]]\nwhen = \"aggregate == 'news'\"\nunroutable = 'drop'\n[[route]]\nwhen = \"aggregate == 'command'\"\nunroutable = 'hold'")?;
+    stack.configure(
+        "[relay]\n\
+         retry_delay = '100ms'\n\
+         [[route]]\n\
+         when = \"aggregate == 'news'\"\n\
+         unroutable = 'drop'\n\
+         [[route]]\n\
+         when = \"aggregate == 'command'\"\n\
+         unroutable = 'hold'",
+    )?;
     let relay = stack.relay().await?;
-    stack.sql.run("INSERT INTO outbox (aggregate_type, aggregate_id) VALUES ('news', 'a'), ('command', 'a'), ('command', 'a'), ('other', 'a')").await?;
+    stack
+        .sql
+        .run(
+            "INSERT INTO outbox (aggregate_type, aggregate_id)
+            VALUES ('news', 'a'), ('command', 'a'), ('command', 'a'), ('other', 'a')",
+        )
+        .await?;
     let sorted = async || {
         stack
             .letters()
@@ -292,7 +327,14 @@ async fn at_max_held_the_rest_stays_in_the_wal() -> Result<()> {
 #[tokio::test]
 async fn requests_wait_for_a_relay_and_go_through_todays_routes() -> Result<()> {
     let stack = stack().await?;
-    stack.configure("[[route]]\nname = 'fine'\ncontinue = true\n[[route]]\nname = 'broken'\nrouting_key = '{{ payload.missing }}'")?;
+    stack.configure(
+        "[[route]]\n\
+         name = 'fine'\n\
+         continue = true\n\
+         [[route]]\n\
+         name = 'broken'\n\
+         routing_key = '{{ payload.missing }}'",
+    )?;
     stack.setup().await?;
     stack
         .sql
@@ -356,16 +398,20 @@ async fn requests_wait_for_a_relay_and_go_through_todays_routes() -> Result<()> 
         .await?
         .expect(0, &["queued", "no relay is running"])?;
     stack.configure(
-        "[[route]]\nname = 'fine'\ncontinue = true\n[[route]]\nname = 'mended'\nrouting_key = 'order.mended'",
+        "[[route]]\n\
+         name = 'fine'\n\
+         continue = true\n\
+         [[route]]\n\
+         name = 'mended'\n\
+         routing_key = 'order.mended'",
     )?;
     stack.once().await?;
     let [message] = &stack.amqp.drain(QUEUE).await?[..] else {
         panic!("not one message")
     };
-    assert_eq!(
-        (message.id(), &*message.routing_key, message.text()),
-        ("1", "order.mended", "{\"amount\": 11.50}")
-    );
+    assert_eq!(message.id(), "1");
+    assert_eq!(&*message.routing_key, "order.mended");
+    assert_eq!(message.text(), "{\"amount\": 11.50}");
     assert!(stack.letters().await?.is_empty());
     Ok(())
 }
@@ -443,7 +489,13 @@ async fn a_header_that_crashes_the_brokers_channel_holds_up_no_other_key() -> Re
         .await?;
     stack.amqp.bind("stream", "outbox", "#").await?;
     stack.setup().await?;
-    stack.sql.run(&format!(r#"{COLUMNS} ('a', 'A', '1', NULL), ('b', 'A', '2', '{{"x-stream-filter-value": 42}}'), ('c', 'A', '3', NULL)"#)).await?;
+    stack
+        .sql
+        .run(&format!(
+            r#"{COLUMNS} ('a', 'A', '1', NULL),
+            ('b', 'A', '2', '{{"x-stream-filter-value": 42}}'), ('c', 'A', '3', NULL)"#
+        ))
+        .await?;
     stack.once().await?;
     let stored = stack.amqp.read_stream("stream").await?;
     // Brokers before 3.13 don't look at that header.

@@ -23,7 +23,10 @@ async fn updates_deletes_truncates_and_origins_are_no_events() -> Result<()> {
     let stack = stack().await?;
     stack
         .sql
-        .run("CREATE PUBLICATION postrider FOR ALL TABLES; SELECT pg_replication_origin_create('far')")
+        .run(
+            "CREATE PUBLICATION postrider FOR ALL TABLES;
+            SELECT pg_replication_origin_create('far')",
+        )
         .await?;
     stack.setup().await?;
     stack
@@ -31,7 +34,13 @@ async fn updates_deletes_truncates_and_origins_are_no_events() -> Result<()> {
         .run("SELECT pg_replication_origin_session_setup('far')")
         .await?;
     stack.insert(2, 1).await?;
-    stack.sql.run("UPDATE outbox SET payload = repeat('x', 5000000); DELETE FROM outbox WHERE id = 1; TRUNCATE outbox").await?;
+    stack
+        .sql
+        .run(
+            "UPDATE outbox SET payload = repeat('x', 5000000);
+            DELETE FROM outbox WHERE id = 1; TRUNCATE outbox",
+        )
+        .await?;
     stack.insert(1, 1).await?;
     stack.once().await?;
     assert_eq!(drained_ids(&stack).await?, ["1", "2", "3"]);
@@ -152,51 +161,62 @@ async fn a_row_filter_that_fails_halts_without_quoting_the_row_and_a_reset_skips
     Ok(())
 }
 
-#[tokio::test]
-async fn a_character_that_unicode_lacks_halts_nothing_and_its_row_is_a_dead_letter() -> Result<()> {
+/// `lacking` is a character that Unicode lacks, as escaped bytes. `text` can be converted.
+async fn only_the_unconvertible_row_is_a_dead_letter(
+    encoding: &str,
+    lacking: &str,
+    text: &str,
+) -> Result<()> {
     let mut stack = stack().await?;
-    for (encoding, lacking, text) in [
-        ("EUC_JP", r"\xa9\xa1", "日本～ｱ丂"),
-        ("EUC_TW", r"\xfe\xfe", "臺乂"),
-    ] {
-        let name = encoding.to_lowercase();
-        stack
-            .sql
-            .run(&format!(
-                "CREATE DATABASE {name} ENCODING '{encoding}' TEMPLATE template0"
-            ))
-            .await?;
-        stack.postgres_url = format!("{}?dbname={name}", stack.postgres.url());
-        stack.configure(&format!(
-            "[postgres]\nslot = '{name}'\npublication = '{text}'"
-        ))?;
-        let sql = Sql::connect(&stack.postgres_url).await?;
-        let rows = format!(
-            "INSERT INTO outbox (aggregate_id, payload) VALUES (E'{lacking}', ''), ('k', '{text}')"
-        );
-        sql.run(&format!("{OUTBOX}; {rows}")).await?;
-        stack
-            .cli(&["setup", "--existing-rows", "publish"])
-            .await?
-            .ok()?;
-        sql.run(&format!(
-            "SELECT pg_logical_emit_message(true, E'{lacking}', ''); {rows}"
+    let name = encoding.to_lowercase();
+    stack
+        .sql
+        .run(&format!(
+            "CREATE DATABASE {name} ENCODING '{encoding}' TEMPLATE template0"
         ))
         .await?;
-        stack.once().await?;
+    stack.postgres_url = format!("{}?dbname={name}", stack.postgres.url());
+    stack.configure(&format!(
+        "[postgres]\nslot = '{name}'\npublication = '{text}'"
+    ))?;
+    let sql = Sql::connect(&stack.postgres_url).await?;
+    let rows = format!(
+        "INSERT INTO outbox (aggregate_id, payload) VALUES (E'{lacking}', ''), ('k', '{text}')"
+    );
+    sql.run(&format!("{OUTBOX}; {rows}")).await?;
+    stack
+        .cli(&["setup", "--existing-rows", "publish"])
+        .await?
+        .ok()?;
+    sql.run(&format!(
+        "SELECT pg_logical_emit_message(true, E'{lacking}', ''); {rows}"
+    ))
+    .await?;
+    stack.once().await?;
 
-        let messages = stack.amqp.drain(QUEUE).await?;
-        assert_eq!(
-            messages
-                .iter()
-                .map(|message| message.text())
-                .collect::<Vec<_>>(),
-            [text; 2]
-        );
-        let letters = sql
-            .column("SELECT event_id || ' ' || lower(key) FROM postrider.dead_letters ORDER BY id")
-            .await?;
-        assert_eq!(letters, [format!("1 {lacking}"), format!("3 {lacking}")]);
-    }
+    let messages = stack.amqp.drain(QUEUE).await?;
+    assert_eq!(
+        messages
+            .iter()
+            .map(|message| message.text())
+            .collect::<Vec<_>>(),
+        [text; 2]
+    );
+    let letters = sql
+        .column("SELECT event_id || ' ' || lower(key) FROM postrider.dead_letters ORDER BY id")
+        .await?;
+    assert_eq!(letters, [format!("1 {lacking}"), format!("3 {lacking}")]);
     Ok(())
+}
+
+#[tokio::test]
+async fn an_euc_jp_character_that_unicode_lacks_halts_nothing_and_its_row_is_a_dead_letter()
+-> Result<()> {
+    only_the_unconvertible_row_is_a_dead_letter("EUC_JP", r"\xa9\xa1", "日本～ｱ丂").await
+}
+
+#[tokio::test]
+async fn an_euc_tw_character_that_unicode_lacks_halts_nothing_and_its_row_is_a_dead_letter()
+-> Result<()> {
+    only_the_unconvertible_row_is_a_dead_letter("EUC_TW", r"\xfe\xfe", "臺乂").await
 }

@@ -12,33 +12,38 @@ use crate::{BINARY, CLEAN, stack};
 #[tokio::test]
 async fn a_first_run_without_config_sends_the_documented_message() -> Result<()> {
     let stack = stack().await?;
-    stack.sql.run("ALTER TABLE outbox ALTER payload TYPE json USING NULL, ADD correlation_id text, ADD causation_id text,
-        ADD traceparent text, ADD version int, ADD created_at timestamptz").await?;
+    stack
+        .sql
+        .run(
+            "ALTER TABLE outbox ALTER payload TYPE json USING NULL, ADD correlation_id text,
+            ADD causation_id text,
+            ADD traceparent text, ADD version int, ADD created_at timestamptz",
+        )
+        .await?;
     let relay = stack.relay().await?;
-    stack.sql.run(r#"INSERT INTO outbox VALUES (7, 'order', '42', 'Placed', '{"total":  9.50}', '{"tenant": "é", "n": 3, "on": true}',
-        NULL, 'talk-1', 'event-6', '00-ab-cd-01', 2, '2020-01-01 01:00+01')"#).await?;
+    stack
+        .sql
+        .run(
+            r#"INSERT INTO outbox VALUES (7, 'order', '42', 'Placed', '{"total":  9.50}',
+            '{"tenant": "é", "n": 3, "on": true}',
+            NULL, 'talk-1', 'event-6', '00-ab-cd-01', 2, '2020-01-01 01:00+01')"#,
+        )
+        .await?;
     relay.publishes(1).await?;
 
     let [message] = &stack.amqp.drain(QUEUE).await?[..] else {
         panic!("not one message")
     };
-    assert_eq!(
-        (
-            &*message.exchange,
-            &*message.routing_key,
-            message.id(),
-            message.text()
-        ),
-        ("outbox", "order.Placed", "7", r#"{"total":  9.50}"#)
-    );
+    assert_eq!(&*message.exchange, "outbox");
+    assert_eq!(&*message.routing_key, "order.Placed");
+    assert_eq!(message.id(), "7");
+    assert_eq!(message.text(), r#"{"total":  9.50}"#);
     let given = &message.properties;
     let texts = [given.kind(), given.content_type(), given.correlation_id()]
         .map(|text| text.as_ref().unwrap().as_str());
     assert_eq!(texts, ["Placed", "application/json", "talk-1"]);
-    assert_eq!(
-        (*given.delivery_mode(), *given.timestamp()),
-        (Some(2), Some(1_577_836_800))
-    );
+    assert_eq!(*given.delivery_mode(), Some(2));
+    assert_eq!(*given.timestamp(), Some(1_577_836_800));
     assert!(
         given
             .app_id()
@@ -85,9 +90,16 @@ async fn a_first_run_without_config_sends_the_documented_message() -> Result<()>
 async fn every_way_to_commit_arrives_and_no_way_to_roll_back_does() -> Result<()> {
     let stack = stack().await?;
     // The ledger outlives deletes, and rolls back with the outbox.
-    stack.sql.run("CREATE TABLE ledger (id bigint, key text, payload text); ALTER TABLE outbox DROP CONSTRAINT outbox_pkey;
-        CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO ledger VALUES (NEW.id, NEW.aggregate_id, NEW.payload); RETURN NEW; END';
-        CREATE TRIGGER note BEFORE INSERT ON outbox FOR EACH ROW EXECUTE FUNCTION note()").await?;
+    stack
+        .sql
+        .run(
+            "CREATE TABLE ledger (id bigint, key text, payload text);
+            ALTER TABLE outbox DROP CONSTRAINT outbox_pkey;
+            CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql
+            AS 'BEGIN INSERT INTO ledger VALUES (NEW.id, NEW.aggregate_id, NEW.payload); RETURN NEW; END';
+            CREATE TRIGGER note BEFORE INSERT ON outbox FOR EACH ROW EXECUTE FUNCTION note()",
+        )
+        .await?;
     let relay = stack.relay().await?;
     let writers = Writers::start(&stack.postgres_url, 4, Duration::from_millis(2));
     let insert = |payload: &str| {
@@ -95,14 +107,31 @@ async fn every_way_to_commit_arrives_and_no_way_to_roll_back_does() -> Result<()
     };
     let steps = [
         format!("BEGIN; {}; ROLLBACK", insert("'rolled back'")),
-        format!("BEGIN; {}; SAVEPOINT s; {}; ROLLBACK TO s; SAVEPOINT t; {}; RELEASE t; COMMIT", insert("'kept'"), insert("'undone'"), insert("'released'")),
-        format!("BEGIN; {}; DELETE FROM outbox WHERE payload = 'fleeting'; COMMIT", insert("'fleeting'")),
+        format!(
+            "BEGIN; {}; SAVEPOINT s; {}; ROLLBACK TO s; SAVEPOINT t; {}; RELEASE t; COMMIT",
+            insert("'kept'"),
+            insert("'undone'"),
+            insert("'released'")
+        ),
+        format!(
+            "BEGIN; {}; DELETE FROM outbox WHERE payload = 'fleeting'; COMMIT",
+            insert("'fleeting'")
+        ),
         insert("(SELECT string_agg(md5(n::text), '') FROM generate_series(1, 32768) n)"),
         insert("repeat('é\\\"\n', 250000)"),
         format!("{}; {}", insert("NULL"), insert("''")),
-        format!("ALTER TABLE outbox ADD extra int DEFAULT 5; {}", insert("'after add'")),
-        format!("BEGIN; {}; ALTER TABLE outbox DROP headers; {}; COMMIT", insert("'before drop'"), insert("'after drop'")),
-        "UPDATE outbox SET published_at = now() WHERE aggregate_id = 'a'; DELETE FROM outbox WHERE aggregate_id = 'a'".into(),
+        format!(
+            "ALTER TABLE outbox ADD extra int DEFAULT 5; {}",
+            insert("'after add'")
+        ),
+        format!(
+            "BEGIN; {}; ALTER TABLE outbox DROP headers; {}; COMMIT",
+            insert("'before drop'"),
+            insert("'after drop'")
+        ),
+        "UPDATE outbox SET published_at = now() WHERE aggregate_id = 'a';
+        DELETE FROM outbox WHERE aggregate_id = 'a'"
+            .into(),
     ];
     for step in steps {
         stack.sql.run(&step).await?;
@@ -161,36 +190,41 @@ async fn order_is_that_of_commits_and_not_of_inserts() -> Result<()> {
     Ok(())
 }
 
-#[tokio::test]
-async fn a_full_queue_with_a_slow_consumer_keeps_each_keys_order() -> Result<()> {
-    for kind in ["classic", "quorum"] {
-        let arguments = [
-            ("x-queue-type", kind),
-            ("x-max-length", "5"),
-            ("x-overflow", "reject-publish"),
-        ];
-        let stack = Stack::start(BINARY, RabbitMq::shared().await?, "", &arguments).await?;
-        let relay = stack.relay().await?;
-        stack.insert(400, 20).await?;
-        assert!(relay.reaches("blocked").await?.contains("queue is full"));
+async fn full_queue_keeps_order(kind: &str) -> Result<()> {
+    let arguments = [
+        ("x-queue-type", kind),
+        ("x-max-length", "5"),
+        ("x-overflow", "reject-publish"),
+    ];
+    let stack = Stack::start(BINARY, RabbitMq::shared().await?, "", &arguments).await?;
+    let relay = stack.relay().await?;
+    stack.insert(400, 20).await?;
+    assert!(relay.reaches("blocked").await?.contains("queue is full"));
 
-        let (mut expected, mut consumer) = (
-            stack.expected("true").await?,
-            stack.amqp.subscribe(QUEUE, 1, false).await?,
-        );
-        while expected.audit(&[]).lost > 0 {
-            let delivery = tokio::time::timeout(Duration::from_secs(60), consumer.next())
-                .await?
-                .unwrap()?;
-            tokio::time::sleep(Duration::from_millis(2)).await;
-            delivery.ack(Default::default()).await?;
-            expected.audit(&[delivery.into()]);
-        }
-        assert_eq!(expected.audit(&[]), CLEAN, "{kind}");
-        assert!(relay.metric("postrider_nacks_total")? > 20.0 && stack.letters().await?.is_empty());
-        relay.reaches("streaming").await?;
+    let mut expected = stack.expected("true").await?;
+    let mut consumer = stack.amqp.subscribe(QUEUE, 1, false).await?;
+    while expected.audit(&[]).lost > 0 {
+        let delivery = tokio::time::timeout(Duration::from_secs(60), consumer.next())
+            .await?
+            .unwrap()?;
+        tokio::time::sleep(Duration::from_millis(2)).await;
+        delivery.ack(Default::default()).await?;
+        expected.audit(&[delivery.into()]);
     }
+    assert_eq!(expected.audit(&[]), CLEAN, "{kind}");
+    assert!(relay.metric("postrider_nacks_total")? > 20.0 && stack.letters().await?.is_empty());
+    relay.reaches("streaming").await?;
     Ok(())
+}
+
+#[tokio::test]
+async fn a_full_classic_queue_with_a_slow_consumer_keeps_each_keys_order() -> Result<()> {
+    full_queue_keeps_order("classic").await
+}
+
+#[tokio::test]
+async fn a_full_quorum_queue_with_a_slow_consumer_keeps_each_keys_order() -> Result<()> {
+    full_queue_keeps_order("quorum").await
 }
 
 #[tokio::test]
@@ -210,8 +244,16 @@ async fn an_idle_slot_follows_another_databases_wal_and_the_relay_stays_quiet() 
     .await?;
 
     // Each save makes WAL and so a keepalive. Unchecked, that would be thousands of saves a second.
-    stack.sql.run("CREATE SEQUENCE saves; CREATE FUNCTION count_save() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM nextval(''saves''); RETURN NEW; END';
-        CREATE TRIGGER count_save BEFORE UPDATE ON postrider.checkpoints FOR EACH ROW EXECUTE FUNCTION count_save()").await?;
+    stack
+        .sql
+        .run(
+            "CREATE SEQUENCE saves;
+            CREATE FUNCTION count_save() RETURNS trigger LANGUAGE plpgsql
+            AS 'BEGIN PERFORM nextval(''saves''); RETURN NEW; END';
+            CREATE TRIGGER count_save BEFORE UPDATE ON postrider.checkpoints
+            FOR EACH ROW EXECUTE FUNCTION count_save()",
+        )
+        .await?;
     tokio::time::sleep(Duration::from_secs(5)).await;
     assert!(stack.sql.number("SELECT nextval('saves') - 1").await? <= 2);
     Ok(())

@@ -15,7 +15,9 @@ async fn emitted_events_need_no_table_and_share_their_transactions_fate() -> Res
             "SELECT postrider.emit(aggregate => 'order', key => '42', type => 'Placed', {rest})"
         )
     };
-    let id = stack.sql.text(&emit(r#"payload => '{"total":  9}', version => 2, correlation_id => 'c', causation_id => 'd', traceparent => 't', headers => '{"a": "é"}'"#)).await?;
+    let arguments = r#"payload => '{"total":  9}', version => 2, correlation_id => 'c',
+        causation_id => 'd', traceparent => 't', headers => '{"a": "é"}'"#;
+    let id = stack.sql.text(&emit(arguments)).await?;
     stack
         .sql
         .run(&format!("BEGIN; {}; ROLLBACK", emit("id => 'rolled back'")))
@@ -99,11 +101,14 @@ async fn a_role_without_the_grant_can_neither_publish_nor_wedge_the_relay() -> R
         );
     }
     stack.sql.run(&emit("genuine")).await?;
-    let peek = "SELECT substr(data, 35) FROM pg_logical_slot_peek_binary_changes('postrider', NULL, NULL, 'proto_version', '1',
-        'publication_names', 'postrider', 'messages', 'true') WHERE position('genuine' IN data) > 0";
+    let peek = "SELECT substr(data, 35) FROM pg_logical_slot_peek_binary_changes('postrider',
+        NULL, NULL, 'proto_version', '1',
+        'publication_names', 'postrider', 'messages', 'true')
+        WHERE position('genuine' IN data) > 0";
     let copied = stack.sql.text(peek).await?;
     assert!(copied.starts_with("\\x01"));
-    let unsigned = "'\\x01'::bytea || decode(repeat('00', 16), 'hex') || postrider.event_tuple('forged', 'order', '', 'A', 1, '', '', '', NULL, '')";
+    let unsigned = "'\\x01'::bytea || decode(repeat('00', 16), 'hex')
+        || postrider.event_tuple('forged', 'order', '', 'A', 1, '', '', '', NULL, '')";
     for content in [
         &*format!("'{copied}'::bytea"),
         unsigned,
@@ -126,10 +131,8 @@ async fn a_role_without_the_grant_can_neither_publish_nor_wedge_the_relay() -> R
 
     let relay = stack.relay().await?;
     relay.publishes(2).await?;
-    assert_eq!(
-        (drained_ids(&stack).await?, stack.letters().await?.len()),
-        (vec!["genuine".into(), "granted".into()], 0)
-    );
+    assert_eq!(drained_ids(&stack).await?, ["genuine", "granted"]);
+    assert_eq!(stack.letters().await?.len(), 0);
     assert!(relay.metric("process_resident_memory_bytes")? < 90e6);
     Ok(())
 }
@@ -141,7 +144,13 @@ async fn relays_that_share_a_database_each_take_their_own_events() -> Result<()>
     stack.setup().await?;
     stack.cli(&[&["setup"], &second[..]].concat()).await?.ok()?;
     assert!(format!("{:?}", stack.sql.run("SELECT postrider.emit()").await).contains("several"));
-    stack.sql.run("SELECT postrider.emit('order', type => 'A', id => slot, slot => slot) FROM postrider.checkpoints").await?;
+    stack
+        .sql
+        .run(
+            "SELECT postrider.emit('order', type => 'A', id => slot, slot => slot)
+            FROM postrider.checkpoints",
+        )
+        .await?;
     stack.once().await?;
     assert_eq!(drained_ids(&stack).await?, ["postrider"]);
     stack

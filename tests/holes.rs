@@ -2,28 +2,33 @@
 
 use postrider_testkit::{OUTBOX, Result, Signal, Stack, http_get};
 
-use crate::{CLEAN, drained_ids, stack, stack_with};
+use crate::{CLEAN, When, drained_ids, stack};
 
-const LOST: &str = "INSERT INTO outbox (id, payload) VALUES (-1, 'in the hole')";
-const AFTER: &str = "INSERT INTO outbox (id, payload) VALUES (-2, 'after the hole')";
+pub(crate) const LOST: &str = "INSERT INTO outbox (id, payload) VALUES (-1, 'in the hole')";
+pub(crate) const AFTER: &str = "INSERT INTO outbox (id, payload) VALUES (-2, 'after the hole')";
 
 /// Makes a hole with `change`, checks the halt, and goes on with `reset`.
-async fn halts_and_resets(
+pub(crate) async fn halts_and_resets(
     stack: &Stack,
     change: &[&str],
-    while_running: bool,
+    when: When,
     cause: &str,
 ) -> Result<()> {
-    let running = if while_running {
-        Some(stack.relay().await?)
-    } else {
-        stack.once().await.map(|()| None)?
+    let running = match when {
+        When::Running => Some(stack.relay().await?),
+        When::Stopped => {
+            stack.once().await?;
+            None
+        }
     };
     let before = stack.sql.text("SELECT pg_current_wal_lsn()").await?;
     for statement in change.iter().chain([&AFTER]) {
         stack.sql.run(statement).await?;
     }
-    let relay = running.map_or_else(|| stack.spawn(), Ok)?;
+    let relay = match running {
+        Some(relay) => relay,
+        None => stack.spawn()?,
+    };
     let reason = relay.reaches("halted").await?;
     assert!(
         [cause, "may be missing", "reset --accept-gap"]
@@ -67,156 +72,76 @@ async fn halts_and_resets(
     stack.sql.run("TRUNCATE outbox").await
 }
 
-#[tokio::test]
-async fn every_change_to_the_publication_halts_a_running_or_a_stopped_relay() -> Result<()> {
-    let stack = stack().await?;
-    let alter = |change: &str| format!("ALTER PUBLICATION postrider {change}");
-    let create = "CREATE PUBLICATION postrider FOR TABLE outbox WITH (publish = 'insert')";
-    let mut changes = vec![
-        (
-            [alter("DROP TABLE outbox"), alter("ADD TABLE outbox")],
-            "publication",
-        ),
-        (
-            [
-                alter("SET (publish = 'truncate')"),
-                alter("SET (publish = 'insert')"),
-            ],
-            "publication",
-        ),
-        (
-            [
-                alter("RENAME TO elsewhere"),
-                "ALTER PUBLICATION elsewhere RENAME TO postrider".into(),
-            ],
-            "publication",
-        ),
-        (
-            ["DROP PUBLICATION postrider".into(), create.into()],
-            "publication",
-        ),
-        (
-            ["DROP PUBLICATION postrider".into(), "SELECT 1".into()],
-            "publication",
-        ),
-        (
-            [format!("DROP TABLE outbox; {OUTBOX}"), "SELECT 1".into()],
-            "dropped",
-        ),
-        (
-            [
-                format!(
-                    "DROP SCHEMA IF EXISTS old CASCADE; CREATE SCHEMA old; ALTER TABLE outbox SET SCHEMA old; {OUTBOX}"
-                ),
-                "SELECT 1".into(),
-            ],
-            "replaced",
-        ),
-    ];
-    if stack.sql.version().await? >= 15 {
-        changes.push((
-            [
-                alter("SET TABLE outbox WHERE (id > 0)"),
-                alter("SET TABLE outbox"),
-            ],
-            "filtered",
-        ));
-    }
-    for ([change, undo], cause) in &changes {
-        for while_running in [true, false] {
-            halts_and_resets(&stack, &[change, LOST, undo], while_running, cause).await?;
-        }
-    }
-    Ok(())
+pub(crate) async fn halts_running_or_stopped(
+    stack: &Stack,
+    change: &[&str],
+    cause: &str,
+) -> Result<()> {
+    halts_and_resets(stack, change, When::Running, cause).await?;
+    halts_and_resets(stack, change, When::Stopped, cause).await
 }
 
 #[tokio::test]
-async fn every_loss_of_the_slot_halts_a_running_or_a_stopped_relay() -> Result<()> {
-    let stack = stack().await?;
-    // A slot that is being read can only be changed in the moment after its reader is thrown out.
-    let with_slot_free = |change: &str| {
-        format!(
-            "DO $$ BEGIN LOOP BEGIN PERFORM pg_terminate_backend(active_pid) FROM pg_replication_slots; {change}; EXIT;
-            EXCEPTION WHEN object_in_use THEN PERFORM pg_sleep(0.001); END; END LOOP; END $$"
-        )
-    };
-    let drop = with_slot_free("PERFORM pg_drop_replication_slot('postrider')");
-    let create = "SELECT pg_create_logical_replication_slot('postrider', 'pgoutput')";
-    for while_running in [true, false] {
-        halts_and_resets(&stack, &[&drop, LOST], while_running, "is gone").await?;
-        halts_and_resets(
-            &stack,
-            &[&drop, LOST, create],
-            while_running,
-            "slot \"postrider\"",
-        )
-        .await?;
-    }
-    let advance =
-        with_slot_free("PERFORM pg_replication_slot_advance('postrider', pg_current_wal_lsn())");
-    halts_and_resets(&stack, &[LOST, &advance], false, "was advanced").await?;
-
-    let relay = stack.relay().await?;
-    relay.signal(Signal::SIGSTOP)?;
-    stack
-        .sql
-        .run("SELECT pg_terminate_backend(active_pid, 5000) FROM pg_replication_slots")
-        .await?;
-    stack.sql.run(LOST).await?;
-    stack.sql.run(&advance).await?;
-    relay.signal(Signal::SIGCONT)?;
-    assert!(relay.reaches("halted").await?.contains("was advanced"));
-    Ok(())
+async fn a_table_that_leaves_the_publication_and_returns_halts_the_relay() -> Result<()> {
+    let change = "ALTER PUBLICATION postrider DROP TABLE outbox";
+    let undo = "ALTER PUBLICATION postrider ADD TABLE outbox";
+    halts_running_or_stopped(&stack().await?, &[change, LOST, undo], "publication").await
 }
 
 #[tokio::test]
-async fn an_invalidated_slot_halts_a_running_or_a_stopped_relay() -> Result<()> {
-    let stack = stack_with("max_slot_wal_keep_size = 1MB\nmin_wal_size = 32MB").await?;
-    let churn = [
-        "CREATE TEMP TABLE IF NOT EXISTS t (); SELECT txid_current(), pg_switch_wal()",
-        "SELECT txid_current()",
-    ]
-    .repeat(4);
-    let overflow = [&churn[..], &["CHECKPOINT"]].concat();
-    halts_and_resets(
-        &stack,
-        &[&[LOST], &overflow[..]].concat(),
-        false,
-        "invalidated",
-    )
-    .await?;
-
-    let relay = stack.relay().await?;
-    relay.signal(Signal::SIGSTOP)?;
-    for statement in overflow {
-        stack.sql.run(statement).await?;
-    }
-    relay.signal(Signal::SIGCONT)?;
-    assert!(relay.reaches("halted").await?.contains("invalidated"));
-    Ok(())
+async fn a_publication_that_sent_no_inserts_for_a_while_halts_the_relay() -> Result<()> {
+    let change = "ALTER PUBLICATION postrider SET (publish = 'truncate')";
+    let undo = "ALTER PUBLICATION postrider SET (publish = 'insert')";
+    halts_running_or_stopped(&stack().await?, &[change, LOST, undo], "publication").await
 }
 
 #[tokio::test]
-async fn a_reset_keeps_the_backlog_of_a_slot_that_is_still_valid() -> Result<()> {
+async fn a_publication_that_had_another_name_for_a_while_halts_the_relay() -> Result<()> {
+    let change = "ALTER PUBLICATION postrider RENAME TO elsewhere";
+    let undo = "ALTER PUBLICATION elsewhere RENAME TO postrider";
+    halts_running_or_stopped(&stack().await?, &[change, LOST, undo], "publication").await
+}
+
+#[tokio::test]
+async fn a_publication_that_is_dropped_and_created_again_halts_the_relay() -> Result<()> {
+    let change = "DROP PUBLICATION postrider";
+    let undo = "CREATE PUBLICATION postrider FOR TABLE outbox WITH (publish = 'insert')";
+    halts_running_or_stopped(&stack().await?, &[change, LOST, undo], "publication").await
+}
+
+#[tokio::test]
+async fn a_publication_that_is_dropped_halts_the_relay() -> Result<()> {
+    let change = "DROP PUBLICATION postrider";
+    halts_running_or_stopped(&stack().await?, &[change, LOST], "publication").await
+}
+
+#[tokio::test]
+async fn a_table_that_is_dropped_and_created_again_halts_the_relay() -> Result<()> {
+    let change = &format!("DROP TABLE outbox; {OUTBOX}");
+    halts_running_or_stopped(&stack().await?, &[change, LOST], "dropped").await
+}
+
+#[tokio::test]
+async fn a_table_that_is_replaced_by_another_of_its_name_halts_the_relay() -> Result<()> {
+    let change = &format!(
+        "DROP SCHEMA IF EXISTS old CASCADE;
+        CREATE SCHEMA old; ALTER TABLE outbox SET SCHEMA old; {OUTBOX}"
+    );
+    halts_running_or_stopped(&stack().await?, &[change, LOST], "replaced").await
+}
+
+#[tokio::test]
+async fn a_row_filter_that_was_there_for_a_while_halts_the_relay() -> Result<()> {
     let stack = stack().await?;
-    stack.setup().await?;
-    stack.insert(3, 1).await?;
-    stack
-        .sql
-        .run(&format!("DROP TABLE outbox; {OUTBOX}"))
-        .await?;
-    stack.configure("[[outbox]]\nafter_publish = 'delete'")?;
-    stack.insert(2, 1).await?;
-    stack.cli(&["reset"]).await?.expect(2, &["--accept-gap"])?;
-    stack
-        .cli(&["reset", "--accept-gap"])
-        .await?
-        .expect(0, &["Kept the slot"])?;
-    stack.once().await?;
-    assert_eq!(drained_ids(&stack).await?, ["1", "2", "3"]);
-    // The new table's rows have the same ids, and were never delivered.
-    assert_eq!(stack.sql.number("SELECT count(*) FROM outbox").await?, 2);
-    Ok(())
+    let change = "ALTER PUBLICATION postrider SET TABLE outbox WHERE (id > 0)";
+    let undo = "ALTER PUBLICATION postrider SET TABLE outbox";
+    if stack.sql.version().await? < 15 {
+        // Postgres 14 has no row filters, so this hole can't be made there.
+        stack.setup().await?;
+        assert!(stack.sql.run(change).await.is_err());
+        return Ok(());
+    }
+    halts_running_or_stopped(&stack, &[change, LOST, undo], "filtered").await
 }
 
 #[tokio::test]
@@ -224,12 +149,15 @@ async fn harmless_changes_raise_no_alarm() -> Result<()> {
     let mut stack = stack().await?;
     let relay = stack.relay().await?;
     let changes = [
-        "CREATE TABLE other (payload text); ALTER PUBLICATION postrider ADD TABLE other; INSERT INTO other VALUES ('private')",
+        "CREATE TABLE other (payload text);
+        ALTER PUBLICATION postrider ADD TABLE other; INSERT INTO other VALUES ('private')",
         "ALTER PUBLICATION postrider DROP TABLE other",
         "VACUUM FULL",
         "VACUUM FREEZE",
-        "ALTER TABLE outbox RENAME TO renamed; INSERT INTO renamed (payload) VALUES ('under another name');
-        CREATE VIEW outbox AS SELECT * FROM renamed; INSERT INTO outbox (payload) VALUES ('through a view')",
+        "ALTER TABLE outbox RENAME TO renamed;
+        INSERT INTO renamed (payload) VALUES ('under another name');
+        CREATE VIEW outbox AS SELECT * FROM renamed;
+        INSERT INTO outbox (payload) VALUES ('through a view')",
     ];
     for change in changes {
         stack.insert(5, 2).await?;
@@ -264,7 +192,10 @@ async fn a_mapped_column_that_goes_halts_until_the_config_is_corrected() -> Resu
         .await?;
     stack
         .sql
-        .run("ALTER TABLE outbox RENAME order_id TO sale_id; INSERT INTO outbox (sale_id) VALUES ('a')")
+        .run(
+            "ALTER TABLE outbox RENAME order_id TO sale_id;
+            INSERT INTO outbox (sale_id) VALUES ('a')",
+        )
         .await?;
     assert!(
         relay
@@ -272,10 +203,8 @@ async fn a_mapped_column_that_goes_halts_until_the_config_is_corrected() -> Resu
             .await?
             .contains("no column \"order_id\"")
     );
-    assert_eq!(
-        (drained_ids(&stack).await?, stack.letters().await?.len()),
-        (vec!["1".to_owned()], 0)
-    );
+    assert_eq!(drained_ids(&stack).await?, ["1"]);
+    assert_eq!(stack.letters().await?.len(), 0);
     relay.terminate().await?;
     stack.configure("[[outbox]]\ncolumns = { key = 'sale_id' }")?;
     stack.once().await?;
@@ -330,15 +259,13 @@ async fn a_key_column_or_a_checkpoint_that_vanishes_halts_a_running_relay() -> R
     })
     .await?;
     assert_eq!(
-        (
-            stack
-                .sql
-                .number("SELECT count(*) FROM pg_replication_slots")
-                .await?,
-            drained_ids(&stack).await?.len()
-        ),
-        (0, 0)
+        stack
+            .sql
+            .number("SELECT count(*) FROM pg_replication_slots")
+            .await?,
+        0
     );
+    assert_eq!(drained_ids(&stack).await?.len(), 0);
     Ok(())
 }
 
@@ -358,11 +285,8 @@ async fn a_config_that_leaves_out_a_relayed_table_skips_none_of_its_rows_until_a
         .cli(&["reset", "--accept-gap", "--no-table"])
         .await?
         .ok()?;
-    stack
-        .cli(&["run", "--once", "--no-table"])
-        .await?
-        .ok()
-        .map(drop)
+    stack.cli(&["run", "--once", "--no-table"]).await?.ok()?;
+    Ok(())
 }
 
 #[tokio::test]
@@ -379,8 +303,14 @@ async fn a_table_whose_rows_would_come_under_another_name_is_refused_or_halts() 
         .await?
         .expect(78, &["other tables inherit"])?;
 
-    stack.sql.run("CREATE TABLE whole (payload text) PARTITION BY LIST (payload); CREATE TABLE part PARTITION OF whole DEFAULT;
-        CREATE PUBLICATION whole FOR TABLE whole WITH (publish_via_partition_root)").await?;
+    stack
+        .sql
+        .run(
+            "CREATE TABLE whole (payload text) PARTITION BY LIST (payload);
+            CREATE TABLE part PARTITION OF whole DEFAULT;
+            CREATE PUBLICATION whole FOR TABLE whole WITH (publish_via_partition_root)",
+        )
+        .await?;
     let adopt = [
         "setup",
         "--table",
@@ -394,38 +324,6 @@ async fn a_table_whose_rows_would_come_under_another_name_is_refused_or_halts() 
         .cli(&adopt)
         .await?
         .expect(78, &["partition public.part as its own"])
-}
-
-#[tokio::test]
-async fn an_adopted_slot_that_is_older_than_the_tables_place_in_its_publication_halts() -> Result<()>
-{
-    let slot = "SELECT pg_create_logical_replication_slot('postrider', 'pgoutput')";
-    let create = "CREATE PUBLICATION postrider FOR TABLE outbox";
-    // The rows of the first are deleted, so only Postgres' own complaint is left to show the hole.
-    let histories = [
-        [slot, LOST, "TRUNCATE outbox", create],
-        [
-            "CREATE PUBLICATION postrider",
-            slot,
-            LOST,
-            "ALTER PUBLICATION postrider ADD TABLE outbox",
-        ],
-    ];
-    for history in histories {
-        let stack = stack().await?;
-        for statement in history {
-            stack.sql.run(statement).await?;
-        }
-        stack
-            .cli(&["run", "--once"])
-            .await?
-            .expect(78, &["may be missing"])?;
-        stack.cli(&["reset", "--accept-gap"]).await?.ok()?;
-        stack.sql.run(AFTER).await?;
-        stack.once().await?;
-        assert_eq!(drained_ids(&stack).await?, ["-2"]);
-    }
-    Ok(())
 }
 
 #[tokio::test]
@@ -444,8 +342,14 @@ async fn a_table_that_was_out_of_the_publication_while_no_relay_ran_is_a_hole() 
             "ALTER TABLE outbox SET LOGGED",
         )
     };
-    stack.sql.run(&format!("CREATE SCHEMA away; SET search_path = public, away; CREATE PUBLICATION postrider FOR {publication}")).await?;
-    halts_and_resets(&stack, &[leave, LOST, come_back], false, "table").await
+    stack
+        .sql
+        .run(&format!(
+            "CREATE SCHEMA away;
+            SET search_path = public, away; CREATE PUBLICATION postrider FOR {publication}"
+        ))
+        .await?;
+    halts_and_resets(&stack, &[leave, LOST, come_back], When::Stopped, "table").await
 }
 
 #[tokio::test]
@@ -454,7 +358,10 @@ async fn a_table_that_a_publication_of_all_tables_excepts_is_not_covered() -> Re
     // This is how Postgres 19 stores FOR ALL TABLES EXCEPT.
     stack
         .sql
-        .run("CREATE PUBLICATION postrider FOR TABLE outbox; UPDATE pg_publication SET puballtables = true")
+        .run(
+            "CREATE PUBLICATION postrider FOR TABLE outbox;
+            UPDATE pg_publication SET puballtables = true",
+        )
         .await?;
     stack
         .cli(&["setup"])

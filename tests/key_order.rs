@@ -35,11 +35,17 @@ async fn a_backlog_keeps_its_keys_when_the_column_and_the_config_are_renamed_tog
         .await?;
     stack
         .sql
-        .run("ALTER TABLE outbox RENAME order_id TO interim; INSERT INTO outbox (interim) VALUES ('b')")
+        .run(
+            "ALTER TABLE outbox RENAME order_id TO interim;
+            INSERT INTO outbox (interim) VALUES ('b')",
+        )
         .await?;
     stack
         .sql
-        .run("ALTER TABLE outbox RENAME interim TO sale_id; INSERT INTO outbox (sale_id) VALUES ('c')")
+        .run(
+            "ALTER TABLE outbox RENAME interim TO sale_id;
+            INSERT INTO outbox (sale_id) VALUES ('c')",
+        )
         .await?;
     stack.configure("[[outbox]]\ncolumns = { key = 'sale_id' }")?;
     stack.once().await?;
@@ -83,7 +89,13 @@ async fn rows_from_before_a_table_had_a_key_go_without_one() -> Result<()> {
         .sql
         .run("INSERT INTO outbox (note) VALUES ('private')")
         .await?;
-    stack.sql.run("ALTER TABLE outbox DROP note, ADD aggregate_id text; INSERT INTO outbox (aggregate_id) VALUES ('a')").await?;
+    stack
+        .sql
+        .run(
+            "ALTER TABLE outbox DROP note, ADD aggregate_id text;
+            INSERT INTO outbox (aggregate_id) VALUES ('a')",
+        )
+        .await?;
     stack.once().await?;
     assert_eq!(drained_keys(&stack).await?, ["", "a"]);
     Ok(())
@@ -163,41 +175,53 @@ async fn a_publication_whose_column_list_lacks_the_key_is_refused() -> Result<()
         .expect(78, &["leaves out column \"aggregate_id\""])
 }
 
-#[tokio::test]
-async fn existing_rows_go_oldest_first_whatever_the_primary_key_begins_with() -> Result<()> {
+async fn existing_rows_go_oldest_first(shape: &str) -> Result<()> {
     let stack = stack().await?;
-    let shapes = [
-        "tenant_id int, id bigint, PRIMARY KEY (tenant_id, id)",
-        "tenant_id int, id text PRIMARY KEY, place bigserial",
-    ];
-    for shape in shapes {
-        let table = format!(
-            "DROP TABLE outbox; CREATE TABLE outbox (aggregate_type text DEFAULT 'order', type text DEFAULT 'A', aggregate_id text, payload text, {shape});
-            INSERT INTO outbox (tenant_id, id, aggregate_id, payload) SELECT n % 2, n, n % 5, n FROM generate_series(1, 1000) n;
-            UPDATE outbox SET type = 'B' WHERE tenant_id = 0"
-        );
-        stack.sql.run(&table).await?;
-        stack
-            .cli(&["run", "--once", "--existing-rows", "publish"])
-            .await?
-            .ok()?;
-        let query = "SELECT id::text, aggregate_id, payload FROM outbox ORDER BY payload::int";
-        let mut expected = Expected::from_query(&stack.sql, query).await?;
-        assert_eq!(
-            expected.audit(&stack.amqp.drain(QUEUE).await?),
-            CLEAN,
-            "{shape}"
-        );
-        stack.cli(&["teardown"]).await?.ok()?;
-    }
+    let table = format!(
+        "DROP TABLE outbox;
+        CREATE TABLE outbox (aggregate_type text DEFAULT 'order', type text DEFAULT 'A',
+        aggregate_id text, payload text, {shape});
+        INSERT INTO outbox (tenant_id, id, aggregate_id, payload)
+        SELECT n % 2, n, n % 5, n FROM generate_series(1, 1000) n;
+        UPDATE outbox SET type = 'B' WHERE tenant_id = 0"
+    );
+    stack.sql.run(&table).await?;
+    stack
+        .cli(&["run", "--once", "--existing-rows", "publish"])
+        .await?
+        .ok()?;
+    let query = "SELECT id::text, aggregate_id, payload FROM outbox ORDER BY payload::int";
+    let mut expected = Expected::from_query(&stack.sql, query).await?;
+    assert_eq!(
+        expected.audit(&stack.amqp.drain(QUEUE).await?),
+        CLEAN,
+        "{shape}"
+    );
+    stack.cli(&["teardown"]).await?.ok()?;
     Ok(())
+}
+
+#[tokio::test]
+async fn existing_rows_go_oldest_first_when_the_primary_key_begins_with_a_tenant() -> Result<()> {
+    existing_rows_go_oldest_first("tenant_id int, id bigint, PRIMARY KEY (tenant_id, id)").await
+}
+
+#[tokio::test]
+async fn existing_rows_go_oldest_first_when_the_primary_key_is_text() -> Result<()> {
+    existing_rows_go_oldest_first("tenant_id int, id text PRIMARY KEY, place bigserial").await
 }
 
 #[tokio::test]
 async fn a_configured_queue_or_binding_that_is_deleted_is_declared_again_and_makes_no_dead_letter()
 -> Result<()> {
     let stack = stack().await?;
-    stack.configure("[[route]]\nexchange = 'own'\n[[queue]]\nname = 'billing'\nbindings = [{ exchange = 'own', routing_key = 'order.*' }]")?;
+    stack.configure(
+        "[[route]]\n\
+         exchange = 'own'\n\
+         [[queue]]\n\
+         name = 'billing'\n\
+         bindings = [{ exchange = 'own', routing_key = 'order.*' }]",
+    )?;
     let relay = stack.relay().await?;
     let channel = stack.amqp.channel().await?;
     channel

@@ -35,12 +35,21 @@ async fn three_huge_rows_are_stored_whole_in_about_twice_the_memory_of_one() -> 
         "a row of another table was read"
     );
 
-    stack.sql.run("INSERT INTO outbox (aggregate_id, payload) SELECT n, repeat(md5(n::text), 1875000) FROM generate_series(1, 3) n").await?;
+    stack
+        .sql
+        .run(
+            "INSERT INTO outbox (aggregate_id, payload)
+            SELECT n, repeat(md5(n::text), 1875000) FROM generate_series(1, 3) n",
+        )
+        .await?;
     stack.caught_up().await?;
     let growth = peak_bytes(&relay)? - idle;
     assert!(growth < 150 * MEGABYTE, "{growth}");
-    let whole = "SELECT count(*) FROM postrider.dead_letters d JOIN outbox o ON o.id::text = event_id
-        WHERE reason = 'too_large' AND substr(tuple, length(tuple) - 60000001, 60000000) = convert_to(payload, 'UTF8')";
+    let whole = "SELECT count(*)
+        FROM postrider.dead_letters d JOIN outbox o ON o.id::text = event_id
+        WHERE reason = 'too_large'
+        AND substr(tuple, length(tuple) - 60000001, 60000000) = convert_to(payload,
+        'UTF8')";
     assert_eq!(stack.sql.number(whole).await?, 3);
     assert_eq!(
         stack
@@ -57,7 +66,13 @@ async fn three_huge_rows_are_stored_whole_in_about_twice_the_memory_of_one() -> 
 async fn commands_on_many_large_letters_need_little_memory_and_print_little() -> Result<()> {
     let stack = stack().await?;
     stack.setup().await?;
-    stack.sql.run("INSERT INTO outbox (aggregate_type, payload) SELECT 'stray', repeat('x', 8000000) FROM generate_series(1, 30)").await?;
+    stack
+        .sql
+        .run(
+            "INSERT INTO outbox (aggregate_type, payload) SELECT 'stray', repeat('x', 8000000)
+            FROM generate_series(1, 30)",
+        )
+        .await?;
     stack.once().await?;
     for command in ["replay --all --dry-run", "show --all"] {
         let postrider = stack.command(&[]);

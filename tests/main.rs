@@ -3,14 +3,16 @@
 mod application;
 mod clients;
 mod connections;
+mod consumer;
 mod dead_letters;
 mod decoding;
 mod delivery;
 mod emit;
 mod holes;
+mod imports;
 mod key_order;
 mod large_rows;
-mod manual;
+mod mistakes;
 mod observability;
 mod outages;
 mod partitions;
@@ -22,13 +24,20 @@ mod route_changes;
 mod routing;
 mod saves;
 mod setup;
+mod slot_holes;
+mod stream_history;
 mod streams;
 mod tables;
+mod tls;
 mod upgrade;
 
 use postrider_testkit::{Audit, RabbitMq, Result, Stack};
 
 const BINARY: &str = env!("CARGO_BIN_EXE_postrider");
+
+/// A config with a second queue, which gets a dead-letter queue of its own.
+const BILLING: &str =
+    "[[queue]]\nname = 'billing'\nbindings = [{ exchange = 'outbox', routing_key = 'order.*' }]";
 
 /// Nothing lost, repeated, out of order or made up.
 const CLEAN: Audit = Audit {
@@ -37,6 +46,13 @@ const CLEAN: Audit = Audit {
     out_of_order: 0,
     unexpected: 0,
 };
+
+/// Whether a relay runs while a test changes the database.
+#[derive(Clone, Copy)]
+enum When {
+    Running,
+    Stopped,
+}
 
 async fn stack() -> Result<Stack> {
     stack_with("").await

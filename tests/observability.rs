@@ -44,10 +44,8 @@ async fn a_real_prometheus_has_data_for_every_dashboard_query() -> Result<()> {
         "[[queue]]\nname = 'billing'\nbindings = [{ exchange = 'outbox', routing_key = '#' }]",
     )?;
     let relay = stack.relay().await?;
-    let (prometheus, writers) = (
-        Prometheus::start(&install::prometheus()?, relay.port)?,
-        Writers::start(&stack.postgres_url, 1, Duration::from_millis(20)),
-    );
+    let prometheus = Prometheus::start(&install::prometheus()?, relay.port)?;
+    let writers = Writers::start(&stack.postgres_url, 1, Duration::from_millis(20));
     let dashboard: Value = serde_json::from_str(&std::fs::read_to_string(
         install::repository().join("deploy/grafana/dashboard.json"),
     )?)?;
@@ -87,9 +85,8 @@ async fn a_real_prometheus_has_data_for_every_dashboard_query() -> Result<()> {
         )
     };
     eventually("the queue's depth", depth).await?;
-    promtool(&["check", "metrics"], &http_get(relay.port, "/metrics")?.1)
-        .await
-        .map(drop)
+    promtool(&["check", "metrics"], &http_get(relay.port, "/metrics")?.1).await?;
+    Ok(())
 }
 
 #[tokio::test]
@@ -108,8 +105,14 @@ async fn counters_equal_the_audit_and_100000_keys_and_errors_add_no_series_and_f
         ],
         [0.0; 2]
     );
-    stack.sql.run("ALTER TABLE outbox ADD correlation_id text DEFAULT 'talk';
-        INSERT INTO outbox (aggregate_type, aggregate_id, payload) SELECT 'stray' || n, n, 'private-payload' FROM generate_series(1, 100000) n").await?;
+    stack
+        .sql
+        .run(
+            "ALTER TABLE outbox ADD correlation_id text DEFAULT 'talk';
+            INSERT INTO outbox (aggregate_type, aggregate_id, payload)
+            SELECT 'stray' || n, n, 'private-payload' FROM generate_series(1, 100000) n",
+        )
+        .await?;
     stack.insert(5000, 5000).await?;
     stack.caught_up().await?;
 
@@ -164,18 +167,18 @@ async fn memory_stays_flat_when_nothing_scrapes() -> Result<()> {
         stack.caught_up().await?;
         relay.metric("process_resident_memory_bytes")
     };
-    let (warm, later) = (
-        resident_after(60_000).await?,
-        resident_after(300_000).await?,
-    );
+    let warm = resident_after(60_000).await?;
+    let later = resident_after(300_000).await?;
     assert!(later < warm + 8e6, "{warm} grew to {later}");
     Ok(())
 }
 
 /// The page's elements, after its script has run in a browser.
 async fn rendered(relay: &Relay) -> Result<String> {
-    let (profile, mut browser) = (Scratch::new()?, Command::new(install::chromium()?));
-    let quiet = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync";
+    let profile = Scratch::new()?;
+    let mut browser = Command::new(install::chromium()?);
+    let quiet = "--headless --disable-gpu --disable-quic --no-first-run \
+        --disable-background-networking --disable-component-update --disable-sync";
     browser.args(quiet.split(' ')).args(
         nix::unistd::Uid::effective()
             .is_root()
@@ -193,7 +196,14 @@ async fn rendered(relay: &Relay) -> Result<String> {
 async fn the_page_shows_each_state_and_keeps_markup_in_names_as_text() -> Result<()> {
     let arguments = [("x-max-length", "3"), ("x-overflow", "reject-publish")];
     let stack = Stack::start(BINARY, RabbitMq::shared().await?, "", &arguments).await?;
-    stack.configure("[postgres]\npublication = '<u>pub</u>'\n[[route]]\nname = '<img src=x>'\n[[queue]]\nname = '<b>queue</b>'")?;
+    stack.configure(
+        "[postgres]\n\
+         publication = '<u>pub</u>'\n\
+         [[route]]\n\
+         name = '<img src=x>'\n\
+         [[queue]]\n\
+         name = '<b>queue</b>'",
+    )?;
     let relay = stack.relay().await?;
     stack
         .sql
@@ -238,12 +248,12 @@ async fn the_page_shows_each_state_and_keeps_markup_in_names_as_text() -> Result
 
 #[tokio::test]
 async fn the_relays_span_is_a_child_of_the_producers_and_the_consumer_gets_it() -> Result<()> {
-    let (stack, (endpoint, exported)) = (stack().await?, collector()?);
-    let (trace, producer) = ("4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7");
-    let (sampled, unsampled) = (
-        format!("00-{trace}-{producer}-01"),
-        format!("00-{}-{producer}-00", "ab".repeat(16)),
-    );
+    let stack = stack().await?;
+    let (endpoint, exported) = collector()?;
+    let trace = "4bf92f3577b34da6a3ce929d0e0e4736";
+    let producer = "00f067aa0ba902b7";
+    let sampled = format!("00-{trace}-{producer}-01");
+    let unsampled = format!("00-{}-{producer}-00", "ab".repeat(16));
     stack
         .sql
         .run("ALTER TABLE outbox ADD traceparent text")
@@ -252,7 +262,8 @@ async fn the_relays_span_is_a_child_of_the_producers_and_the_consumer_gets_it() 
     stack
         .sql
         .run(&format!(
-            "INSERT INTO outbox (aggregate_id, traceparent) VALUES ('a', '{sampled}'), ('a', '{unsampled}')"
+            "INSERT INTO outbox (aggregate_id, traceparent)
+            VALUES ('a', '{sampled}'), ('a', '{unsampled}')"
         ))
         .await?;
     let mut command = stack.command(&["run", "--once"]);
@@ -270,7 +281,8 @@ async fn the_relays_span_is_a_child_of_the_producers_and_the_consumer_gets_it() 
     else {
         panic!("{handed_on:?}")
     };
-    assert_eq!((same_trace, &handed_on[1]), (trace, &unsampled));
+    assert_eq!(same_trace, trace);
+    assert_eq!(&handed_on[1], &unsampled);
     // A Span's first fields in protobuf: trace_id, span_id and parent_span_id.
     let exported = const_hex::encode(&*exported.lock().unwrap());
     assert!(
@@ -287,7 +299,8 @@ async fn the_relays_span_is_a_child_of_the_producers_and_the_consumer_gets_it() 
 
 #[tokio::test]
 async fn a_collector_that_never_answers_holds_up_neither_delivery_nor_a_stop() -> Result<()> {
-    let (stack, silent) = (stack().await?, TcpListener::bind("127.0.0.1:0")?);
+    let stack = stack().await?;
+    let silent = TcpListener::bind("127.0.0.1:0")?;
     let mut command = stack.command(&["run"]);
     command
         .env(
@@ -301,5 +314,37 @@ async fn a_collector_that_never_answers_holds_up_neither_delivery_nor_a_stop() -
     stack.caught_up().await?;
     relay.terminate().await?;
     assert_eq!(stack.audit().await?, CLEAN);
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_metrics_and_their_reference_are_the_same() -> Result<()> {
+    let stack = stack().await?;
+    let reference = std::fs::read_to_string(install::repository().join("docs/monitoring.md"))?;
+    stack.files.write("schema.json", "{}")?;
+    stack.configure(
+        "[[queue]]\n\
+         name = 'orders'\n\
+         [[contract]]\n\
+         type = 'A'\n\
+         schema = 'schema.json'\n\
+         deprecated = true",
+    )?;
+    let served = http_get(stack.relay().await?.port, "/metrics")?.1;
+    for name in served
+        .lines()
+        .filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next())
+    {
+        assert!(
+            reference.contains(name) && served.contains(&format!("# HELP {name} ")),
+            "{name}"
+        );
+    }
+    for name in reference
+        .split(|letter: char| !letter.is_alphanumeric() && letter != '_')
+        .filter(|word| word.starts_with("postrider_"))
+    {
+        assert!(served.contains(name), "{name}");
+    }
     Ok(())
 }

@@ -8,22 +8,33 @@ use postrider_testkit::{
 
 use crate::{BINARY, CLEAN, stack, stack_with};
 
-async fn proxied() -> Result<(Stack, Proxy, Proxy)> {
+/// A stack whose commands reach each server through a proxy.
+struct Proxied {
+    stack: Stack,
+    database: Proxy,
+    broker: Proxy,
+}
+
+async fn proxied() -> Result<Proxied> {
     let mut stack = stack().await?;
-    let (database, broker) = (
-        Proxy::to(stack.postgres.port)?,
-        Proxy::to(RabbitMq::shared().await?.port)?,
-    );
-    (stack.postgres_url, stack.amqp_url) = (
-        Postgres::url_at(database.port),
-        RabbitMq::url_at(broker.port, &stack.vhost),
-    );
-    Ok((stack, database, broker))
+    let database = Proxy::to(stack.postgres.port)?;
+    let broker = Proxy::to(RabbitMq::shared().await?.port)?;
+    stack.postgres_url = Postgres::url_at(database.port);
+    stack.amqp_url = RabbitMq::url_at(broker.port, &stack.vhost);
+    Ok(Proxied {
+        stack,
+        database,
+        broker,
+    })
 }
 
 #[tokio::test]
 async fn outages_of_either_server_are_outlasted_and_make_no_dead_letters() -> Result<()> {
-    let (stack, database, broker) = proxied().await?;
+    let Proxied {
+        stack,
+        database,
+        broker,
+    } = proxied().await?;
     stack.configure("[relay]\nmax_attempts = 1")?;
     stack.setup().await?;
     let writers = Writers::start(&stack.postgres.url(), 2, Duration::from_millis(5));
@@ -53,13 +64,8 @@ async fn outages_of_either_server_are_outlasted_and_make_no_dead_letters() -> Re
     }
     writers.stop().await?;
     stack.caught_up().await?;
-    assert_eq!(
-        (
-            stack.audit().await?.but_for_repeats(),
-            stack.letters().await?.len()
-        ),
-        (CLEAN, 0)
-    );
+    assert_eq!(stack.audit().await?.but_for_repeats(), CLEAN);
+    assert_eq!(stack.letters().await?.len(), 0);
     for server in ["postgres", "rabbitmq"] {
         assert!(
             relay.metric(&format!(
@@ -72,18 +78,22 @@ async fn outages_of_either_server_are_outlasted_and_make_no_dead_letters() -> Re
 
 #[tokio::test]
 async fn a_connection_that_goes_silent_is_replaced_within_30_s() -> Result<()> {
-    let scenario = async |side: &str, marker: &str, busy: bool| {
-        let (stack, database, broker) = proxied().await?;
+    let scenario = async |side: &str, marker: &str, events: usize| {
+        let Proxied {
+            stack,
+            database,
+            broker,
+        } = proxied().await?;
         let relay = stack.relay().await?;
         stack.caught_up().await?;
-        (if side == "postgres" {
+        let proxy = if side == "postgres" {
             &database
         } else {
             &broker
-        })
-        .silence(marker);
-        if busy {
-            stack.insert(100, 10).await?;
+        };
+        proxy.silence(marker);
+        if events > 0 {
+            stack.insert(events, 10).await?;
         }
         let reconnects = format!("postrider_reconnects_total{{server=\"{side}\"}}");
         within(
@@ -96,22 +106,23 @@ async fn a_connection_that_goes_silent_is_replaced_within_30_s() -> Result<()> {
         assert_eq!(stack.audit().await?.but_for_repeats(), CLEAN);
         Result::<()>::Ok(())
     };
-    let (database, replication) = (
-        scenario("postgres", "", true),
-        scenario("postgres", "replication", false),
-    );
+    // Each scenario mostly waits, so they run side by side.
     tokio::try_join!(
-        database,
-        replication,
-        scenario("rabbitmq", "", true),
-        scenario("rabbitmq", "", false)
-    )
-    .map(drop)
+        scenario("postgres", "", 100),
+        scenario("postgres", "replication", 0),
+        scenario("rabbitmq", "", 100),
+        scenario("rabbitmq", "", 0)
+    )?;
+    Ok(())
 }
 
 #[tokio::test]
 async fn sigterm_ends_the_relay_within_10_s_when_neither_server_answers() -> Result<()> {
-    let (stack, database, broker) = proxied().await?;
+    let Proxied {
+        stack,
+        database,
+        broker,
+    } = proxied().await?;
     let relay = stack.relay().await?;
     broker.silence("");
     stack.insert(100, 10).await?;
@@ -165,13 +176,8 @@ async fn an_alarm_shows_as_blocked_on_one_connection_and_holds_up_no_shutdown() 
     relay.reaches("blocked").await?;
     broker.set_alarm(false)?;
     stack.caught_up().await?;
-    assert_eq!(
-        (
-            stack.audit().await?.but_for_repeats(),
-            stack.letters().await?.len()
-        ),
-        (CLEAN, 0)
-    );
+    assert_eq!(stack.audit().await?.but_for_repeats(), CLEAN);
+    assert_eq!(stack.letters().await?.len(), 0);
     stack.postgres.stop(Signal::SIGINT, 5).await
 }
 
@@ -186,14 +192,17 @@ async fn the_relay_is_never_taken_for_a_synchronous_standby() -> Result<()> {
         .run("ALTER SYSTEM SET synchronous_standby_names = '*'")
         .await?;
     stack.sql.run("SELECT pg_reload_conf()").await?;
-    let states = "SELECT string_agg(application_name || ':' || sync_state, ' ' ORDER BY application_name) = 'postrider:async walreceiver:sync' FROM pg_stat_replication";
+    let states = "SELECT string_agg(application_name || ':' || sync_state, ' '
+        ORDER BY application_name) = 'postrider:async walreceiver:sync'
+        FROM pg_stat_replication";
     stack.sql.until(states).await?;
     tokio::time::timeout(Duration::from_secs(60), stack.insert_singly(200, 5)).await??;
     stack.caught_up().await?;
     assert_eq!(stack.audit().await?, CLEAN);
     // The relay shows as `sync` for the moment in which it acknowledges.
     stack.sql.until(states).await?;
-    drop((standby, relay));
+    drop(standby);
+    drop(relay);
     Ok(())
 }
 
@@ -283,22 +292,27 @@ async fn a_lost_node_of_three_loses_nothing() -> Result<()> {
     );
     let relay = stack.relay().await?;
     lose_first_node_under_load(&mut stack, &mut nodes, &relay).await?;
-    assert_eq!(
-        (
-            stack.audit().await?.but_for_repeats(),
-            stack.letters().await?.len()
-        ),
-        (CLEAN, 0)
-    );
+    assert_eq!(stack.audit().await?.but_for_repeats(), CLEAN);
+    assert_eq!(stack.letters().await?.len(), 0);
     Ok(())
 }
 
 #[tokio::test]
 async fn a_backlog_takes_more_connections_and_their_loss_keeps_each_keys_order() -> Result<()> {
-    let (stack, _database, broker) = proxied().await?;
+    let Proxied {
+        stack,
+        database: _database,
+        broker,
+    } = proxied().await?;
     stack.configure("[[route]]\nwhen = \"key == '0'\"\nordering = 'pipelined'\n[[route]]")?;
     stack.setup().await?;
-    stack.sql.run("INSERT INTO outbox (aggregate_id, payload) SELECT n % 2 * (n % 5000), n FROM generate_series(1, 60000) n").await?;
+    stack
+        .sql
+        .run(
+            "INSERT INTO outbox (aggregate_id, payload) SELECT n % 2 * (n % 5000), n
+            FROM generate_series(1, 60000) n",
+        )
+        .await?;
     let relay = stack.spawn()?;
     // One declares, and four publish.
     postrider_testkit::eventually("the extra connections", async || {
@@ -308,12 +322,7 @@ async fn a_backlog_takes_more_connections_and_their_loss_keeps_each_keys_order()
     relay.publishes(relay.published()? + 5000).await?;
     broker.cut();
     stack.caught_up().await?;
-    assert_eq!(
-        (
-            stack.audit().await?.but_for_repeats(),
-            stack.letters().await?.len()
-        ),
-        (CLEAN, 0)
-    );
+    assert_eq!(stack.audit().await?.but_for_repeats(), CLEAN);
+    assert_eq!(stack.letters().await?.len(), 0);
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use postrider_testkit::{Result, Stack};
 
-use crate::{CLEAN, drained_ids, stack};
+use crate::{CLEAN, When, drained_ids, stack};
 
 /// Rows of the aggregate type `order` and the type `Placed` go to `old`, and all others to `new`.
 async fn partitioned() -> Result<Stack> {
@@ -84,79 +84,100 @@ async fn a_partition_that_was_detached_under_a_writer_halts_the_next_relay() -> 
         .expect(78, &["detached concurrently", "may be missing"])
 }
 
-#[tokio::test]
-async fn detaching_a_partition_that_nothing_writes_to_raises_no_alarm() -> Result<()> {
+async fn idle_partition_detaches_without_alarm(when: When, how: &str) -> Result<()> {
     let stack = partitioned().await?;
     stack.configure("[[outbox]]\nafter_publish = 'mark'")?;
     stack.setup().await?;
-    for (while_running, how) in [
-        (false, "CONCURRENTLY"),
-        (true, "CONCURRENTLY"),
-        (false, ""),
-        (true, ""),
-    ] {
-        stack.insert(20, 3).await?;
-        stack.once().await?;
-        let relay = if while_running {
-            Some(stack.relay().await?)
-        } else {
-            None
-        };
-        stack.insert(20, 3).await?;
-        let mut expected = stack.expected("true").await?;
-        stack
-            .sql
-            .run(&format!("ALTER TABLE outbox DETACH PARTITION old {how}"))
-            .await?;
-        stack.sql.run("INSERT INTO old (id) VALUES (-1)").await?;
-        if let Some(relay) = relay {
-            relay.publishes(20).await?;
-            relay.terminate().await?;
-        }
-        stack.once().await?;
-        assert_eq!(
-            expected.audit(&stack.amqp.drain(postrider_testkit::QUEUE).await?),
-            CLEAN
-        );
-        stack
-            .sql
-            .run("DROP TABLE old; CREATE TABLE old PARTITION OF outbox FOR VALUES IN ('Placed')")
-            .await?;
+    stack.insert(20, 3).await?;
+    stack.once().await?;
+    let relay = match when {
+        When::Running => Some(stack.relay().await?),
+        When::Stopped => None,
+    };
+    stack.insert(20, 3).await?;
+    let mut expected = stack.expected("true").await?;
+    stack
+        .sql
+        .run(&format!("ALTER TABLE outbox DETACH PARTITION old {how}"))
+        .await?;
+    stack.sql.run("INSERT INTO old (id) VALUES (-1)").await?;
+    if let Some(relay) = relay {
+        relay.publishes(20).await?;
+        relay.terminate().await?;
     }
+    stack.once().await?;
+    assert_eq!(
+        expected.audit(&stack.amqp.drain(postrider_testkit::QUEUE).await?),
+        CLEAN
+    );
+    stack
+        .sql
+        .run("DROP TABLE old; CREATE TABLE old PARTITION OF outbox FOR VALUES IN ('Placed')")
+        .await?;
+    stack.insert(20, 3).await?;
+    stack.once().await?;
+    assert_eq!(stack.audit().await?, CLEAN);
+    Ok(())
+}
+
+#[tokio::test]
+async fn detaching_an_idle_partition_while_no_relay_runs_raises_no_alarm() -> Result<()> {
+    idle_partition_detaches_without_alarm(When::Stopped, "").await
+}
+
+#[tokio::test]
+async fn detaching_an_idle_partition_under_a_running_relay_raises_no_alarm() -> Result<()> {
+    idle_partition_detaches_without_alarm(When::Running, "").await
+}
+
+#[tokio::test]
+async fn detaching_an_idle_partition_concurrently_while_no_relay_runs_raises_no_alarm() -> Result<()>
+{
+    idle_partition_detaches_without_alarm(When::Stopped, "CONCURRENTLY").await
+}
+
+#[tokio::test]
+async fn detaching_an_idle_partition_concurrently_under_a_running_relay_raises_no_alarm()
+-> Result<()> {
+    idle_partition_detaches_without_alarm(When::Running, "CONCURRENTLY").await
+}
+
+async fn unlogged_partition_is_a_hole(history: [&str; 3]) -> Result<()> {
+    let stack = partitioned().await?;
+    stack.once().await?;
+    for statement in history
+        .into_iter()
+        .chain(["VACUUM FULL outbox", "GRANT SELECT ON old TO PUBLIC"])
+    {
+        stack.sql.run(statement).await?;
+    }
+    stack
+        .cli(&["run", "--once"])
+        .await?
+        .expect(78, &["unlogged", "may be missing"])?;
+    stack.cli(&["reset", "--accept-gap"]).await?.ok()?;
+    stack.once().await?;
     Ok(())
 }
 
 #[tokio::test]
 async fn a_partition_that_was_unlogged_while_no_relay_ran_is_a_hole() -> Result<()> {
-    let stack = partitioned().await?;
-    stack.once().await?;
-    let histories = [
-        [
-            "ALTER TABLE old SET UNLOGGED",
-            "INSERT INTO outbox DEFAULT VALUES",
-            "ALTER TABLE old SET LOGGED",
-        ],
-        [
-            "CREATE UNLOGGED TABLE late PARTITION OF outbox DEFAULT",
-            "INSERT INTO outbox (type) VALUES ('Sent')",
-            "ALTER TABLE late SET LOGGED",
-        ],
-    ];
-    for history in histories {
-        for statement in history
-            .into_iter()
-            .chain(["VACUUM FULL outbox", "GRANT SELECT ON old TO PUBLIC"])
-        {
-            stack.sql.run(statement).await?;
-        }
-        stack
-            .cli(&["run", "--once"])
-            .await?
-            .expect(78, &["unlogged", "may be missing"])?;
-        stack.cli(&["reset", "--accept-gap"]).await?.ok()?;
-        stack.once().await?;
-    }
-    Ok(())
+    unlogged_partition_is_a_hole([
+        "ALTER TABLE old SET UNLOGGED",
+        "INSERT INTO outbox DEFAULT VALUES",
+        "ALTER TABLE old SET LOGGED",
+    ])
+    .await
+}
+
+#[tokio::test]
+async fn a_partition_that_was_created_unlogged_while_no_relay_ran_is_a_hole() -> Result<()> {
+    unlogged_partition_is_a_hole([
+        "CREATE UNLOGGED TABLE late PARTITION OF outbox DEFAULT",
+        "INSERT INTO outbox (type) VALUES ('Sent')",
+        "ALTER TABLE late SET LOGGED",
+    ])
+    .await
 }
 
 #[tokio::test]

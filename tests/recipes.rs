@@ -5,10 +5,8 @@ use postrider_testkit::{QUEUE, Received, Result, Stack, install};
 use crate::{CLEAN, stack};
 
 async fn stack_for(heading: &str, schema: &str) -> Result<Stack> {
-    let (stack, page) = (
-        stack().await?,
-        std::fs::read_to_string(install::repository().join("docs/recipes.md"))?,
-    );
+    let stack = stack().await?;
+    let page = std::fs::read_to_string(install::repository().join("docs/recipes.md"))?;
     let section = page
         .split("\n## ")
         .find(|section| section.starts_with(heading))
@@ -40,8 +38,12 @@ const ORDER: &str = r#"INSERT INTO outbox (payload) VALUES ('{"total": 10.50, "n
 
 #[tokio::test]
 async fn debeziums_slot_is_taken_over_with_its_backlog_and_its_message_shape() -> Result<()> {
-    let schema = "DROP TABLE outbox; CREATE TABLE customers (id int PRIMARY KEY, payload text); CREATE PUBLICATION dbz_publication FOR ALL TABLES;
-        CREATE TABLE outbox (id uuid PRIMARY KEY, aggregatetype varchar(255), aggregateid varchar(255), type varchar(255), payload jsonb, tracingspancontext varchar(256))";
+    let schema = "DROP TABLE outbox;
+        CREATE TABLE customers (id int PRIMARY KEY, payload text);
+        CREATE PUBLICATION dbz_publication FOR ALL TABLES;
+        CREATE TABLE outbox (id uuid PRIMARY KEY, aggregatetype varchar(255),
+        aggregateid varchar(255), type varchar(255), payload jsonb,
+        tracingspancontext varchar(256))";
     let stack = stack_for("Taking over from Debezium", schema).await?;
     stack.amqp.bind(QUEUE, "outbox.event.Order", "").await?;
     stack
@@ -50,9 +52,11 @@ async fn debeziums_slot_is_taken_over_with_its_backlog_and_its_message_shape() -
         .await?;
     let write = |n: u8| {
         format!(
-            r#"INSERT INTO customers VALUES ({n}, 'private'); UPDATE customers SET payload = 'changed';
-            INSERT INTO outbox VALUES ('00000000-0000-0000-0000-00000000000{n}', 'Order', '1', 'Placed', '{{"n": {n}}}',
-                E'#Sat Jan 02\ntraceparent=00-ab-cd-01\ntracestate=a\\=1\n'); DELETE FROM outbox"#
+            r#"INSERT INTO customers VALUES ({n}, 'private');
+            UPDATE customers SET payload = 'changed';
+            INSERT INTO outbox VALUES ('00000000-0000-0000-0000-00000000000{n}', 'Order', '1',
+            'Placed', '{{"n": {n}}}',
+            E'#Sat Jan 02\ntraceparent=00-ab-cd-01\ntracestate=a\\=1\n'); DELETE FROM outbox"#
         )
     };
     stack.sql.run(&write(1)).await?;
@@ -64,20 +68,10 @@ async fn debeziums_slot_is_taken_over_with_its_backlog_and_its_message_shape() -
     let [first, second] = &stack.amqp.drain(QUEUE).await?[..] else {
         panic!("not two messages")
     };
-    assert_eq!(
-        (
-            &*first.exchange,
-            &*first.routing_key,
-            first.text(),
-            second.text()
-        ),
-        (
-            "outbox.event.Order",
-            "",
-            r#""{\"n\": 1}""#,
-            r#""{\"n\": 2}""#
-        )
-    );
+    assert_eq!(&*first.exchange, "outbox.event.Order");
+    assert_eq!(&*first.routing_key, "");
+    assert_eq!(first.text(), r#""{\"n\": 1}""#);
+    assert_eq!(second.text(), r#""{\"n\": 2}""#);
     let headers = ["id", "traceparent", "tracestate"].map(|name| first.header(name).unwrap());
     assert_eq!(
         headers,
@@ -95,7 +89,13 @@ async fn debeziums_slot_is_taken_over_with_its_backlog_and_its_message_shape() -
 async fn a_pollers_unpublished_rows_are_sent_and_marked() -> Result<()> {
     let stack = stack_for("Leaving a polling relay", "").await?;
     stack.insert(10, 2).await?;
-    stack.sql.run("UPDATE outbox SET published_at = now() WHERE id IN (1, 2, 5); UPDATE outbox SET type = type WHERE id = 3").await?;
+    stack
+        .sql
+        .run(
+            "UPDATE outbox SET published_at = now() WHERE id IN (1, 2, 5);
+            UPDATE outbox SET type = type WHERE id = 3",
+        )
+        .await?;
     stack
         .cli(&["run", "--once"])
         .await?
@@ -104,53 +104,52 @@ async fn a_pollers_unpublished_rows_are_sent_and_marked() -> Result<()> {
         .cli(&["run", "--once", "--existing-rows", "unpublished"])
         .await?
         .ok()?;
+    assert_eq!(stack.audit_where("id NOT IN (1, 2, 5)").await?, CLEAN);
     assert_eq!(
-        (
-            stack.audit_where("id NOT IN (1, 2, 5)").await?,
-            stack
-                .sql
-                .number("SELECT count(published_at) FROM outbox")
-                .await?
-        ),
-        (CLEAN, 10)
+        stack
+            .sql
+            .number("SELECT count(published_at) FROM outbox")
+            .await?,
+        10
     );
     Ok(())
 }
 
 #[tokio::test]
 async fn eventuates_table_is_relayed() -> Result<()> {
-    let schema = "CREATE SCHEMA eventuate; CREATE TABLE eventuate.message (id varchar(1000) PRIMARY KEY, destination text, headers text, payload text, published smallint, creation_time bigint)";
+    let schema = "CREATE SCHEMA eventuate;
+        CREATE TABLE eventuate.message (id varchar(1000) PRIMARY KEY, destination text,
+        headers text, payload text, published smallint, creation_time bigint)";
     let stack = stack_for("Eventuate", schema).await?;
     stack.amqp.bind(QUEUE, "com.shop.Order", "#").await?;
-    let insert = r#"INSERT INTO eventuate.message VALUES ('0001-ab', 'com.shop.Order', '{"PARTITION_ID": "7", "event-type": "Placed"}', '{"a":1}', 0, 1)"#;
+    let insert = r#"INSERT INTO eventuate.message
+        VALUES ('0001-ab', 'com.shop.Order',
+        '{"PARTITION_ID": "7", "event-type": "Placed"}', '{"a":1}', 0, 1)"#;
     let message = the_message(&stack, insert, QUEUE).await?;
-    assert_eq!(
-        (
-            message.id(),
-            &*message.routing_key,
-            message.text(),
-            &*message.header("event-type").unwrap()
-        ),
-        ("0001-ab", "7", r#"{"a":1}"#, "Placed")
-    );
+    assert_eq!(message.id(), "0001-ab");
+    assert_eq!(&*message.routing_key, "7");
+    assert_eq!(message.text(), r#"{"a":1}"#);
+    assert_eq!(&*message.header("event-type").unwrap(), "Placed");
     Ok(())
 }
 
 #[tokio::test]
 async fn pg_transactional_outboxs_table_is_relayed_and_marked() -> Result<()> {
-    let schema = "DROP TABLE outbox; CREATE TABLE outbox (id uuid PRIMARY KEY DEFAULT gen_random_uuid(), aggregate_type text, aggregate_id text,
-        message_type text, payload jsonb, metadata jsonb, segment text, created_at timestamptz DEFAULT now(), processed_at timestamptz)";
+    let schema = "DROP TABLE outbox;
+        CREATE TABLE outbox (id uuid PRIMARY KEY DEFAULT gen_random_uuid(),
+        aggregate_type text, aggregate_id text,
+        message_type text, payload jsonb, metadata jsonb, segment text,
+        created_at timestamptz DEFAULT now(), processed_at timestamptz)";
     let stack = stack_for("pg-transactional-outbox", schema).await?;
     let message = the_message(
         &stack,
-        r#"INSERT INTO outbox VALUES (DEFAULT, 'order', '7', 'created', '{"a":1}', '{"tenant": "t"}')"#,
+        r#"INSERT INTO outbox VALUES (DEFAULT, 'order', '7', 'created', '{"a":1}',
+        '{"tenant": "t"}')"#,
         QUEUE,
     )
     .await?;
-    assert_eq!(
-        (&*message.routing_key, &*message.header("tenant").unwrap()),
-        ("order.created", "t")
-    );
+    assert_eq!(&*message.routing_key, "order.created");
+    assert_eq!(&*message.header("tenant").unwrap(), "t");
     assert_eq!(
         stack
             .sql
@@ -163,7 +162,12 @@ async fn pg_transactional_outboxs_table_is_relayed_and_marked() -> Result<()> {
 
 #[tokio::test]
 async fn watermills_table_is_relayed() -> Result<()> {
-    let stack = stack_for("Watermill", r#"CREATE TABLE watermill_orders ("offset" serial PRIMARY KEY, uuid varchar(36), payload json, metadata json)"#).await?;
+    let stack = stack_for(
+        "Watermill",
+        r#"CREATE TABLE watermill_orders ("offset" serial PRIMARY KEY, uuid varchar(36),
+        payload json, metadata json)"#,
+    )
+    .await?;
     stack.amqp.bind(QUEUE, "orders", "#").await?;
     let message = the_message(
         &stack,
@@ -171,14 +175,9 @@ async fn watermills_table_is_relayed() -> Result<()> {
         QUEUE,
     )
     .await?;
-    assert_eq!(
-        (
-            message.id(),
-            &*message.header("_watermill_message_uuid").unwrap(),
-            &*message.header("name").unwrap()
-        ),
-        ("u-1", "u-1", "Placed")
-    );
+    assert_eq!(message.id(), "u-1");
+    assert_eq!(&*message.header("_watermill_message_uuid").unwrap(), "u-1");
+    assert_eq!(&*message.header("name").unwrap(), "Placed");
     Ok(())
 }
 
@@ -213,17 +212,11 @@ async fn celery_gets_its_task_and_arguments() -> Result<()> {
     stack.amqp.declare_queue("celery", &[]).await?;
     let message = the_message(&stack, ORDER, "celery").await?;
     assert_eq!(
-        (
-            message.text(),
-            &*message.header("task").unwrap(),
-            &*message.header("id").unwrap()
-        ),
-        (
-            r#"[[{"total": 10.50, "note": "<é>"}], {}, {}]"#,
-            "tasks.Placed",
-            "1"
-        )
+        message.text(),
+        r#"[[{"total": 10.50, "note": "<é>"}], {}, {}]"#
     );
+    assert_eq!(&*message.header("task").unwrap(), "tasks.Placed");
+    assert_eq!(&*message.header("id").unwrap(), "1");
     let types = [
         message.properties.content_type(),
         message.properties.content_encoding(),

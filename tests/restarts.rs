@@ -16,7 +16,8 @@ async fn backlog(stack: &Stack, huge: usize) -> Result<()> {
 
 #[tokio::test]
 async fn sigterm_at_random_moments_loses_and_repeats_nothing() -> Result<()> {
-    let (stack, mut random) = (stack().await?, fastrand::Rng::with_seed(1));
+    let stack = stack().await?;
+    let mut random = fastrand::Rng::with_seed(1);
     backlog(&stack, 70_000).await?;
     let mut stops_inside_a_transaction = 0;
     for round in 0..12 {
@@ -39,9 +40,11 @@ async fn sigterm_at_random_moments_loses_and_repeats_nothing() -> Result<()> {
 
 #[tokio::test]
 async fn sigkill_loses_nothing_keeps_order_and_repeats_at_most_6000() -> Result<()> {
-    let (stack, mut random) = (stack().await?, fastrand::Rng::with_seed(2));
+    let stack = stack().await?;
+    let mut random = fastrand::Rng::with_seed(2);
     backlog(&stack, 70_000).await?;
-    let (mut expected, mut repeated) = (stack.expected("true").await?, 0);
+    let mut expected = stack.expected("true").await?;
+    let mut repeated = 0;
     for _ in 0..6 {
         let relay = stack.spawn()?;
         relay.publishes(random.u64(6500..9000)).await?;
@@ -83,20 +86,16 @@ async fn a_stop_between_one_events_two_routes_repeats_neither() -> Result<()> {
     let mut second = stack.amqp.drain("full").await?;
     stack.once().await?;
     second.extend(stack.amqp.drain("full").await?);
-    assert_eq!(
-        (
-            stack.audit().await?,
-            stack.expected("true").await?.audit(&second)
-        ),
-        (CLEAN, CLEAN)
-    );
+    assert_eq!(stack.audit().await?, CLEAN);
+    assert_eq!(stack.expected("true").await?.audit(&second), CLEAN);
     Ok(())
 }
 
 #[tokio::test]
 async fn a_standby_takes_over_within_3_s_of_a_kill() -> Result<()> {
     let stack = stack().await?;
-    let (one, other) = (stack.spawn()?, stack.spawn()?);
+    let one = stack.spawn()?;
+    let other = stack.spawn()?;
     postrider_testkit::eventually("a leader", async || {
         Ok(one.is("streaming")? || other.is("streaming")?)
     })
@@ -125,11 +124,19 @@ async fn a_standby_takes_over_within_3_s_of_a_kill() -> Result<()> {
 async fn a_standby_takes_over_within_15_s_of_a_freeze_and_the_woken_leader_saves_nothing()
 -> Result<()> {
     let stack = stack().await?;
-    let (leader, standby) = (stack.relay().await?, stack.spawn()?);
+    let leader = stack.relay().await?;
+    let standby = stack.spawn()?;
     standby.reaches("standby").await?;
-    stack.sql.run("CREATE TABLE saves (n serial, pid int, epoch bigint);
-        CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO saves (pid, epoch) VALUES (pg_backend_pid(), NEW.epoch); RETURN NEW; END';
-        CREATE TRIGGER note AFTER UPDATE ON postrider.checkpoints FOR EACH ROW EXECUTE FUNCTION note()").await?;
+    stack
+        .sql
+        .run(
+            "CREATE TABLE saves (n serial, pid int, epoch bigint);
+            CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql
+            AS 'BEGIN INSERT INTO saves (pid, epoch) VALUES (pg_backend_pid(), NEW.epoch); RETURN NEW; END';
+            CREATE TRIGGER note AFTER UPDATE ON postrider.checkpoints
+            FOR EACH ROW EXECUTE FUNCTION note()",
+        )
+        .await?;
     let writers = Writers::start(&stack.postgres_url, 2, Duration::from_millis(10));
     leader.publishes(300).await?;
 
@@ -157,7 +164,13 @@ async fn a_standby_takes_over_within_15_s_of_a_freeze_and_the_woken_leader_saves
 async fn a_leader_whose_epoch_has_passed_saves_neither_progress_nor_dead_letters() -> Result<()> {
     let stack = stack().await?;
     let relay = stack.relay().await?;
-    stack.sql.run("UPDATE postrider.checkpoints SET epoch = epoch + 1; INSERT INTO outbox (aggregate_type) VALUES ('nowhere')").await?;
+    stack
+        .sql
+        .run(
+            "UPDATE postrider.checkpoints SET epoch = epoch + 1;
+            INSERT INTO outbox (aggregate_type) VALUES ('nowhere')",
+        )
+        .await?;
     stack.caught_up().await?;
     assert!(
         relay.log().contains("another relay has taken over"),

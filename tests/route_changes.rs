@@ -52,43 +52,52 @@ async fn a_replay_reaches_its_own_queue_and_no_other_after_routes_are_added_swap
     Ok(())
 }
 
+/// `first` and `second` are further lines for the two routes.
+async fn blocked_route_keeps_its_events(first: &str, second: &str) -> Result<()> {
+    let stack = stack().await?;
+    stack
+        .amqp
+        .declare_queue(
+            "full",
+            &[("x-max-length", "0"), ("x-overflow", "reject-publish")],
+        )
+        .await?;
+    stack.amqp.bind("full", "second", "#").await?;
+    stack.configure(&[TO_ORDERS, first, TO_SECOND, second].concat())?;
+    let relay = stack.relay().await?;
+    stack.insert(20, 20).await?;
+    relay.publishes(20).await?;
+    relay.terminate().await?;
+
+    stack
+        .amqp
+        .channel()
+        .await?
+        .queue_delete("full".into(), Default::default())
+        .await?;
+    stack.amqp.declare_queue("roomy", &[]).await?;
+    stack.amqp.bind("roomy", "second", "#").await?;
+    // The route that is left takes the deleted one's name.
+    stack.configure(&[TO_SECOND, first].concat())?;
+    stack.once().await?;
+    assert_eq!(
+        stack
+            .expected("true")
+            .await?
+            .audit(&stack.amqp.drain("roomy").await?),
+        CLEAN
+    );
+    Ok(())
+}
+
 #[tokio::test]
 async fn deleting_a_route_while_another_is_blocked_settles_none_of_the_others_events() -> Result<()>
 {
-    for (first, second) in [("", ""), ("name = 'a'\n", "name = 'b'\n")] {
-        let stack = stack().await?;
-        stack
-            .amqp
-            .declare_queue(
-                "full",
-                &[("x-max-length", "0"), ("x-overflow", "reject-publish")],
-            )
-            .await?;
-        stack.amqp.bind("full", "second", "#").await?;
-        stack.configure(&[TO_ORDERS, first, TO_SECOND, second].concat())?;
-        let relay = stack.relay().await?;
-        stack.insert(20, 20).await?;
-        relay.publishes(20).await?;
-        relay.terminate().await?;
+    blocked_route_keeps_its_events("", "").await
+}
 
-        stack
-            .amqp
-            .channel()
-            .await?
-            .queue_delete("full".into(), Default::default())
-            .await?;
-        stack.amqp.declare_queue("roomy", &[]).await?;
-        stack.amqp.bind("roomy", "second", "#").await?;
-        // The route that is left takes the deleted one's name.
-        stack.configure(&[TO_SECOND, first].concat())?;
-        stack.once().await?;
-        assert_eq!(
-            stack
-                .expected("true")
-                .await?
-                .audit(&stack.amqp.drain("roomy").await?),
-            CLEAN
-        );
-    }
-    Ok(())
+#[tokio::test]
+async fn deleting_a_named_route_while_another_is_blocked_settles_none_of_the_others_events()
+-> Result<()> {
+    blocked_route_keeps_its_events("name = 'a'\n", "name = 'b'\n").await
 }

@@ -1,96 +1,18 @@
 //! Routes, templates and the commands that try them.
 
-use postrider_testkit::{Finished, QUEUE, RabbitMq, Result, Scratch};
-use serde_json::{Value, json};
+use postrider_testkit::{QUEUE, RabbitMq, Result};
+use serde_json::Value;
 
-use crate::{BINARY, stack};
-
-async fn offline(arguments: &[&str], config: &str, input: &str) -> Result<Finished> {
-    let (scratch, mut command) = (Scratch::new()?, std::process::Command::new(BINARY));
-    scratch.write("secret", "from a file\r\n")?;
-    command
-        .env_clear()
-        .env("WORD", "a \"word\"")
-        .args(arguments)
-        .arg("--config")
-        .arg(scratch.write("config.toml", config)?);
-    Finished::run(command, input).await
-}
-
-async fn routed(config: &str, row: &str) -> Result<Value> {
-    Ok(serde_json::from_str(
-        &offline(&["route", "--json"], config, row).await?.stdout,
-    )?)
-}
+use crate::stack;
 
 #[tokio::test]
-async fn route_reads_a_row_with_its_types_and_a_config_with_its_variables() -> Result<()> {
-    let row =
-        r#"{"id": 5, "Tenant": null, "ok": true, "price": 2.50, "payload": {"total": 10.50}}"#;
-    let cases = [
-        (
-            r#"{{ {"sum": payload.total, "price": row.price, "who": row["Tenant"], "ok": row.ok} | tojson }}"#,
-            r#"{"ok":true,"price":2.50,"sum":10.50,"who":null}"#,
-        ),
-        (
-            "${WORD} ${file:secret} $${kept} ${{ id }}",
-            "a \"word\" from a file ${kept} $5",
-        ),
-    ];
-    for (template, wanted) in cases {
-        assert_eq!(
-            routed(&format!("[[route]]\nbody = '''{template}'''"), row).await?[0]["body"],
-            wanted
-        );
-    }
-    Ok(())
-}
-
-#[tokio::test]
-async fn a_mistake_in_a_route_fails_before_any_event() -> Result<()> {
-    let mistakes = [
-        ("routing_key = '{{ agregate }}'", "unknown name `agregate`"),
-        (
-            "properties = { user_id = '{{ key }}' }",
-            "unknown field `user_id`",
-        ),
-        (
-            "unroutable = 'Drop'",
-            "expected one of `park`, `drop`, `hold`",
-        ),
-    ];
-    for (line, phrase) in mistakes {
-        offline(&["check", "--offline"], &format!("[[route]]\n{line}"), "")
-            .await?
-            .expect(78, &[phrase])?;
-    }
-    offline(&["check", "--offline"], "[route]\nname = 'a'", "")
-        .await?
-        .expect(78, &["[[double brackets]]"])?;
+async fn a_route_that_names_no_tables_column_fails_before_any_event() -> Result<()> {
     let stack = stack().await?;
     stack.configure("[[route]]\nheaders = { tenant = '{{ row.tenant_idd }}' }")?;
     stack
         .cli(&["run"])
         .await?
         .expect(78, &["\"tenant_idd\", which no outbox table has"])
-}
-
-#[tokio::test]
-async fn files_saved_with_crlf_or_a_byte_order_mark_work() -> Result<()> {
-    let (config, rows) = (
-        "[[route]]\nbody = '''\n{{ id }}\nsecond line'''\n",
-        "{\"id\": 1, \"payload\": 1}\n\n{\"id\": 2, \"payload\": 1}\n",
-    );
-    let windows = |text: &str| format!("\u{feff}{}", text.replace('\n', "\r\n"));
-    let clean = routed(config, rows).await?;
-    assert_eq!(
-        (
-            &clean[1]["body"],
-            &routed(&windows(config), &windows(rows)).await?
-        ),
-        (&json!("2\nsecond line"), &clean)
-    );
-    Ok(())
 }
 
 #[tokio::test]
@@ -102,38 +24,49 @@ async fn row_data_adds_no_route_and_closes_no_channel() -> Result<()> {
         "[[route]]\nproperties = { expiration = '{{ headers.ttl | default(\"\") }}', priority = 3 }",
     )?;
     stack.setup().await?;
-    stack.sql.run(r#"INSERT INTO outbox (headers) VALUES ('{"CC": ["secret"], "BCC": "secret", "user_id": "root", "event-position": "0"}'), ('{"ttl": -1}'), ('{"ttl": 60000}')"#).await?;
+    stack
+        .sql
+        .run(
+            r#"INSERT INTO outbox (headers)
+            VALUES ('{"CC": ["secret"], "BCC": "secret", "user_id": "root", "event-position": "0"}'),
+            ('{"ttl": -1}'),
+            ('{"ttl": 60000}')"#,
+        )
+        .await?;
     stack.once().await?;
     let [first, last] = &stack.amqp.drain(QUEUE).await?[..] else {
         panic!("not two messages")
     };
+    assert_eq!(first.header("CC"), None);
+    assert_eq!(first.properties.user_id(), &None);
+    assert_eq!(first.header("event-position").unwrap().len(), 29);
     assert_eq!(
-        (
-            first.header("CC"),
-            first.properties.user_id(),
-            first.header("event-position").unwrap().len()
-        ),
-        (None, &None, 29)
+        last.properties.expiration().as_ref().unwrap().as_str(),
+        "60000"
     );
-    assert_eq!(
-        (
-            last.properties.expiration().as_ref().unwrap().as_str(),
-            *last.properties.priority()
-        ),
-        ("60000", Some(3))
-    );
-    assert_eq!(
-        (stack.amqp.depth("secret").await?, stack.letters().await?),
-        (0, vec!["2:dead:template".to_owned()])
-    );
+    assert_eq!(*last.properties.priority(), Some(3));
+    assert_eq!(stack.amqp.depth("secret").await?, 0);
+    assert_eq!(stack.letters().await?, ["2:dead:template"]);
     Ok(())
 }
 
 #[tokio::test]
 async fn absent_exchanges_and_queues_are_declared_and_existing_ones_are_left_alone() -> Result<()> {
-    let (stack, broker) = (stack().await?, RabbitMq::shared().await?);
-    stack.configure("[[route]]\ncontinue = true\nexchange_type = 'fanout'\n[[route]]\nexchange = 'new'\nexchange_type = 'direct'
-        [[queue]]\nname = 'billing'\nbindings = [{ exchange = 'new', routing_key = 'order.Placed' }]\n[[queue]]\nname = 'orders'")?;
+    let stack = stack().await?;
+    let broker = RabbitMq::shared().await?;
+    stack.configure(
+        "[[route]]\n\
+         continue = true\n\
+         exchange_type = 'fanout'\n\
+         [[route]]\n\
+         exchange = 'new'\n\
+         exchange_type = 'direct'\n\
+         [[queue]]\n\
+         name = 'billing'\n\
+         bindings = [{ exchange = 'new', routing_key = 'order.Placed' }]\n\
+         [[queue]]\n\
+         name = 'orders'",
+    )?;
     stack.setup().await?;
     stack.insert(1, 1).await?;
     stack.once().await?;
@@ -180,7 +113,14 @@ async fn absent_exchanges_and_queues_are_declared_and_existing_ones_are_left_alo
 #[tokio::test]
 async fn init_writes_a_config_that_check_and_route_accept() -> Result<()> {
     let stack = stack().await?;
-    stack.sql.run(r#"CREATE TABLE "Outbox Messages" ("Id" int, "EventId" text, "Type" text, "Content" jsonb); INSERT INTO "Outbox Messages" VALUES (1, 'e1', 'A', '{}')"#).await?;
+    stack
+        .sql
+        .run(
+            r#"CREATE TABLE "Outbox Messages" ("Id" int, "EventId" text, "Type" text,
+            "Content" jsonb);
+            INSERT INTO "Outbox Messages" VALUES (1, 'e1', 'A', '{}')"#,
+        )
+        .await?;
     let config = stack
         .cli(&["init", "--table", "Outbox Messages"])
         .await?
@@ -204,16 +144,23 @@ async fn init_writes_a_config_that_check_and_route_accept() -> Result<()> {
 
 #[tokio::test]
 async fn check_finds_what_breaks_in_production_and_gives_each_fix() -> Result<()> {
-    let (stack, broker) = (
-        crate::stack_with("max_replication_slots = 1\nmax_wal_senders = 0").await?,
-        RabbitMq::shared().await?,
-    );
+    let stack = crate::stack_with("max_replication_slots = 1\nmax_wal_senders = 0").await?;
+    let broker = RabbitMq::shared().await?;
     stack
         .sql
         .run("SELECT pg_create_physical_replication_slot('other')")
         .await?;
     stack.sql.run("CREATE PUBLICATION postrider").await?;
-    let routes = "[[route]]\nname = 'all'\ncontinue = true\n[[route]]\nname = 'topic'\nexchange = 'amq.topic'\n[[route]]\nname = 'never'\nexchange = 'gone'\ndeclare = false";
+    let routes = "[[route]]\n\
+        name = 'all'\n\
+        continue = true\n\
+        [[route]]\n\
+        name = 'topic'\n\
+        exchange = 'amq.topic'\n\
+        [[route]]\n\
+        name = 'never'\n\
+        exchange = 'gone'\n\
+        declare = false";
     stack.configure(&format!(
         "[rabbitmq]\nmanagement_url = 'http://127.0.0.1:{}'\n{routes}",
         broker.management_port

@@ -44,31 +44,42 @@ async fn a_full_disk_under_the_dead_letters_blocks_and_repeats_nothing() -> Resu
     Ok(())
 }
 
+async fn refused_cleanup_repeats_and_shows_nothing(code: &str) -> Result<()> {
+    let stack = stack().await?;
+    stack.configure(DELETE)?;
+    let relay = stack.relay().await?;
+    let refuse = format!("RAISE EXCEPTION 'append-only: %', OLD USING ERRCODE = '{code}'");
+    add_trigger(&stack, "DELETE ON outbox", &refuse).await?;
+    stack
+        .sql
+        .run("INSERT INTO outbox (payload) VALUES ('s3cret')")
+        .await?;
+    stack.sql.until("SELECT last_value > 3 FROM tries").await?;
+    assert_eq!(drained_ids(&stack).await?, ["1"]);
+    assert!(relay.reaches("blocked").await?.contains(code));
+    let shown = relay.log() + &http_get(relay.port, "/status")?.1;
+    assert!(!shown.contains("s3cret"), "{shown}");
+
+    stack.sql.run("DROP FUNCTION meddle CASCADE").await?;
+    stack.sql.until(IS_EMPTY).await?;
+    assert_eq!(drained_ids(&stack).await?, [""; 0]);
+    Ok(())
+}
+
 #[tokio::test]
 async fn a_trigger_that_refuses_a_cleanup_causes_no_repeat_and_its_words_stay_out_of_sight()
 -> Result<()> {
-    // Whatever code it raises, also one that stands for a lock or a lost connection.
-    for code in ["0A000", "55P03", "57P01"] {
-        let stack = stack().await?;
-        stack.configure(DELETE)?;
-        let relay = stack.relay().await?;
-        let refuse = format!("RAISE EXCEPTION 'append-only: %', OLD USING ERRCODE = '{code}'");
-        add_trigger(&stack, "DELETE ON outbox", &refuse).await?;
-        stack
-            .sql
-            .run("INSERT INTO outbox (payload) VALUES ('s3cret')")
-            .await?;
-        stack.sql.until("SELECT last_value > 3 FROM tries").await?;
-        assert_eq!(drained_ids(&stack).await?, ["1"]);
-        assert!(relay.reaches("blocked").await?.contains(code));
-        let shown = relay.log() + &http_get(relay.port, "/status")?.1;
-        assert!(!shown.contains("s3cret"), "{shown}");
+    refused_cleanup_repeats_and_shows_nothing("0A000").await
+}
 
-        stack.sql.run("DROP FUNCTION meddle CASCADE").await?;
-        stack.sql.until(IS_EMPTY).await?;
-        assert_eq!(drained_ids(&stack).await?, [""; 0]);
-    }
-    Ok(())
+#[tokio::test]
+async fn a_trigger_that_refuses_with_the_code_of_a_lock_causes_no_repeat() -> Result<()> {
+    refused_cleanup_repeats_and_shows_nothing("55P03").await
+}
+
+#[tokio::test]
+async fn a_trigger_that_refuses_with_the_code_of_a_shutdown_causes_no_repeat() -> Result<()> {
+    refused_cleanup_repeats_and_shows_nothing("57P01").await
 }
 
 #[tokio::test]

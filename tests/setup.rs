@@ -1,146 +1,12 @@
-//! First runs, adoption, teardown, and what a mistake in any of them says.
+//! First runs, adoption and teardown.
 
-use postrider_testkit::{Finished, Postgres, RabbitMq, Result, Sql, free_port};
+use postrider_testkit::{Finished, Result, Sql};
 
 use crate::{CLEAN, drained_ids, stack, stack_with};
 
-const OBJECTS: &str =
+pub(crate) const OBJECTS: &str =
     "SELECT (SELECT count(*) FROM pg_replication_slots) + (SELECT count(*) FROM pg_publication)
     + (SELECT count(*) FROM pg_namespace WHERE nspname = 'postrider')";
-
-#[tokio::test]
-async fn each_mistake_gives_one_message_with_its_fix_and_leaves_nothing_behind() -> Result<()> {
-    let stack = stack().await?;
-    let (database, broker) = (&stack.postgres_url, &stack.amqp_url);
-    stack.files.write(
-        "typo.toml",
-        "[postgres]\nslot = 'a'\n\nurll = 'postgres://u:pg-s3cret@h/d'\n",
-    )?;
-    stack
-        .files
-        .write("unset.toml", "[postgres]\nslot = '${NOT_SET}'")?;
-    stack.sql.run("CREATE TABLE bare (id int); CREATE TABLE torn (id int, event_id int, payload text); CREATE UNLOGGED TABLE fast (payload text);
-        CREATE TABLE derived (payload text, aggregate_id text GENERATED ALWAYS AS (payload) STORED); CREATE ROLE plain LOGIN PASSWORD 'pg-s3cret'").await?;
-    let mistakes: [(&str, String, i32, &[&str]); 17] = [
-        (
-            "--postgres",
-            "mysql://u:pg-s3cret@h/d".into(),
-            78,
-            &["Postgres URL is not valid", "postgres://user"],
-        ),
-        (
-            "--postgres",
-            database.replace(Postgres::PASSWORD, "pg-s3cret-no"),
-            78,
-            &[
-                "password authentication failed",
-                "Correct the user or password",
-            ],
-        ),
-        (
-            "--postgres",
-            format!("{database}_no"),
-            78,
-            &[
-                "\"postgres_no\" does not exist",
-                "Correct the database name",
-            ],
-        ),
-        (
-            "--postgres",
-            Postgres::url_at(free_port()),
-            1,
-            &["Connection refused", "host and port"],
-        ),
-        (
-            "--postgres",
-            database.replace("//postgres", "//plain"),
-            78,
-            &["ALTER ROLE \"plain\" REPLICATION"],
-        ),
-        (
-            "--amqp",
-            "amqp:/u:mq-s3cret@h".into(),
-            78,
-            &["RabbitMQ URL is not valid", "amqp://user"],
-        ),
-        (
-            "--amqp",
-            broker.replace(RabbitMq::PASSWORD, "mq-s3cret-no"),
-            78,
-            &["refused the login", "Correct the user or password"],
-        ),
-        (
-            "--amqp",
-            format!("{broker}_no"),
-            78,
-            &["not found", "Correct the virtual host"],
-        ),
-        (
-            "--amqp",
-            RabbitMq::url_at(free_port(), "x"),
-            1,
-            &["Connection refused", "host and port"],
-        ),
-        (
-            "--table",
-            "missing".into(),
-            78,
-            &["table missing does not exist", "postrider setup"],
-        ),
-        (
-            "--table",
-            "bare".into(),
-            78,
-            &["no payload column", "columns = { payload"],
-        ),
-        (
-            "--table",
-            "torn".into(),
-            78,
-            &["\"id\" and \"event_id\"", "columns = { id"],
-        ),
-        ("--table", "fast".into(), 78, &["unlogged", "SET LOGGED"]),
-        (
-            "--table",
-            "derived".into(),
-            78,
-            &["generated column", "key = \"\""],
-        ),
-        (
-            "--slot",
-            "My Slot".into(),
-            78,
-            &["slot's name", "lower-case"],
-        ),
-        (
-            "--config",
-            "typo.toml".into(),
-            78,
-            &["typo.toml:4: unknown field `urll`, expected one of `url`"],
-        ),
-        (
-            "--config",
-            "unset.toml".into(),
-            78,
-            &["unset.toml:2", "NOT_SET is not set"],
-        ),
-    ];
-    for (flag, value, code, phrases) in mistakes {
-        let finished = stack.cli(&["run", "--once", flag, &value]).await?;
-        finished.expect(code, phrases)?;
-        assert!(
-            finished.stderr.lines().count() == 2 && !finished.stderr.contains("s3cret"),
-            "{finished:#?}"
-        );
-    }
-    stack
-        .cli(&["run", "--nonsense"])
-        .await?
-        .expect(2, &["unexpected argument"])?;
-    assert_eq!(stack.sql.number(OBJECTS).await?, 0);
-    Ok(())
-}
 
 #[tokio::test]
 async fn a_server_without_logical_wal_is_named_with_its_fix() -> Result<()> {
@@ -192,13 +58,8 @@ async fn teardown_refuses_while_anything_is_undelivered_and_then_removes_all_but
     stack.cli(&["dlq", "discard", "1"]).await?.ok()?;
     stack.once().await?;
     stack.cli(&["teardown"]).await?.ok()?;
-    assert_eq!(
-        (
-            stack.sql.number(OBJECTS).await?,
-            stack.sql.number("SELECT count(*) FROM outbox").await?
-        ),
-        (0, 1)
-    );
+    assert_eq!(stack.sql.number(OBJECTS).await?, 0);
+    assert_eq!(stack.sql.number("SELECT count(*) FROM outbox").await?, 1);
     Ok(())
 }
 
@@ -208,7 +69,10 @@ async fn an_existing_slot_and_publication_are_used_where_they_stand_and_never_dr
     let stack = stack().await?;
     stack
         .sql
-        .run(r#"CREATE TABLE other (payload text); CREATE PUBLICATION "It's mine" FOR TABLE outbox, other; CREATE PUBLICATION theirs"#)
+        .run(
+            r#"CREATE TABLE other (payload text);
+            CREATE PUBLICATION "It's mine" FOR TABLE outbox, other; CREATE PUBLICATION theirs"#,
+        )
         .await?;
     stack.insert(3, 1).await?;
     stack
@@ -277,7 +141,10 @@ async fn a_role_that_may_create_nothing_works_after_an_administrator_runs_the_pr
     let mut stack = stack().await?;
     stack
         .sql
-        .run(r#"CREATE ROLE "Relay" LOGIN PASSWORD 'pg-s3cret'; REVOKE CREATE ON SCHEMA public FROM PUBLIC"#)
+        .run(
+            r#"CREATE ROLE "Relay" LOGIN PASSWORD 'pg-s3cret';
+            REVOKE CREATE ON SCHEMA public FROM PUBLIC"#,
+        )
         .await?;
     stack.configure("[[outbox]]\nafter_publish = 'mark'")?;
     let script = stack
@@ -297,15 +164,13 @@ async fn a_role_that_may_create_nothing_works_after_an_administrator_runs_the_pr
     stack.insert(10, 2).await?;
     stack.cli(&["check"]).await?.ok()?;
     stack.once().await?;
+    assert_eq!(stack.audit().await?, CLEAN);
     assert_eq!(
-        (
-            stack.audit().await?,
-            stack
-                .sql
-                .number("SELECT count(published_at) FROM outbox")
-                .await?
-        ),
-        (CLEAN, 10)
+        stack
+            .sql
+            .number("SELECT count(published_at) FROM outbox")
+            .await?,
+        10
     );
     assert!(
         Sql::connect(&stack.postgres_url)
@@ -333,10 +198,8 @@ async fn a_schema_from_a_newer_version_is_refused() -> Result<()> {
 
 #[tokio::test]
 async fn a_first_run_does_not_stop_a_subscriber_to_all_tables() -> Result<()> {
-    let (stack, subscriber) = (
-        stack().await?,
-        postrider_testkit::Postgres::start("").await?,
-    );
+    let stack = stack().await?;
+    let subscriber = postrider_testkit::Postgres::start("").await?;
     let copy = subscriber.connect().await?;
     stack
         .sql

@@ -3,15 +3,15 @@
 use std::time::Duration;
 
 use postrider_testkit::{
-    Amqp, Finished, QUEUE, RabbitMq, Received, Result, Signal, Stack, Writers, eventually,
+    Amqp, QUEUE, RabbitMq, Received, Result, Signal, Stack, Writers, eventually,
 };
 use serde_json::{Value, json};
 
 use crate::{BINARY, CLEAN, stack};
 
-const URL: &str = "[rabbitmq]\nstream_url = '${STREAM_URL}'\n";
+pub(crate) const URL: &str = "[rabbitmq]\nstream_url = '${STREAM_URL}'\n";
 
-fn has_super_streams(broker: &RabbitMq) -> Result<bool> {
+pub(crate) fn has_super_streams(broker: &RabbitMq) -> Result<bool> {
     let overview: Value = serde_json::from_str(&broker.manage("GET", "overview", &Value::Null)?)?;
     let numbers = overview["rabbitmq_version"]
         .as_str()
@@ -32,7 +32,8 @@ fn in_commit_order(messages: &[Received]) -> bool {
 #[tokio::test]
 async fn fifty_kills_with_takeovers_and_broker_restarts_store_each_event_once_in_order()
 -> Result<()> {
-    let (mut broker, mut random) = (RabbitMq::start("").await?, fastrand::Rng::with_seed(5));
+    let mut broker = RabbitMq::start("").await?;
+    let mut random = fastrand::Rng::with_seed(5);
     let mut stack = Stack::start(BINARY, &broker, "", &[]).await?;
     let (second, partitions) = if has_super_streams(&broker)? {
         ("super_stream = 'parts'", 3)
@@ -129,248 +130,18 @@ pub(crate) async fn send_and_forget(stack: &Stack) -> Result<()> {
         .run("SELECT pg_copy_logical_replication_slot('postrider', 'before')")
         .await?;
     stack.once().await?;
-    stack.sql.run("SELECT pg_drop_replication_slot('postrider'); SELECT pg_copy_logical_replication_slot('before', 'postrider'); SELECT pg_drop_replication_slot('before')").await?;
+    stack
+        .sql
+        .run(
+            "SELECT pg_drop_replication_slot('postrider');
+            SELECT pg_copy_logical_replication_slot('before', 'postrider');
+            SELECT pg_drop_replication_slot('before')",
+        )
+        .await?;
     stack
         .sql
         .run("DELETE FROM postrider.checkpoints; INSERT INTO postrider.checkpoints TABLE before")
         .await
-}
-
-#[tokio::test]
-async fn nothing_is_deduplicated_away_after_any_change() -> Result<()> {
-    let (stack, broker) = (stack().await?, RabbitMq::shared().await?);
-    let route = |rest: &str| stack.configure(&format!("{URL}[[route]]\nstream = 'all'\n{rest}"));
-    let stored = async |after: &str| {
-        let audit = stack
-            .expected("true")
-            .await?
-            .audit(&stack.amqp.read_stream("all").await?);
-        assert_eq!((audit.lost, audit.unexpected), (0, 0), "after {after}");
-        Result::<_>::Ok(audit.repeated)
-    };
-    route("")?;
-    stack.setup().await?;
-    stack.insert(50, 5).await?;
-    send_and_forget(&stack).await?;
-    stack.once().await?;
-    assert_eq!(stored("a crash").await?, 0);
-
-    route("when = 'row.id % 2 == 0'")?;
-    stack.insert(50, 5).await?;
-    send_and_forget(&stack).await?;
-    stack.sql.run("DELETE FROM postrider.dead_letters").await?;
-    route("")?;
-    stack.once().await?;
-    stored("a change of route").await?;
-
-    stack
-        .sql
-        .run("INSERT INTO outbox (aggregate_id, headers) VALUES ('1', '[]'), ('1', NULL), ('2', NULL)")
-        .await?;
-    stack.once().await?;
-    let dead = stack
-        .sql
-        .text("SELECT min(id) FROM postrider.dead_letters")
-        .await?;
-    stack
-        .cli(&["dlq", "edit", &dead, "--null", "headers"])
-        .await?
-        .ok()?;
-    stack.cli(&["dlq", "replay", &dead]).await?.ok()?;
-    stack.once().await?;
-    stored("a replay and a release").await?;
-
-    stack
-        .sql
-        .run("SELECT pg_drop_replication_slot('postrider')")
-        .await?;
-    stack.insert(10, 5).await?;
-    stack.cli(&["reset", "--accept-gap"]).await?.ok()?;
-    stack.insert(10, 5).await?;
-    stack.once().await?;
-    stack
-        .cli(&["backfill", "--where", "id BETWEEN 104 AND 113"])
-        .await?
-        .ok()?;
-    stored("a reset and a backfill").await?;
-
-    stack.cli(&["teardown"]).await?.ok()?;
-    stack.sql.run("UPDATE outbox SET headers = NULL").await?;
-    stack.insert(10, 5).await?;
-    stack
-        .cli(&["run", "--once", "--existing-rows", "publish"])
-        .await?
-        .ok()?;
-    stored("a new set-up").await?;
-
-    let relay = stack.relay().await?;
-    broker.manage(
-        "DELETE",
-        &format!("queues/{}/all", stack.vhost),
-        &Value::Null,
-    )?;
-    stack.sql.run("TRUNCATE outbox").await?;
-    stack.insert(10, 5).await?;
-    relay.publishes(10).await?;
-    assert_eq!(stored("the stream's deletion").await?, 0);
-    Ok(())
-}
-
-#[tokio::test]
-async fn nothing_is_deduplicated_away_after_a_change_of_partitions() -> Result<()> {
-    let (stack, broker) = (stack().await?, RabbitMq::shared().await?);
-    stack.configure(&format!("{URL}[[route]]\nsuper_stream = 'parts'"))?;
-    stack.setup().await?;
-    if !has_super_streams(broker)? {
-        return stack
-            .cli(&["run", "--once"])
-            .await?
-            .expect(78, &["3.13 or later"]);
-    }
-    stack.insert(300, 100).await?;
-    send_and_forget(&stack).await?;
-    broker.manage(
-        "DELETE",
-        &format!("queues/{}/parts-2", stack.vhost),
-        &Value::Null,
-    )?;
-    stack.once().await?;
-    let stored = [
-        stack.amqp.read_stream("parts-0").await?,
-        stack.amqp.read_stream("parts-1").await?,
-    ]
-    .concat();
-    assert_eq!(stack.expected("true").await?.audit(&stored).lost, 0);
-    Ok(())
-}
-
-/// Runs a script in the folder of a Postgres that is stopped.
-async fn shell(stack: &Stack, script: &str) -> Result<String> {
-    let mut command = stack.postgres.command("/bin/sh");
-    command.args(["-c", script]);
-    Finished::run(command, "").await?.ok()
-}
-
-#[tokio::test]
-async fn a_restored_disk_whose_clock_is_behind_loses_no_event_however_often_it_is_started()
--> Result<()> {
-    let broker = RabbitMq::shared().await?;
-    for may_read in [".*", "^$"] {
-        let mut stack = stack().await?;
-        let user = format!("{}-user", stack.vhost);
-        broker.manage(
-            "PUT",
-            &format!("users/{user}"),
-            &json!({ "password": RabbitMq::PASSWORD, "tags": "" }),
-        )?;
-        let permissions = json!({ "configure": ".*", "write": ".*", "read": may_read });
-        broker.manage(
-            "PUT",
-            &format!("permissions/{}/{user}", stack.vhost),
-            &permissions,
-        )?;
-        let url = broker
-            .stream_url(&stack.vhost)
-            .replace("//app:", &format!("//{user}:"));
-        stack.configure(&format!(
-            "[rabbitmq]\nstream_url = '{url}'\n[[route]]\nstream = 'all'"
-        ))?;
-        stack.setup().await?;
-        for (age, change, clock) in [
-            ("erased", "cp -a data copy", "+0"),
-            ("new", "rm -r data; mv copy data", "-10m"),
-        ] {
-            stack.postgres.stop(Signal::SIGINT, 30).await?;
-            shell(&stack, change).await?;
-            stack.postgres.resume().await?;
-            stack.restart_postgres_with_clock(clock).await?;
-            stack
-                .sql
-                .run(&format!(
-                    "INSERT INTO outbox (payload) SELECT '{age}' FROM generate_series(1, 100)"
-                ))
-                .await?;
-            stack.restart_postgres_with_clock(clock).await?;
-            stack.once().await?;
-        }
-        let stored = stack.amqp.read_stream("all").await?;
-        assert_eq!(
-            stored.iter().map(Received::text).collect::<Vec<_>>(),
-            [["erased"; 100], ["new"; 100]].concat()
-        );
-    }
-    Ok(())
-}
-
-#[tokio::test]
-async fn a_restart_of_postgres_with_its_clock_set_back_repeats_nothing() -> Result<()> {
-    let mut stack = stack().await?;
-    stack.configure(&format!("{URL}[[route]]\nstream = 'all'"))?;
-    stack.setup().await?;
-    stack.insert(1000, 50).await?;
-    send_and_forget(&stack).await?;
-    stack.restart_postgres_with_clock("-10m").await?;
-    stack.insert(10, 5).await?;
-    stack.once().await?;
-    assert_eq!(
-        stack
-            .expected("true")
-            .await?
-            .audit(&stack.amqp.read_stream("all").await?),
-        CLEAN
-    );
-    Ok(())
-}
-
-#[tokio::test]
-async fn nothing_is_deduplicated_away_after_a_restore_or_a_failover() -> Result<()> {
-    let mut stack = stack().await?;
-    stack.configure(&format!("{URL}[[route]]\nstream = 'all'"))?;
-    stack.setup().await?;
-    let mut wanted = Vec::new();
-    // The copy has the slot, and the same timeline unless it is promoted.
-    for (age, change) in [
-        ("first", "cp -a data copy"),
-        ("restored", "rm -r data; cp -a copy data"),
-        (
-            "promoted",
-            "rm -r data; mv copy data; touch data/recovery.signal",
-        ),
-    ] {
-        stack.postgres.stop(Signal::SIGINT, 30).await?;
-        shell(&stack, change).await?;
-        stack
-            .postgres
-            .configure("restore_command = 'false'\nhot_standby = off")?;
-        stack.postgres.resume().await?;
-        stack.sql = stack.postgres.connect().await?;
-        stack
-            .sql
-            .run(&format!(
-                "INSERT INTO outbox (payload) SELECT '{age}' FROM generate_series(1, 20)"
-            ))
-            .await?;
-        stack.once().await?;
-        wanted.extend([age; 20]);
-        assert_eq!(
-            stack
-                .amqp
-                .read_stream("all")
-                .await?
-                .iter()
-                .map(Received::text)
-                .collect::<Vec<_>>(),
-            wanted
-        );
-    }
-    assert_eq!(
-        stack
-            .sql
-            .text("SELECT substr(pg_walfile_name(pg_current_wal_lsn()), 1, 8)")
-            .await?,
-        "00000002"
-    );
-    Ok(())
 }
 
 #[tokio::test]
@@ -405,12 +176,16 @@ async fn a_message_too_large_for_a_frame_is_a_dead_letter_only_for_the_stream() 
     ))?;
     stack.setup().await?;
     let sizes = "(1, 1047000), (2, 1 << 20), (2, 1), (3, 600000), (3, 600000)";
-    stack.sql.run(&format!("INSERT INTO outbox (aggregate_id, payload) SELECT key, repeat('x', size) FROM (VALUES {sizes}) v(key, size)")).await?;
+    stack
+        .sql
+        .run(&format!(
+            "INSERT INTO outbox (aggregate_id, payload) SELECT key, repeat('x', size)
+            FROM (VALUES {sizes}) v(key, size)"
+        ))
+        .await?;
     stack.once().await?;
-    assert_eq!(
-        (stack.audit().await?, stack.letters().await?),
-        (CLEAN, vec!["2:dead:too_large".into(), "3:held:held".into()])
-    );
+    assert_eq!(stack.audit().await?, CLEAN);
+    assert_eq!(stack.letters().await?, ["2:dead:too_large", "3:held:held"]);
     assert_eq!(
         stack
             .expected("aggregate_id <> '2'")
@@ -448,14 +223,20 @@ async fn a_stream_outlasts_the_loss_of_its_leaders_node() -> Result<()> {
 
 #[tokio::test]
 async fn consumers_of_either_protocol_read_what_the_exchange_route_delivers() -> Result<()> {
-    let (stack, broker, mut random) = (
-        stack().await?,
-        RabbitMq::shared().await?,
-        fastrand::Rng::with_seed(7),
-    );
+    let stack = stack().await?;
+    let broker = RabbitMq::shared().await?;
+    let mut random = fastrand::Rng::with_seed(7);
     stack.amqp.bind(QUEUE, "outbox", "#").await?;
-    stack.sql.run("DROP TABLE outbox; CREATE TABLE outbox (id text, aggregate_id text, type text, correlation_id text, headers json, payload bytea)").await?;
-    let properties = "properties = { content_encoding = 'identity', priority = 4, reply_to = 'replies', expiration = 600000 }";
+    stack
+        .sql
+        .run(
+            "DROP TABLE outbox;
+            CREATE TABLE outbox (id text, aggregate_id text, type text, correlation_id text,
+            headers json, payload bytea)",
+        )
+        .await?;
+    let properties = "properties = { content_encoding = 'identity', priority = 4, \
+        reply_to = 'replies', expiration = 600000 }";
     stack.configure(&format!(
         "{URL}[[route]]\nstream = 'all'\ncontinue = true\n{properties}\n[[route]]\n{properties}"
     ))?;
@@ -471,14 +252,17 @@ async fn consumers_of_either_protocol_read_what_the_exchange_route_delivers() ->
             let start: String = letters.take(bytes / 8).collect();
             format!("{start}{}", "x".repeat(bytes - start.len()))
         };
-        let (id, kind, correlation, key) = (
-            text(1 + n % 255),
-            text(n * 7 % 256),
-            text(n * 3 % 256),
-            text(n % 300),
-        );
+        let id = text(1 + n % 255);
+        let kind = text(n * 7 % 256);
+        let correlation = text(n * 3 % 256);
+        let key = text(n % 300);
         let integers = [n as i64 % 300 - 150, i64::MIN, i64::MAX, 1 << (n % 63)];
-        let mut headers = json!({ "integer": integers[n % 4], "small": integers[0], "flag": n % 2 == 0, "text": text(n % 280) });
+        let mut headers = json!({
+            "integer": integers[n % 4],
+            "small": integers[0],
+            "flag": n % 2 == 0,
+            "text": text(n % 280),
+        });
         headers[text(1 + n % 255)] = json!([1.5]);
         let headers = if n % 3 == 0 { json!({}) } else { headers };
         let body: Vec<u8> = std::iter::repeat_with(|| random.u8(..))
@@ -502,17 +286,16 @@ async fn consumers_of_either_protocol_read_what_the_exchange_route_delivers() ->
     }
     stack.once().await?;
 
-    let (queued, streamed) = (
-        stack.amqp.drain(QUEUE).await?,
-        stack.amqp.read_stream("all").await?,
-    );
+    let queued = stack.amqp.drain(QUEUE).await?;
+    let streamed = stack.amqp.read_stream("all").await?;
     let native = broker.read_stream(&stack.vhost, "all", 1500)?;
     let mut queued: Vec<_> = queued
         .into_iter()
         .map(|message| (message.header("event-position"), message))
         .collect();
     queued.sort_by(|one, other| one.0.cmp(&other.0));
-    assert_eq!((queued.len(), streamed.len()), (1500, 1500));
+    assert_eq!(queued.len(), 1500);
+    assert_eq!(streamed.len(), 1500);
     for (((_, queued), streamed), native) in queued.iter().zip(&streamed).zip(&native) {
         let own_headers = streamed
             .properties
@@ -524,19 +307,16 @@ async fn consumers_of_either_protocol_read_what_the_exchange_route_delivers() ->
             .map(|(name, value)| (name.clone(), value.clone()))
             .collect();
         assert_eq!(
-            (
-                &streamed.properties.clone().with_headers(own_headers.into()),
-                &streamed.body
-            ),
-            (&queued.properties, &queued.body)
+            &streamed.properties.clone().with_headers(own_headers.into()),
+            &queued.properties
         );
+        assert_eq!(&streamed.body, &queued.body);
         let routing_key = streamed
             .header("x-routing-key")
             .unwrap_or(streamed.routing_key.clone());
-        assert_eq!(
-            (&*routing_key, &*native.id, &native.body),
-            (&*queued.routing_key, queued.id(), &queued.body)
-        );
+        assert_eq!(&*routing_key, &*queued.routing_key);
+        assert_eq!(&*native.id, queued.id());
+        assert_eq!(&native.body, &queued.body);
         assert!(
             native
                 .headers

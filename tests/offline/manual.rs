@@ -2,9 +2,9 @@
 
 use std::{path::PathBuf, process::Command};
 
-use postrider_testkit::{Finished, Result, Scratch, http_get, install};
+use postrider_testkit::{Finished, Result, Scratch, install};
 
-use crate::{BINARY, stack};
+use crate::BINARY;
 
 fn page(name: &str) -> Result<String> {
     Ok(std::fs::read_to_string(
@@ -13,7 +13,8 @@ fn page(name: &str) -> Result<String> {
 }
 
 async fn check(config: &str) -> Result<Finished> {
-    let (scratch, mut command) = (Scratch::new()?, Command::new(BINARY));
+    let scratch = Scratch::new()?;
+    let mut command = Command::new(BINARY);
     std::fs::create_dir(scratch.path().join("contracts"))?;
     for schema in config
         .split('"')
@@ -99,7 +100,8 @@ async fn every_config_key_is_in_the_reference() -> Result<()> {
 
 #[tokio::test]
 async fn every_command_and_flag_is_in_the_reference() -> Result<()> {
-    let (reference, mut commands) = (page("commands.md")?, vec![Vec::<String>::new()]);
+    let reference = page("commands.md")?;
+    let mut commands = vec![Vec::<String>::new()];
     while let Some(words) = commands.pop() {
         let help = String::from_utf8(Command::new(BINARY).args(&words).arg("-h").output()?.stdout)?;
         let listed = help
@@ -119,32 +121,6 @@ async fn every_command_and_flag_is_in_the_reference() -> Result<()> {
         for name in flags.chain([&*words.join(" ")]) {
             assert!(reference.contains(name), "{name}");
         }
-    }
-    Ok(())
-}
-
-#[tokio::test]
-async fn the_metrics_and_their_reference_are_the_same() -> Result<()> {
-    let (stack, reference) = (stack().await?, page("monitoring.md")?);
-    stack.files.write("schema.json", "{}")?;
-    stack.configure(
-        "[[queue]]\nname = 'orders'\n[[contract]]\ntype = 'A'\nschema = 'schema.json'\ndeprecated = true",
-    )?;
-    let served = http_get(stack.relay().await?.port, "/metrics")?.1;
-    for name in served
-        .lines()
-        .filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next())
-    {
-        assert!(
-            reference.contains(name) && served.contains(&format!("# HELP {name} ")),
-            "{name}"
-        );
-    }
-    for name in reference
-        .split(|letter: char| !letter.is_alphanumeric() && letter != '_')
-        .filter(|word| word.starts_with("postrider_"))
-    {
-        assert!(served.contains(name), "{name}");
     }
     Ok(())
 }
