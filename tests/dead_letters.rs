@@ -67,7 +67,7 @@ async fn unsendable_events_between_good_ones_hold_only_their_keys_until_they_are
             ('good', 'A', '3', NULL),
             ('key', repeat('k', 250), '4', NULL), ('good', 'A', '5', NULL),
             ('headers', 'A', '6', jsonb_build_object('h', repeat('h', 200000))),
-            ('list', 'A', '7', '[]'), ('body', 'A', '8', NULL), ('key', 'A', '9', NULL),
+            ('list', 'A', '7', '[1]'), ('body', 'A', '8', NULL), ('key', 'A', '9', NULL),
             ('good', repeat('k', 249), '10', NULL)"
         ))
         .await?;
@@ -307,7 +307,7 @@ async fn at_max_held_the_rest_stays_in_the_wal() -> Result<()> {
     let relay = stack.relay().await?;
     stack
         .sql
-        .run(&format!("{COLUMNS} ('0', 'A', 'bad', '[]')"))
+        .run(&format!("{COLUMNS} ('0', 'A', 'bad', '[1]')"))
         .await?;
     stack.insert(300, 1).await?;
     assert!(relay.reaches("blocked").await?.contains("max_held"));
@@ -465,7 +465,7 @@ async fn a_replay_that_has_nothing_to_send_keeps_its_letter() -> Result<()> {
         .await?;
     for (mistake, letter) in [
         ("type=B", "1:dead:no_route"),
-        ("headers=[]", "1:dead:invalid"),
+        ("headers=[1]", "1:dead:invalid"),
     ] {
         stack
             .cli(&["dlq", "edit", "1", "--set", mistake])

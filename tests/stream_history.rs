@@ -59,7 +59,7 @@ async fn nothing_is_deduplicated_away_after_a_replay_and_a_release() -> Result<(
         .sql
         .run(
             "INSERT INTO outbox (aggregate_id, headers)
-            VALUES ('1', '[]'), ('1', NULL), ('2', NULL)",
+            VALUES ('1', '[1]'), ('1', NULL), ('2', NULL)",
         )
         .await?;
     stack.once().await?;

@@ -333,7 +333,7 @@ async fn only_delivered_rows_are_cleaned_up(cleanup: &str, left: &str) -> Result
         .sql
         .run(
             "INSERT INTO outbox (aggregate_type, aggregate_id, headers)
-            VALUES ('stray', 's', NULL), ('order', 'h', '[]'), ('order', 'h', NULL)",
+            VALUES ('stray', 's', NULL), ('order', 'h', '[1]'), ('order', 'h', NULL)",
         )
         .await?;
     stack.insert(15_000, 2000).await?;
