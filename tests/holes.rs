@@ -329,19 +329,23 @@ async fn a_table_whose_rows_would_come_under_another_name_is_refused_or_halts() 
 #[tokio::test]
 async fn a_table_that_was_out_of_the_publication_while_no_relay_ran_is_a_hole() -> Result<()> {
     let stack = stack().await?;
-    let (publication, leave, come_back) = if stack.sql.version().await? >= 15 {
-        (
-            "TABLES IN SCHEMA public",
+    let publication;
+    let change;
+    if stack.sql.version().await? >= 15 {
+        publication = "TABLES IN SCHEMA public";
+        change = [
             "ALTER TABLE outbox SET SCHEMA away",
+            LOST,
             "ALTER TABLE away.outbox SET SCHEMA public",
-        )
+        ];
     } else {
-        (
-            "ALL TABLES",
+        publication = "ALL TABLES";
+        change = [
             "ALTER TABLE outbox SET UNLOGGED",
+            LOST,
             "ALTER TABLE outbox SET LOGGED",
-        )
-    };
+        ];
+    }
     stack
         .sql
         .run(&format!(
@@ -349,7 +353,7 @@ async fn a_table_that_was_out_of_the_publication_while_no_relay_ran_is_a_hole() 
             SET search_path = public, away; CREATE PUBLICATION postrider FOR {publication}"
         ))
         .await?;
-    halts_and_resets(&stack, &[leave, LOST, come_back], When::Stopped, "table").await
+    halts_and_resets(&stack, &change, When::Stopped, "table").await
 }
 
 #[tokio::test]

@@ -18,6 +18,7 @@ mod outages;
 mod partitions;
 mod payloads;
 mod recipes;
+mod replays;
 mod requests;
 mod restarts;
 mod route_changes;
