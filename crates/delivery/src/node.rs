@@ -3,14 +3,22 @@
 use std::{fmt, path::PathBuf};
 
 use lapin::uri::AMQPUri;
-use postrider_event::{Fault, Result, Sink};
+use postrider_event::{Fault, FaultKind, Result, Sink};
 use postrider_tls::{Roots, TlsSettings, url_parts};
 
-/// With the client's own allowance, a silent broker is given up within twice this.
+/// A broker that is silent for twice this long is given up.
 pub(crate) const HEARTBEAT_SECONDS: u16 = 10;
 
-const PARAMETERS: &str = "heartbeat, connection_timeout, channel_max, frame_max, auth_mechanism, cacertfile, \
-    certfile, keyfile, verify and server_name_indication";
+const PARAMETERS: &str = "heartbeat, connection_timeout, channel_max, frame_max, auth_mechanism, \
+    cacertfile, certfile, keyfile, verify and server_name_indication";
+/// The parameters that lapin's URI parser reads.
+const AMQP_PARAMETERS: [&str; 5] = [
+    "heartbeat",
+    "connection_timeout",
+    "channel_max",
+    "frame_max",
+    "auth_mechanism",
+];
 
 /// One listener of one broker, and how to log in. It has no `Debug`, for the password.
 #[derive(Clone)]
@@ -26,79 +34,50 @@ impl fmt::Display for Node {
     }
 }
 
-/// The plain and the TLS scheme of a protocol, with their default ports.
-fn schemes(sink: Sink) -> [(&'static str, u16); 2] {
-    match sink {
-        Sink::Amqp => [("amqp", 5672), ("amqps", 5671)],
-        Sink::Stream => [("rabbitmq-stream", 5552), ("rabbitmq-stream+tls", 5551)],
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Transport {
+    Plain,
+    Tls,
+}
+
+struct Scheme {
+    name: &'static str,
+    default_port: u16,
+}
+
+impl Scheme {
+    fn of(sink: Sink, transport: Transport) -> Self {
+        let scheme = |name, default_port| Self { name, default_port };
+        match (sink, transport) {
+            (Sink::Amqp, Transport::Plain) => scheme("amqp", 5672),
+            (Sink::Amqp, Transport::Tls) => scheme("amqps", 5671),
+            (Sink::Stream, Transport::Plain) => scheme("rabbitmq-stream", 5552),
+            (Sink::Stream, Transport::Tls) => scheme("rabbitmq-stream+tls", 5551),
+        }
     }
 }
 
 impl Node {
     /// Reads a URL with one host, or with several between commas. No error quotes it.
     pub fn parse(url: &str, sink: Sink) -> Result<Vec<Self>> {
-        let [(plain, plain_port), (secure, secure_port)] = schemes(sink);
-        let invalid = |problem: &str| {
-            let fix = format!(
-                "Write it as {plain}://user:password@host:{plain_port}/vhost, percent-encoding special characters."
-            );
-            Fault::setup(format!("the RabbitMQ URL is not valid: {problem}"), fix)
-        };
-        let (scheme, rest) = url.trim().split_once("://").unwrap_or_default();
-        let encrypted = scheme.eq_ignore_ascii_case(secure);
-        if !encrypted && !scheme.eq_ignore_ascii_case(plain) {
-            return Err(invalid(&format!(
-                "it starts with neither {plain}:// nor {secure}://"
-            )));
-        }
-        let (authority, tail) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
-        if tail.contains('@') {
-            return Err(invalid(
-                "a `/`, `?` or `#` in the password must be percent-encoded",
-            ));
-        }
-        if url_parts::holds_password(
-            &percent_encoding::percent_decode_str(tail).decode_utf8_lossy(),
-        ) {
-            return Err(invalid("a password belongs before the host"));
-        }
-        let (credentials, hosts) = authority.split_at(authority.rfind('@').map_or(0, |at| at + 1));
-        let query = tail.split_once('?').unwrap_or_default().1;
-        let (tls, server_name) = tls(query, encrypted).map_err(|problem| invalid(&problem))?;
-        let node = |host: &str| {
-            let has_port = host.rsplit(']').next().is_some_and(|end| end.contains(':'));
-            let port = if has_port {
-                String::new()
-            } else {
-                format!(":{}", if encrypted { secure_port } else { plain_port })
-            };
-            let mut uri: AMQPUri = format!("amqp://{credentials}{host}{port}{tail}")
-                .parse()
-                .map_err(|e: String| invalid(&e))?;
-            if !url_parts::is_host(&uri.authority.host) {
-                return Err(invalid("a host has a character that no host name has"));
-            }
-            if uri.vhost.is_empty() {
-                uri.vhost = "/".into();
-            }
-            uri.query.heartbeat = uri
-                .query
-                .heartbeat
-                .filter(|&seconds| seconds > 0)
-                .or(Some(HEARTBEAT_SECONDS));
-            Ok(Self {
-                uri,
-                tls: tls.clone(),
-                server_name: server_name.clone(),
-            })
-        };
-        hosts.split(',').map(node).collect()
+        parse_nodes(url, sink).map_err(|problem| {
+            let Scheme { name, default_port } = Scheme::of(sink, Transport::Plain);
+            let what = format!("the RabbitMQ URL is not valid: {problem}");
+            Fault::new(FaultKind::Config, what).with_fix(format!(
+                "Write it as {name}://user:password@host:{default_port}/vhost, \
+                 percent-encoding special characters."
+            ))
+        })
     }
 
     /// The same broker's stream listener, on its default port.
     pub fn stream_listener(&self) -> Self {
+        let transport = match self.tls {
+            Some(_) => Transport::Tls,
+            None => Transport::Plain,
+        };
         let mut node = self.clone();
-        node.uri.authority.port = schemes(Sink::Stream)[usize::from(self.tls.is_some())].1;
+        node.uri.authority.port = Scheme::of(Sink::Stream, transport).default_port;
         node
     }
 
@@ -122,42 +101,130 @@ impl Node {
     }
 }
 
-/// Reads the query parameters that RabbitMQ's "URI query parameters" page defines.
-fn tls(query: &str, encrypted: bool) -> Result<(Option<TlsSettings>, Option<String>), String> {
-    let mut settings = TlsSettings {
-        roots: Some(Roots::System),
-        verify_name: true,
-        identity: None,
-    };
-    let (mut certificate, mut key, mut server_name, mut verify) = (None, None, None, true);
-    for (name, value) in url::form_urlencoded::parse(query.as_bytes()) {
-        match (&*name, &*value) {
-            (
-                "heartbeat" | "connection_timeout" | "channel_max" | "frame_max" | "auth_mechanism",
-                _,
-            ) => {
+fn parse_nodes(url: &str, sink: Sink) -> Result<Vec<Node>, String> {
+    let (scheme, rest) = url.trim().split_once("://").unwrap_or_default();
+    let transport = parse_scheme(scheme, sink)?;
+    let (authority, tail) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
+    if tail.contains('@') {
+        return Err("a `/`, `?` or `#` in the password must be percent-encoded".into());
+    }
+    let decoded_tail = percent_encoding::percent_decode_str(tail).decode_utf8_lossy();
+    if url_parts::holds_password(&decoded_tail) {
+        return Err("a password belongs before the host".into());
+    }
+    let (credentials, hosts) = authority.split_at(authority.rfind('@').map_or(0, |at| at + 1));
+    let (_, query) = tail.split_once('?').unwrap_or_default();
+    let parameters = TlsParameters::parse(query, transport)?;
+
+    let mut nodes = Vec::new();
+    for host in hosts.split(',') {
+        let address = with_port(host, Scheme::of(sink, transport).default_port);
+        nodes.push(Node {
+            uri: parse_uri(&format!("amqp://{credentials}{address}{tail}"))?,
+            tls: (transport == Transport::Tls).then(|| parameters.settings()),
+            server_name: parameters.server_name.clone(),
+        });
+    }
+    Ok(nodes)
+}
+
+fn parse_scheme(scheme: &str, sink: Sink) -> Result<Transport, String> {
+    let plain = Scheme::of(sink, Transport::Plain).name;
+    let secure = Scheme::of(sink, Transport::Tls).name;
+    if scheme.eq_ignore_ascii_case(plain) {
+        Ok(Transport::Plain)
+    } else if scheme.eq_ignore_ascii_case(secure) {
+        Ok(Transport::Tls)
+    } else {
+        Err(format!("it starts with neither {plain}:// nor {secure}://"))
+    }
+}
+
+fn with_port(host: &str, default_port: u16) -> String {
+    // An IPv6 address has colons of its own, within brackets.
+    let after_brackets = host.rsplit(']').next().unwrap_or_default();
+    if after_brackets.contains(':') {
+        host.to_owned()
+    } else {
+        format!("{host}:{default_port}")
+    }
+}
+
+/// Reads a URL with one host, and fills in the defaults.
+fn parse_uri(url: &str) -> Result<AMQPUri, String> {
+    let mut uri: AMQPUri = url.parse()?;
+    if !url_parts::is_host(&uri.authority.host) {
+        return Err("a host has a character that no host name has".into());
+    }
+    if uri.vhost.is_empty() {
+        uri.vhost = "/".into();
+    }
+    // Heartbeats can't be turned off, because nothing else reveals a silent broker.
+    if let None | Some(0) = uri.query.heartbeat {
+        uri.query.heartbeat = Some(HEARTBEAT_SECONDS);
+    }
+    Ok(uri)
+}
+
+/// The TLS parameters that RabbitMQ's "URI query parameters" page defines.
+#[derive(Default)]
+struct TlsParameters {
+    authorities: Option<PathBuf>,
+    certificate: Option<PathBuf>,
+    key: Option<PathBuf>,
+    server_name: Option<String>,
+    verify_none: bool,
+}
+
+impl TlsParameters {
+    fn parse(query: &str, transport: Transport) -> Result<Self, String> {
+        let mut parameters = Self::default();
+        for (name, value) in url::form_urlencoded::parse(query.as_bytes()) {
+            if AMQP_PARAMETERS.contains(&&*name) {
                 continue;
             }
-            ("cacertfile", path) => settings.roots = Some(Roots::File(path.into())),
-            ("certfile", path) => certificate = Some(PathBuf::from(path)),
-            ("keyfile", path) => key = Some(PathBuf::from(path)),
-            ("verify", "verify_peer") => verify = true,
-            ("verify", "verify_none") => verify = false,
-            ("server_name_indication", name) => server_name = Some(name.into()),
-            ("verify", _) => return Err("`verify` is neither verify_peer nor verify_none".into()),
+            parameters.set(&name, &value)?;
+            if transport == Transport::Plain {
+                return Err(format!(
+                    "it has the TLS parameter {name:?}, but a scheme without TLS"
+                ));
+            }
+        }
+        Ok(parameters)
+    }
+
+    fn set(&mut self, name: &str, value: &str) -> Result<(), String> {
+        match name {
+            "cacertfile" => self.authorities = Some(value.into()),
+            "certfile" => self.certificate = Some(value.into()),
+            "keyfile" => self.key = Some(value.into()),
+            "server_name_indication" => self.server_name = Some(value.into()),
+            "verify" if value == "verify_peer" => self.verify_none = false,
+            "verify" if value == "verify_none" => self.verify_none = true,
+            "verify" => return Err("`verify` is neither verify_peer nor verify_none".into()),
             // The name is left out, because it may be a piece of a password.
             _ => return Err(format!("it has a parameter other than {PARAMETERS}")),
         }
-        if !encrypted {
-            return Err(format!(
-                "it has the TLS parameter {name:?}, but a scheme without TLS"
-            ));
+        Ok(())
+    }
+
+    fn settings(&self) -> TlsSettings {
+        let roots = match &self.authorities {
+            _ if self.verify_none => None,
+            Some(path) => Some(Roots::File(path.clone())),
+            None => Some(Roots::System),
+        };
+        // Without a `keyfile`, the key is in the certificate's file.
+        let identity = self.certificate.as_ref().map(|certificate| {
+            let key = self.key.as_ref().unwrap_or(certificate);
+            (certificate.clone(), key.clone())
+        });
+        TlsSettings {
+            roots,
+            verify_name: true,
+            identity,
         }
     }
-    settings.roots = settings.roots.filter(|_| verify);
-    settings.identity =
-        certificate.map(|certificate| (certificate.clone(), key.unwrap_or(certificate)));
-    Ok((encrypted.then_some(settings), server_name))
 }
 
 #[cfg(test)]

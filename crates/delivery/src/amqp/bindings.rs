@@ -4,15 +4,16 @@ use postrider_event::{HeaderValue, Message};
 use serde_json::Value;
 
 use super::encode;
-use crate::{Binding, Settings};
+use crate::settings::{Binding, Settings};
 
 impl Settings {
-    /// Whether a `[[queue]]` may be meant to take this message. An exchange that exists can be of any type,
-    /// whatever the config says, so this errs towards yes.
+    /// Whether a `[[queue]]` may be meant to take this message. An exchange that exists can be of
+    /// any type, whatever the config says, so this errs towards yes.
     pub(super) fn may_bind(&self, message: &Message) -> bool {
         let exchange = encode::exchange(message);
         let is_fanout = self.exchanges.get(exchange) == Some(&Some("fanout"));
         self.queues.iter().any(|queue| match exchange {
+            // The default exchange routes to the queue that the routing key names.
             "" => *queue.name == *message.routing_key,
             _ => queue.bindings.iter().any(|binding| {
                 binding.exchange == exchange && (is_fanout || takes(binding, message))
@@ -21,21 +22,20 @@ impl Settings {
     }
 }
 
+/// A binding with arguments is taken to be on a headers exchange, and any other on a topic one.
 fn takes(binding: &Binding, message: &Message) -> bool {
-    let mut wanted = binding
-        .arguments
-        .iter()
-        .filter(|(name, _)| *name != "x-match")
-        .peekable();
-    if wanted.peek().is_none() {
-        let pattern: Vec<&str> = binding.routing_key.split('.').collect();
-        return binding.routing_key.is_empty() || matches_topic(&pattern, &message.routing_key);
+    if binding.arguments.keys().any(|name| name != "x-match") {
+        return matches_headers(binding, message);
     }
+    binding.routing_key.is_empty() || matches_topic(&binding.routing_key, &message.routing_key)
+}
+
+fn matches_headers(binding: &Binding, message: &Message) -> bool {
+    let arguments = binding.arguments.iter();
+    let mut wanted = arguments.filter(|(name, _)| *name != "x-match");
     let has = |(name, value): (&String, &Value)| {
-        message
-            .headers
-            .iter()
-            .any(|(header, own)| header == name.as_str() && is_same(own, value))
+        let mut headers = message.headers.iter();
+        headers.any(|(header, own)| header == name.as_str() && is_same(own, value))
     };
     match binding.arguments.get("x-match").and_then(Value::as_str) {
         Some("any" | "any-with-x") => wanted.any(has),
@@ -52,11 +52,11 @@ fn is_same(header: &HeaderValue, argument: &Value) -> bool {
 }
 
 /// `*` stands for one word, and `#` for any number.
-fn matches_topic(pattern: &[&str], routing_key: &str) -> bool {
+fn matches_topic(pattern: &str, routing_key: &str) -> bool {
     let words: Vec<&str> = routing_key.split('.').collect();
     // For each length, whether the pattern so far matches that many words.
     let mut matched: Vec<bool> = (0..=words.len()).map(|length| length == 0).collect();
-    for &part in pattern {
+    for part in pattern.split('.') {
         matched = (0..=words.len())
             .map(|length| match (part, length) {
                 ("#", _) => matched[..=length].contains(&true),
@@ -70,12 +70,26 @@ fn matches_topic(pattern: &[&str], routing_key: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
+    use crate::test_messages::full;
+
+    #[test]
+    fn a_headers_binding_needs_all_its_arguments_unless_it_says_any() {
+        let takes_with = |arguments| {
+            let binding = json!({"exchange": "outbox", "arguments": arguments});
+            takes(&serde_json::from_value(binding).unwrap(), &full())
+        };
+        assert!(takes_with(json!({"integer": -7, "boolean": true})));
+        assert!(!takes_with(json!({"integer": -7, "boolean": false})));
+        assert!(takes_with(
+            json!({"x-match": "any", "integer": -7, "boolean": false})
+        ));
+    }
 
     #[test]
     fn topic_patterns_match_as_rabbitmqs_do() {
-        let matches =
-            |pattern: &str, key| matches_topic(&pattern.split('.').collect::<Vec<_>>(), key);
         for (pattern, key) in [
             ("#", ""),
             ("#", "a.b"),
@@ -84,10 +98,10 @@ mod tests {
             ("#.c.#", "a.b.c"),
             ("a", "a"),
         ] {
-            assert!(matches(pattern, key), "{pattern} {key}");
+            assert!(matches_topic(pattern, key), "{pattern} {key}");
         }
         for (pattern, key) in [("a.*", "a"), ("a.*", "a.b.c"), ("#.c", "c.a"), ("a", "b")] {
-            assert!(!matches(pattern, key), "{pattern} {key}");
+            assert!(!matches_topic(pattern, key), "{pattern} {key}");
         }
     }
 }

@@ -3,18 +3,20 @@
 use std::collections::BTreeMap;
 
 use lapin::{
-    Channel, ExchangeKind,
+    ExchangeKind,
     options::{ExchangeDeclareOptions, QueueBindOptions, QueueDeclareOptions},
     types::{AMQPValue, FieldTable, ShortString},
 };
-use postrider_event::{Fault, Result};
+use postrider_event::{Fault, FaultKind, Result};
 use serde_json::{Value, json};
 
 use super::{
     broker::Broker,
-    faults::{ACCESS_REFUSED, NOT_FOUND, lapin_fault, reply, with_deadline},
+    faults::{ACCESS_REFUSED, NOT_FOUND, call, lapin_fault, reply, with_deadline},
 };
-use crate::settings::{QueueConfig, QueueType, Settings};
+use crate::settings::{Binding, QueueConfig, QueueType, Settings};
+
+type Arguments = BTreeMap<String, Value>;
 
 /// How far behind a queue's consumers are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,16 +27,14 @@ pub struct QueueDepth {
     pub consumers: u32,
 }
 
-fn name(text: &str) -> Result<ShortString> {
-    ShortString::try_new(text).map_err(|_| {
-        Fault::setup(
-            format!("the name {text:?} is longer than 255 bytes"),
-            "Shorten it.",
-        )
+fn short_string(name: &str) -> Result<ShortString> {
+    ShortString::try_new(name).map_err(|_| {
+        let what = format!("the name {name:?} is longer than 255 bytes");
+        Fault::new(FaultKind::Config, what).with_fix("Shorten it.")
     })
 }
 
-fn table(arguments: &BTreeMap<String, Value>) -> Result<FieldTable> {
+fn table(arguments: &Arguments) -> Result<FieldTable> {
     let mut table = FieldTable::default();
     for (key, value) in arguments {
         let value = match value {
@@ -42,181 +42,195 @@ fn table(arguments: &BTreeMap<String, Value>) -> Result<FieldTable> {
             Value::Bool(boolean) => AMQPValue::Boolean(*boolean),
             number if let Some(integer) = number.as_i64() => AMQPValue::LongLongInt(integer),
             _ => {
-                return Err(Fault::setup(
-                    format!("the argument {key:?} is not text, an integer or a boolean"),
-                    "Correct the [[queue]].",
-                ));
+                let what = format!("the argument {key:?} is not text, an integer or a boolean");
+                return Err(Fault::new(FaultKind::Config, what).with_fix("Correct the [[queue]]."));
             }
         };
-        table.insert(name(key)?, value);
+        table.insert(short_string(key)?, value);
     }
     Ok(table)
 }
 
+// Each request takes a channel of its own, since a refusal closes the channel.
 impl Broker {
-    /// Runs one request on a channel of its own, since a refusal closes the channel.
-    async fn request<T>(
-        &self,
-        request: impl AsyncFnOnce(&Channel) -> lapin::Result<T>,
-    ) -> Result<lapin::Result<T>> {
-        let channel = self.channel().await?;
-        with_deadline(request(&channel)).await
-    }
-
     /// Whether an exchange exists. One that this user may not look at counts as existing.
     pub async fn has_exchange(&self, exchange: &str) -> Result<bool> {
         if exchange.is_empty() {
             return Ok(true);
         }
-        let (exchange, passive) = (
-            name(exchange)?,
-            ExchangeDeclareOptions {
-                passive: true,
-                ..Default::default()
-            },
-        );
-        let look = async move |channel: &Channel| {
-            channel
-                .exchange_declare(
-                    exchange,
-                    ExchangeKind::Topic,
-                    passive,
-                    FieldTable::default(),
-                )
-                .await
+        let name = short_string(exchange)?;
+        let passive = ExchangeDeclareOptions {
+            passive: true,
+            ..Default::default()
         };
-        match self.request(look).await? {
-            Ok(()) => Ok(true),
-            Err(error) => match reply(&error).map(|reply| reply.get_id()) {
-                Some(NOT_FOUND) => Ok(false),
-                Some(ACCESS_REFUSED) => Ok(true),
-                _ => Err(lapin_fault(&error)),
-            },
+        let channel = self.channel().await?;
+        let look = channel.exchange_declare(name, ExchangeKind::Topic, passive, Default::default());
+        let Err(error) = with_deadline(look).await? else {
+            return Ok(true);
+        };
+        match reply(&error).map(|reply| reply.get_id()) {
+            Some(NOT_FOUND) => Ok(false),
+            Some(ACCESS_REFUSED) => Ok(true),
+            _ => Err(lapin_fault(&error)),
         }
     }
 
     /// A queue's depth, if it exists.
     pub async fn queue_depth(&self, queue: &str) -> Result<Option<QueueDepth>> {
-        let (queue, passive) = (
-            name(queue)?,
-            QueueDeclareOptions {
-                passive: true,
-                ..Default::default()
-            },
-        );
-        let look = async move |channel: &Channel| {
-            channel
-                .queue_declare(queue, passive, FieldTable::default())
-                .await
+        let name = short_string(queue)?;
+        let passive = QueueDeclareOptions {
+            passive: true,
+            ..Default::default()
         };
-        match self.request(look).await? {
+        let channel = self.channel().await?;
+        match with_deadline(channel.queue_declare(name, passive, FieldTable::default())).await? {
             Ok(queue) => Ok(Some(QueueDepth {
                 messages: queue.message_count(),
                 consumers: queue.consumer_count(),
             })),
-            // A queue whose node is down gives the same code, with other words.
-            Err(error)
-                if reply(&error).is_some_and(|reply| {
-                    reply.get_id() == NOT_FOUND && reply.get_message().as_str().contains("no queue")
-                }) =>
-            {
-                Ok(None)
-            }
+            Err(error) if is_no_such_queue(&error) => Ok(None),
             Err(error) => Err(lapin_fault(&error)),
         }
     }
 
     /// Declares the configured exchanges and queues that are absent, and binds the queues.
     pub async fn declare(&self, settings: &Settings) -> Result<()> {
-        let bound = settings
-            .queues
-            .iter()
-            .flat_map(|queue| &queue.bindings)
-            .map(|binding| (&binding.exchange, &Some("topic")));
-        let exchanges: BTreeMap<_, _> = bound.chain(&settings.exchanges).collect();
-        for (exchange, kind) in exchanges {
-            if self.has_exchange(exchange).await? {
-                continue;
+        for (exchange, kind) in exchanges(settings) {
+            if !self.has_exchange(&exchange).await? {
+                self.declare_exchange(&exchange, kind).await?;
             }
-            let Some(kind) = kind else {
-                return Err(Fault::setup(
-                    format!("exchange {exchange:?} does not exist"),
-                    "Create it, or remove `declare = false` from its route.",
-                ));
-            };
-            let (exchange, kind) = (name(exchange)?, ExchangeKind::Custom(kind.to_string()));
-            let durable = ExchangeDeclareOptions {
-                durable: true,
-                ..Default::default()
-            };
-            let declare = async move |channel: &Channel| {
-                channel
-                    .exchange_declare(exchange, kind, durable, FieldTable::default())
-                    .await
-            };
-            self.request(declare)
-                .await?
-                .map_err(|error| lapin_fault(&error))?;
         }
         for queue in &settings.queues {
             if self.queue_depth(&queue.name).await?.is_none() {
-                self.declare_with_dead_letters(queue).await?;
+                self.declare_with_dead_letter_queue(queue).await?;
             }
             for binding in &queue.bindings {
-                let (queue, exchange, key) = (
-                    name(&queue.name)?,
-                    name(&binding.exchange)?,
-                    name(&binding.routing_key)?,
-                );
-                let arguments = table(&binding.arguments)?;
-                let bind = async move |channel: &Channel| {
-                    channel
-                        .queue_bind(queue, exchange, key, QueueBindOptions::default(), arguments)
-                        .await
-                };
-                self.request(bind)
-                    .await?
-                    .map_err(|error| lapin_fault(&error))?;
+                self.bind(&queue.name, binding).await?;
             }
         }
         Ok(())
     }
 
-    async fn declare_with_dead_letters(&self, queue: &QueueConfig) -> Result<()> {
-        let is_quorum = queue.kind == QueueType::Quorum;
-        let typed = BTreeMap::from([("x-queue-type".to_owned(), json!(queue.kind))]);
-        let mut arguments = typed.clone();
-        if queue.kind != QueueType::Stream {
-            // A full queue pushes back on the relay, instead of dropping its oldest message.
-            arguments.insert("x-overflow".into(), json!("reject-publish"));
-        }
-        if let Some(dead_letters) = queue.dead_letter_queue() {
-            if self.queue_depth(&dead_letters).await?.is_none() {
-                // By default a quorum queue drops a message that is looked at twenty times.
-                let unlimited = is_quorum.then(|| ("x-delivery-limit".to_owned(), json!(i32::MAX)));
-                self.declare_queue(&dead_letters, &typed.into_iter().chain(unlimited).collect())
-                    .await?;
-            }
-            arguments.insert("x-dead-letter-exchange".into(), json!(""));
-            arguments.insert("x-dead-letter-routing-key".into(), json!(dead_letters));
-            if is_quorum {
-                arguments.insert("x-dead-letter-strategy".into(), json!("at-least-once"));
-            }
-        }
-        arguments.extend(queue.arguments.clone());
-        self.declare_queue(&queue.name, &arguments).await
+    async fn declare_exchange(&self, exchange: &str, kind: Option<&str>) -> Result<()> {
+        let Some(kind) = kind else {
+            return Err(Fault::setup(
+                format!("exchange {exchange:?} does not exist"),
+                "Create it, or remove `declare = false` from its route.",
+            ));
+        };
+        let name = short_string(exchange)?;
+        let kind = ExchangeKind::Custom(kind.into());
+        let durable = ExchangeDeclareOptions {
+            durable: true,
+            ..Default::default()
+        };
+        let channel = self.channel().await?;
+        call(channel.exchange_declare(name, kind, durable, FieldTable::default())).await
     }
 
-    async fn declare_queue(&self, queue: &str, arguments: &BTreeMap<String, Value>) -> Result<()> {
-        let (queue, arguments) = (name(queue)?, table(arguments)?);
-        let declare = async move |channel: &Channel| {
-            channel
-                .queue_declare(queue, QueueDeclareOptions::durable(), arguments)
-                .await
-        };
-        self.request(declare)
-            .await?
-            .map(drop)
-            .map_err(|error| lapin_fault(&error))
+    async fn declare_with_dead_letter_queue(&self, queue: &QueueConfig) -> Result<()> {
+        if let Some(name) = queue.dead_letter_queue()
+            && self.queue_depth(&name).await?.is_none()
+        {
+            let arguments = dead_letter_queue_arguments(queue.kind);
+            self.declare_queue(&name, &arguments).await?;
+        }
+        self.declare_queue(&queue.name, &queue_arguments(queue))
+            .await
+    }
+
+    async fn declare_queue(&self, queue: &str, arguments: &Arguments) -> Result<()> {
+        let name = short_string(queue)?;
+        let arguments = table(arguments)?;
+        let channel = self.channel().await?;
+        call(channel.queue_declare(name, QueueDeclareOptions::durable(), arguments)).await?;
+        Ok(())
+    }
+
+    async fn bind(&self, queue: &str, binding: &Binding) -> Result<()> {
+        let queue = short_string(queue)?;
+        let exchange = short_string(&binding.exchange)?;
+        let key = short_string(&binding.routing_key)?;
+        let arguments = table(&binding.arguments)?;
+        let channel = self.channel().await?;
+        call(channel.queue_bind(queue, exchange, key, QueueBindOptions::default(), arguments)).await
+    }
+}
+
+/// A queue whose node is down gives the same code, and only the text tells it apart.
+fn is_no_such_queue(error: &lapin::Error) -> bool {
+    reply(error).is_some_and(|reply| {
+        reply.get_id() == NOT_FOUND && reply.get_message().as_str().contains("no queue")
+    })
+}
+
+/// Every exchange that must exist, with its type. One that only a binding names is a topic one.
+fn exchanges(settings: &Settings) -> BTreeMap<String, Option<&'static str>> {
+    let mut exchanges = settings.exchanges.clone();
+    for binding in settings.queues.iter().flat_map(|queue| &queue.bindings) {
+        let name = binding.exchange.clone();
+        exchanges.entry(name).or_insert(Some("topic"));
+    }
+    exchanges
+}
+
+fn queue_arguments(queue: &QueueConfig) -> Arguments {
+    let mut arguments = Arguments::from([("x-queue-type".into(), json!(queue.kind))]);
+    if queue.kind != QueueType::Stream {
+        // A full queue pushes back on the relay, instead of dropping its oldest message.
+        arguments.insert("x-overflow".into(), json!("reject-publish"));
+    }
+    if let Some(dead_letter_queue) = queue.dead_letter_queue() {
+        arguments.insert("x-dead-letter-exchange".into(), json!(""));
+        arguments.insert("x-dead-letter-routing-key".into(), json!(dead_letter_queue));
+        if queue.kind == QueueType::Quorum {
+            arguments.insert("x-dead-letter-strategy".into(), json!("at-least-once"));
+        }
+    }
+    arguments.extend(queue.arguments.clone());
+    arguments
+}
+
+fn dead_letter_queue_arguments(kind: QueueType) -> Arguments {
+    let mut arguments = Arguments::from([("x-queue-type".into(), json!(kind))]);
+    if kind == QueueType::Quorum {
+        // By default a quorum queue drops a message that is looked at twenty times.
+        arguments.insert("x-delivery-limit".into(), json!(i32::MAX));
+    }
+    arguments
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn arguments_of(config: Value) -> Value {
+        json!(queue_arguments(&serde_json::from_value(config).unwrap()))
+    }
+
+    #[test]
+    fn a_default_queue_pushes_back_and_keeps_what_its_consumers_reject() {
+        let expected = json!({
+            "x-queue-type": "quorum",
+            "x-overflow": "reject-publish",
+            "x-dead-letter-exchange": "",
+            "x-dead-letter-routing-key": "billing.dlq",
+            "x-dead-letter-strategy": "at-least-once",
+        });
+        assert_eq!(arguments_of(json!({"name": "billing"})), expected);
+    }
+
+    #[test]
+    fn a_queues_own_arguments_replace_the_defaults() {
+        let own = json!({"x-overflow": "drop-head", "x-dead-letter-exchange": "lost"});
+        let expected = json!({
+            "x-queue-type": "quorum",
+            "x-overflow": "drop-head",
+            "x-dead-letter-exchange": "lost",
+        });
+        assert_eq!(
+            arguments_of(json!({"name": "a", "arguments": own})),
+            expected
+        );
     }
 }

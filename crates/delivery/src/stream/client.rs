@@ -1,296 +1,200 @@
-//! One connection of the stream protocol.
-//!
-//! The official client goes on after a failed batch, and never fails what is pending when the
-//! connection is lost. So only its protocol crate is used, for every frame but Publish.
+//! A stream connection while it is being set up, which takes one request at a time.
 
-use std::{collections::HashMap, time::Duration};
+use std::collections::HashMap;
 
-use postrider_event::{Fault, Result, Retry};
+use postrider_event::{Fault, FaultKind, Result};
 use postrider_tls::Socket;
 use rabbitmq_stream_protocol::{
-    Request, RequestKind, Response, ResponseCode, ResponseKind,
-    codec::{Decoder, Encoder},
+    RequestKind, ResponseCode, ResponseKind,
     commands::{
-        heart_beat::HeartBeatCommand, open::OpenCommand, peer_properties::PeerPropertiesCommand,
+        Command, open::OpenCommand, peer_properties::PeerPropertiesCommand,
         sasl_authenticate::SaslAuthenticateCommand, sasl_handshake::SaslHandshakeCommand,
         tune::TunesCommand,
     },
 };
-use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader},
-    sync::mpsc,
-    task::JoinSet,
-};
+use tokio::io::BufReader;
 
-use super::encode::Dialect;
+use super::codec::{self, unexpected_answer};
 use crate::{
-    Node, Settings,
-    connect::{Connected, connect_any, io_fault, open_socket},
-    node::HEARTBEAT_SECONDS,
+    connect::{Connected, connect_any, open_socket},
+    node::{HEARTBEAT_SECONDS, Node},
+    settings::Settings,
 };
 
-const SILENCE_LIMIT: Duration = Duration::from_secs(2 * HEARTBEAT_SECONDS as u64 + 5);
-/// Far more than any answer needs. It keeps a listener of another protocol from costing memory.
-const LARGEST_RESPONSE: usize = 16 << 20;
-const CLOSE_KEY: [u8; 2] = [0, 22];
+/// Heartbeats keep coming while the broker takes long, so their count serves as a deadline.
+const HEARTBEATS_PER_REQUEST: usize = 4;
 
-/// Responses, each with the number of its connection.
-pub(super) type Responses = mpsc::UnboundedSender<(usize, Result<ResponseKind>)>;
+/// A version of RabbitMQ.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Version {
+    major: u32,
+    minor: u32,
+}
 
-/// A connection while it is being set up, which takes one request at a time.
+impl Version {
+    pub(super) const V3_13: Self = Self {
+        major: 3,
+        minor: 13,
+    };
+
+    /// A version that can't be read counts as the newest.
+    fn parse(text: &str) -> Self {
+        let mut numbers = text.split('.').map(|number| number.parse().ok());
+        let major = numbers.next().flatten().unwrap_or(u32::MAX);
+        let minor = numbers.next().flatten().unwrap_or(0);
+        Self { major, minor }
+    }
+}
+
+/// The host and port that a node advertises.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub(super) struct Address {
+    pub host: String,
+    pub port: u32,
+}
+
 pub(crate) struct Client {
     socket: BufReader<Socket>,
-    correlation: u32,
-    /// The broker's major and minor version.
-    pub version: (u32, u32),
-    /// The host and port under which other nodes name this one.
-    pub advertised: (String, u32),
-}
-
-fn frame(command: impl Into<RequestKind> + rabbitmq_stream_protocol::commands::Command) -> Vec<u8> {
-    let (request, mut bytes) = (Request::from(command), Vec::new());
-    request
-        .encode(&mut bytes)
-        .expect("writing to memory does not fail");
-    bytes
-}
-
-async fn read(socket: &mut (impl AsyncRead + Unpin)) -> Result<ResponseKind> {
-    let foreign = || {
-        Fault::setup(
-            "it does not speak the stream protocol",
-            "Correct the port of `stream_url`.",
-        )
-    };
-    let whole = async {
-        let size = socket.read_u32().await.map_err(|error| io_fault(&error))?;
-        if !(4..=LARGEST_RESPONSE).contains(&(size as usize)) {
-            return Err(foreign());
-        }
-        let mut bytes = size.to_be_bytes().to_vec();
-        bytes.resize(4 + size as usize, 0);
-        socket
-            .read_exact(&mut bytes[4..])
-            .await
-            .map_err(|error| io_fault(&error))?;
-        if bytes[4..6] == CLOSE_KEY {
-            return Err(Fault::transient("RabbitMQ closed it"));
-        }
-        Ok(Response::decode(&bytes)
-            .map_err(|_| Fault::transient("RabbitMQ sent an unknown frame"))?
-            .1
-            .kind())
-    };
-    let outcome = tokio::time::timeout(SILENCE_LIMIT, whole)
-        .await
-        .unwrap_or_else(|_| Err(Fault::transient("it went silent")));
-    outcome.map_err(|fault| fault.context("the stream connection failed"))
-}
-
-pub(super) fn unexpected() -> Fault {
-    Fault::transient("RabbitMQ gave an answer that does not fit the stream request")
+    correlation_id: u32,
+    pub(super) version: Version,
+    pub(super) advertised: Address,
 }
 
 impl Client {
+    /// Connects to the first node that answers, starting at the one numbered `first`.
     pub(crate) async fn connect_any(
         settings: &Settings,
         first: usize,
     ) -> Result<Connected<'_, Self>> {
         let connect = |node| Self::connect(node, settings.stream_frame_max);
-        connect_any(&settings.stream_nodes, first, connect).await.map_err(|fault| match fault.retry() {
-            Retry::Soon => fault.with_fix(
-                "Check `stream_url`, and run `rabbitmq-plugins enable rabbitmq_stream` on the broker.",
-            ),
-            _ => fault,
-        })
+        match connect_any(&settings.stream_nodes, first, connect).await {
+            Err(fault) if fault.kind == FaultKind::BrokerUnreachable => Err(fault.with_fix(
+                "Check `stream_url`, and run `rabbitmq-plugins enable rabbitmq_stream` on the \
+                 broker.",
+            )),
+            other => other,
+        }
     }
 
     pub(super) async fn connect(node: &Node, frame_max: u32) -> Result<Self> {
-        let socket = open_socket(node).await?;
         let mut client = Self {
-            socket: BufReader::new(socket),
-            correlation: 0,
-            version: (0, 0),
-            advertised: Default::default(),
+            socket: BufReader::new(open_socket(node).await?),
+            correlation_id: 0,
+            version: Version::default(),
+            advertised: Address::default(),
         };
+        client.exchange_properties().await?;
         client.log_in(node).await?;
-        client.open(node, frame_max).await.map(|()| client)
+        client.tune(frame_max).await?;
+        client.open(node).await?;
+        Ok(client)
     }
 
-    async fn log_in(&mut self, node: &Node) -> Result<()> {
+    async fn exchange_properties(&mut self) -> Result<()> {
         let properties = HashMap::from([("connection_name".into(), "postrider".into())]);
-        let ResponseKind::PeerProperties(peer) = self
-            .ask(|id| PeerPropertiesCommand::new(id, properties))
-            .await?
-        else {
-            return Err(unexpected());
+        let command = |id| PeerPropertiesCommand::new(id, properties);
+        let ResponseKind::PeerProperties(peer) = self.request(command).await? else {
+            return Err(unexpected_answer());
         };
-        let mut numbers = peer
-            .server_properties()
-            .get("version")
-            .into_iter()
-            .flat_map(|version| version.split('.'))
-            .map(str::parse);
-        self.version = (
-            numbers.next().and_then(Result::ok).unwrap_or(u32::MAX),
-            numbers.next().and_then(Result::ok).unwrap_or(0),
-        );
-        self.ask(SaslHandshakeCommand::new).await?;
-        let (mechanism, (user, password)) = (
-            node.uri.query.auth_mechanism.unwrap_or_default().name(),
-            node.credentials(),
-        );
-        match self
-            .status(|id| {
-                SaslAuthenticateCommand::new(
-                    id,
-                    mechanism.into(),
-                    format!("\0{user}\0{password}").into(),
-                )
-            })
-            .await?
-        {
-            ResponseCode::Ok => Ok(()),
-            _ => Err(Fault::setup(
-                "it refused the login",
-                "Correct the user or password in `stream_url`.",
-            )),
-        }
-    }
-
-    async fn open(&mut self, node: &Node, frame_max: u32) -> Result<()> {
-        let ResponseKind::Tunes(offer) = read(&mut self.socket).await? else {
-            return Err(unexpected());
-        };
-        if (1..frame_max).contains(&offer.max_frame_size) {
-            let limit = offer.max_frame_size;
-            return Err(Fault::setup(
-                format!("it takes stream frames of only {limit} bytes"),
-                format!("Set `stream_frame_max = {limit}` under [rabbitmq]."),
-            ));
-        }
-        self.tell(&frame(TunesCommand::new(
-            frame_max,
-            HEARTBEAT_SECONDS.into(),
-        )))
-        .await?;
-        let ResponseKind::Open(opened) = self
-            .ask(|id| OpenCommand::new(id, node.vhost().into()))
-            .await?
-        else {
-            return Err(unexpected());
-        };
-        if !opened.is_ok() {
-            return Err(Fault::setup(
-                "it refused the virtual host",
-                "Correct it in `stream_url`, or give the user permissions on it.",
-            ));
-        }
-        let property = |name| {
-            opened
-                .connection_properties
-                .get(name)
-                .cloned()
-                .unwrap_or_default()
-        };
-        self.advertised = (
-            property("advertised_host"),
-            property("advertised_port").parse().unwrap_or(0),
-        );
+        let version = peer.server_properties().get("version");
+        self.version = Version::parse(version.map_or("", String::as_str));
         Ok(())
     }
 
-    async fn tell(&mut self, bytes: &[u8]) -> Result<()> {
-        self.socket
-            .write_all(bytes)
-            .await
-            .and(self.socket.flush().await)
-            .map_err(|error| io_fault(&error))
+    async fn log_in(&mut self, node: &Node) -> Result<()> {
+        self.request(SaslHandshakeCommand::new).await?;
+        let mechanism = node.uri.query.auth_mechanism.unwrap_or_default().name();
+        let (user, password) = node.credentials();
+        let response = format!("\0{user}\0{password}");
+        let command = |id| SaslAuthenticateCommand::new(id, mechanism.into(), response.into());
+        if self.request_code(command).await? != ResponseCode::Ok {
+            let fault = Fault::new(FaultKind::BrokerLogin, "it refused the login");
+            return Err(fault.with_fix("Correct the user or password in `stream_url`."));
+        }
+        Ok(())
     }
 
-    pub(super) async fn ask<C>(&mut self, command: impl FnOnce(u32) -> C) -> Result<ResponseKind>
-    where
-        C: Into<RequestKind> + rabbitmq_stream_protocol::commands::Command,
-    {
-        self.correlation += 1;
-        self.tell(&frame(command(self.correlation))).await?;
-        // Heartbeats keep coming while the broker takes long, so count them as a deadline.
-        for _ in 0..4 {
-            match read(&mut self.socket).await? {
+    async fn tune(&mut self, frame_max: u32) -> Result<()> {
+        let ResponseKind::Tunes(offer) = codec::read(&mut self.socket).await? else {
+            return Err(unexpected_answer());
+        };
+        let limit = offer.max_frame_size;
+        // A limit of 0 stands for none.
+        if limit != 0 && limit < frame_max {
+            let what = format!("it takes stream frames of only {limit} bytes");
+            let fix = format!("Set `stream_frame_max = {limit}` under [rabbitmq].");
+            return Err(Fault::new(FaultKind::Config, what).with_fix(fix));
+        }
+        let tune = TunesCommand::new(frame_max, HEARTBEAT_SECONDS.into());
+        codec::write(&mut self.socket, &codec::encode(tune)).await
+    }
+
+    async fn open(&mut self, node: &Node) -> Result<()> {
+        let command = |id| OpenCommand::new(id, node.vhost().into());
+        let ResponseKind::Open(opened) = self.request(command).await? else {
+            return Err(unexpected_answer());
+        };
+        if !opened.is_ok() {
+            let fix = "Correct it in `stream_url`, or give the user permissions on it.";
+            let fault = Fault::new(FaultKind::BrokerLogin, "it refused the virtual host");
+            return Err(fault.with_fix(fix));
+        }
+        let properties = &opened.connection_properties;
+        let property = |name| properties.get(name).cloned().unwrap_or_default();
+        self.advertised = Address {
+            host: property("advertised_host"),
+            port: property("advertised_port").parse().unwrap_or(0),
+        };
+        Ok(())
+    }
+
+    /// Sends the command that is made from the next correlation id, and waits for its answer.
+    pub(super) async fn request<C: Into<RequestKind> + Command>(
+        &mut self,
+        command: impl FnOnce(u32) -> C,
+    ) -> Result<ResponseKind> {
+        self.correlation_id += 1;
+        let frame = codec::encode(command(self.correlation_id));
+        codec::write(&mut self.socket, &frame).await?;
+        for _ in 0..HEARTBEATS_PER_REQUEST {
+            match codec::read(&mut self.socket).await? {
                 ResponseKind::Heartbeat(_) => {}
                 answer => return Ok(answer),
             }
         }
-        Err(Fault::transient("RabbitMQ did not answer a stream request"))
+        let what = "RabbitMQ did not answer a stream request";
+        Err(Fault::new(FaultKind::Pushback, what))
     }
 
     /// For a request whose answer is only a code.
-    pub(super) async fn status<C>(&mut self, command: impl FnOnce(u32) -> C) -> Result<ResponseCode>
-    where
-        C: Into<RequestKind> + rabbitmq_stream_protocol::commands::Command,
-    {
-        match self.ask(command).await? {
+    pub(super) async fn request_code<C: Into<RequestKind> + Command>(
+        &mut self,
+        command: impl FnOnce(u32) -> C,
+    ) -> Result<ResponseCode> {
+        match self.request(command).await? {
             ResponseKind::Generic(answer) => Ok(answer.code().clone()),
-            _ => Err(unexpected()),
+            _ => Err(unexpected_answer()),
         }
     }
 
-    /// Ends the set-up. From here on, responses arrive under `number`.
-    pub(super) fn into_connection(self, number: usize, responses: &Responses) -> Connection {
-        let ((mut reader, mut writer), (outbox, mut queued)) = (
-            tokio::io::split(self.socket),
-            mpsc::unbounded_channel::<Vec<u8>>(),
-        );
-        let (mut tasks, responses) = (JoinSet::new(), responses.clone());
-        tasks.spawn(async move {
-            loop {
-                let response = read(&mut reader).await;
-                let has_failed = response.is_err();
-                if responses.send((number, response)).is_err() || has_failed {
-                    return;
-                }
-            }
-        });
-        tasks.spawn(async move {
-            let idle = Duration::from_secs(u64::from(HEARTBEAT_SECONDS) / 2);
-            while let Some(bytes) = tokio::time::timeout(idle, queued.recv())
-                .await
-                .unwrap_or_else(|_| Some(frame(HeartBeatCommand::default())))
-            {
-                // The reader meets the same error, and reports it.
-                if writer
-                    .write_all(&bytes)
-                    .await
-                    .and(writer.flush().await)
-                    .is_err()
-                {
-                    return;
-                }
-            }
-        });
-        Connection {
-            outbox,
-            dialect: if self.version >= (3, 13) {
-                Dialect::Current
-            } else {
-                Dialect::Before3_13
-            },
-            _tasks: tasks,
-        }
+    pub(super) fn last_correlation_id(&self) -> u32 {
+        self.correlation_id
+    }
+
+    pub(super) fn into_socket(self) -> BufReader<Socket> {
+        self.socket
     }
 }
 
-/// A connection that publishes. Dropping it closes the socket.
-pub(super) struct Connection {
-    outbox: mpsc::UnboundedSender<Vec<u8>>,
-    pub dialect: Dialect,
-    _tasks: JoinSet<()>,
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-impl Connection {
-    pub(super) fn write(&self, frames: Vec<u8>) {
-        if !frames.is_empty() {
-            let _ = self.outbox.send(frames);
-        }
+    #[test]
+    fn versions_compare_by_number_and_an_unreadable_one_is_the_newest() {
+        assert!(Version::parse("3.9.29") < Version::V3_13);
+        assert_eq!(Version::parse("3.13.7"), Version::V3_13);
+        assert!(Version::parse("4.0.0-rc.1") > Version::V3_13);
+        assert!(Version::parse("") > Version::V3_13);
     }
 }
