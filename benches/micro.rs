@@ -39,16 +39,12 @@ fn records(keys: u64) -> Vec<Arc<Record>> {
             "Placed".into(),
             payload,
         ];
-        let (position, tuple) = (
-            Position::at(Lsn(n * 8)),
-            Tuple::from_values(&values.map(Some)),
-        );
         Arc::new(Record {
             relation: relation.clone(),
-            position,
+            position: Position::at(Lsn(n * 8)),
             committed_at: 0,
             xid: None,
-            tuple,
+            tuple: Tuple::from_values(&values.map(Some)),
         })
     };
     (1..=EVENTS).map(record).collect()
@@ -100,7 +96,8 @@ fn main() {
         .measurement_time(Duration::from_secs(3))
         .sample_size(20)
         .configure_from_args();
-    let (mut group, rows) = (criterion.benchmark_group("event"), records(EVENTS));
+    let mut group = criterion.benchmark_group("event");
+    let rows = records(EVENTS);
     group.throughput(Throughput::Elements(EVENTS));
 
     let inserts: Vec<Bytes> = rows
@@ -109,11 +106,9 @@ fn main() {
         .collect();
     group.bench_function("decode", |bencher| {
         bencher.iter(|| {
-            inserts.iter().for_each(|insert| {
-                drop(black_box(
-                    pgoutput::decode(insert.clone()).expect("an insert"),
-                ))
-            })
+            for insert in &inserts {
+                black_box(pgoutput::decode(insert.clone()).expect("an insert"));
+            }
         })
     });
 
@@ -130,7 +125,11 @@ fn main() {
     ] {
         let route = router(&routes);
         group.bench_function(name, |bencher| {
-            bencher.iter(|| rows.iter().for_each(|row| drop(black_box(route(row)))))
+            bencher.iter(|| {
+                for row in &rows {
+                    black_box(route(row));
+                }
+            })
         });
     }
 

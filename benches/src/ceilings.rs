@@ -1,109 +1,43 @@
-//! The most that either server allows, with none of Postrider's code.
+//! The most that either server allows, with none of Postrider's protocol code.
 
-use std::{collections::VecDeque, time::Duration};
+use std::time::Duration;
 
 use anyhow::ensure;
-use futures_util::future::try_join_all;
-use lapin::{
-    BasicProperties,
-    options::BasicPublishOptions,
-    types::{AMQPValue, FieldTable},
-};
+use futures_util::FutureExt;
 use pgwire_replication::{ReplicationClient, ReplicationConfig, ReplicationEvent};
-use postrider_testkit::{Amqp, Postgres, QUEUE, Result};
+use postrider_testkit::{Postgres, QUEUE, Result};
 
-use crate::arena::{Arena, Run, Sample};
+use crate::{
+    lapin_publisher::{connect_many, publish_all, relays_message},
+    run::{Content, Run},
+    servers::Servers,
+    usage::{Measured, Sample},
+};
 
-const BATCH: usize = 250;
-const UNCONFIRMED: usize = 4000;
+/// Waking an eager reader is most of the walsender's cost, so reads are paced.
+const READ_PAUSE: Duration = Duration::from_micros(500);
 
-/// What the relay's messages carry besides their body.
-fn with_relays_properties(bare: BasicProperties) -> BasicProperties {
-    let mut headers = FieldTable::default();
-    headers.insert("event-key".into(), AMQPValue::LongString("1234".into()));
-    headers.insert(
-        "event-position".into(),
-        AMQPValue::LongString("0".repeat(29).into()),
-    );
-    headers.insert("event-version".into(), AMQPValue::LongLongInt(1));
-    let named = bare
-        .with_message_id("123456".into())
-        .with_type("Placed".into())
-        .with_app_id("postgres/public.outbox@01234567".into());
-    named
-        .with_content_type("application/json".into())
-        .with_timestamp(1)
-        .with_headers(headers)
-}
-
-/// Persistent, mandatory and confirmed messages, pipelined.
+/// Pipelines persistent, mandatory and confirmed messages.
 pub(crate) async fn publish(
-    arena: &Arena,
+    servers: &Servers,
     run: &Run,
     connections: usize,
-    bodies_only: bool,
+    content: Content,
 ) -> Result<Sample> {
-    let bare = BasicProperties::default().with_delivery_mode(2);
-    let (properties, body) = (
-        if bodies_only {
-            bare
-        } else {
-            with_relays_properties(bare)
-        },
-        vec![b'x'; run.payload_bytes],
-    );
-    let open = try_join_all((0..connections).map(|_| Amqp::connect(&arena.stack.amqp_url))).await?;
-    let (meter, each) = (arena.meter(0), run.events / connections / BATCH * BATCH);
-    try_join_all(
-        open.iter()
-            .map(|amqp| feed(amqp, &properties, &body, each, UNCONFIRMED / connections)),
-    )
-    .await?;
-    let sample = meter.read(each * connections);
-    ensure!(
-        arena.stack.amqp.depth(QUEUE).await? == sample.events,
-        "messages are missing"
-    );
+    let messages: Vec<_> = (0..run.events)
+        .map(|number| relays_message(number, run.payload_bytes))
+        .collect();
+    let publishers = connect_many(&servers.stack.amqp_url, connections).await?;
+    let meter = servers.meter(Measured::Nothing);
+    publish_all(&publishers, &messages, content).await?;
+    let sample = meter.read(run.events);
+    let depth = servers.stack.amqp.depth(QUEUE).await?;
+    ensure!(depth == run.events, "messages are missing");
     Ok(sample)
 }
 
-async fn feed(
-    amqp: &Amqp,
-    properties: &BasicProperties,
-    body: &[u8],
-    events: usize,
-    window: usize,
-) -> Result<()> {
-    let channel = amqp.channel().await?;
-    channel.confirm_select(Default::default()).await?;
-    let (options, mut unconfirmed) = (
-        BasicPublishOptions {
-            mandatory: true,
-            immediate: false,
-        },
-        VecDeque::new(),
-    );
-    for sent in (BATCH..=events).step_by(BATCH) {
-        let batch = (0..BATCH).map(|_| {
-            channel.basic_publish(
-                "outbox".into(),
-                "order.Placed".into(),
-                options,
-                body,
-                properties.clone(),
-            )
-        });
-        unconfirmed.extend(try_join_all(batch).await?);
-        let allowed = if sent == events { 0 } else { window - BATCH };
-        for confirm in unconfirmed.drain(..unconfirmed.len().saturating_sub(allowed)) {
-            ensure!(confirm.await?.is_ack(), "the broker refused a message");
-        }
-    }
-    Ok(())
-}
-
-/// Counts pgoutput's inserts, pausing between reads.
-pub(crate) async fn read(arena: &Arena, run: &Run) -> Result<Sample> {
+/// Reads the backlog from the slot.
+pub(crate) async fn read(servers: &Servers, run: &Run) -> Result<Sample> {
     let config = ReplicationConfig::new(
         "127.0.0.1",
         "postgres",
@@ -112,31 +46,30 @@ pub(crate) async fn read(arena: &Arena, run: &Run) -> Result<Sample> {
         "postrider",
         "postrider",
     );
-    let (config, meter, events) = (
-        config.with_port(arena.stack.postgres.port),
-        arena.meter(0),
-        run.events,
-    );
-    let count = async move {
-        let (mut client, mut seen) = (ReplicationClient::connect(config).await?, 0);
-        while seen < events {
-            let mut next = Some(client.recv().await?);
-            while let Some(event) = next {
-                seen += usize::from(
-                    matches!(event, Some(ReplicationEvent::XLogData { data, .. }) if data.first() == Some(&b'I')),
-                );
-                next = futures_util::FutureExt::now_or_never(tokio::task::unconstrained(
-                    client.recv(),
-                ))
-                .transpose()?;
-            }
-            std::thread::sleep(Duration::from_micros(500));
-        }
-        Result::<()>::Ok(())
-    };
+    let reading = read_inserts(config.with_port(servers.stack.postgres.port), run.events);
+    // The pauses must stop the client's own task too, so it gets a thread to itself.
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
-    tokio::task::spawn_blocking(move || runtime.block_on(count)).await??;
-    Ok(meter.read(events))
+    let meter = servers.meter(Measured::Nothing);
+    tokio::task::spawn_blocking(move || runtime.block_on(reading)).await??;
+    Ok(meter.read(run.events))
+}
+
+async fn read_inserts(config: ReplicationConfig, wanted: usize) -> Result<()> {
+    let mut client = ReplicationClient::connect(config).await?;
+    let mut inserts = 0;
+    while inserts < wanted {
+        let mut next = Some(client.recv().await);
+        while let Some(event) = next {
+            if let Some(ReplicationEvent::XLogData { data, .. }) = event?
+                && data.starts_with(b"I")
+            {
+                inserts += 1;
+            }
+            next = tokio::task::unconstrained(client.recv()).now_or_never();
+        }
+        std::thread::sleep(READ_PAUSE);
+    }
+    Ok(())
 }

@@ -14,15 +14,18 @@ pub(crate) struct Panel {
 }
 
 fn colour(name: &str) -> &'static str {
-    match name {
-        _ if name.starts_with("Postrider") => "#1a6fd4",
-        _ if name.starts_with("Debezium") => "#d9730d",
-        _ => "#a5adb8",
+    if name.starts_with("Postrider") {
+        "#1a6fd4"
+    } else if name.starts_with("Debezium") {
+        "#d9730d"
+    } else {
+        "#a5adb8"
     }
 }
 
 pub(crate) fn draw(panels: &[Panel]) -> Result<String, std::fmt::Error> {
-    let (mut shapes, mut y) = (String::new(), 0);
+    let mut shapes = String::new();
+    let mut y = 0;
     for Panel {
         title,
         decimals,
@@ -37,10 +40,8 @@ pub(crate) fn draw(panels: &[Panel]) -> Result<String, std::fmt::Error> {
         let largest = bars.iter().map(|(_, value)| *value).fold(0.0, f64::max);
         for (name, value) in bars {
             y += ROW;
-            let (length, fill) = (
-                (value / largest * LONGEST_BAR).ceil() as usize,
-                colour(name),
-            );
+            let length = (value / largest * LONGEST_BAR).ceil() as usize;
+            let fill = colour(name);
             writeln!(
                 shapes,
                 r#"<text x="{}" y="{y}" text-anchor="end">{name}</text>"#,

@@ -1,76 +1,74 @@
 //! Debezium's embedded engine, reading the same slot and publication.
 
-use std::{process::Command, time::Duration};
+use std::{path::Path, process::Command, time::Duration};
 
 use anyhow::ensure;
 use postrider_testkit::{Daemon, Postgres, Result, Signal, install};
 
-use crate::arena::{Arena, Run, Sample};
+use crate::{
+    run::{DebeziumSink, Run},
+    servers::Servers,
+    usage::{Measured, Sample},
+};
 
-pub(crate) fn start(arena: &Arena, publishes: bool) -> Result<Daemon> {
-    let (sources, folder) = (
-        install::repository().join("benches/debezium"),
-        install::repository().join("target/debezium"),
-    );
-    if !folder.join("Driver.class").exists() {
-        let installed = Command::new("bash")
-            .arg(sources.join("install.sh"))
-            .arg(&folder)
-            .status()?;
-        ensure!(
-            installed.success(),
-            "can't install Debezium; pass --no-debezium to go without it"
-        );
+fn install_if_absent(sources: &Path, folder: &Path) -> Result<()> {
+    if folder.join("Driver.class").exists() {
+        return Ok(());
     }
-    let (stack, tuned) = (
-        &arena.stack,
-        std::fs::read_to_string(sources.join("engine.properties"))?,
+    let script = sources.join("install.sh");
+    let status = Command::new("bash").arg(script).arg(folder).status()?;
+    ensure!(
+        status.success(),
+        "can't install Debezium; pass --no-debezium to go without it"
     );
+    Ok(())
+}
+
+pub(crate) fn start(servers: &Servers, sink: DebeziumSink) -> Result<Daemon> {
+    let sources = install::repository().join("benches/debezium");
+    let folder = install::repository().join("target/debezium");
+    install_if_absent(&sources, &folder)?;
+
+    let stack = &servers.stack;
+    let tuning = std::fs::read_to_string(sources.join("engine.properties"))?;
     let login = format!(
         "database.port={}\ndatabase.password={}\ndatabase.sslmode=disable\n",
         stack.postgres.port,
         Postgres::PASSWORD
     );
     let mut java = Command::new("java");
-    java.current_dir(folder).args([
-        "-XX:+UseParallelGC",
-        "-Xmx512m",
-        "-cp",
-        ".:jars/*",
-        "Driver",
-    ]);
-    java.arg(stack.files.write("engine.properties", tuned + &login)?)
-        .args(publishes.then_some(&stack.amqp_url));
-    Daemon::start(
-        &mut java,
-        stack.files.write("debezium.log", "")?,
-        Signal::SIGKILL,
-    )
-}
-
-/// Debezium encodes the payload as a JSON string.
-pub(crate) fn payload(body: &[u8]) -> String {
-    serde_json::from_slice(body).unwrap_or_default()
+    java.current_dir(folder)
+        .args(["-XX:+UseParallelGC", "-Xmx512m"])
+        .args(["-cp", ".:jars/*", "Driver"])
+        .arg(stack.files.write("engine.properties", tuning + &login)?);
+    if sink == DebeziumSink::RabbitMq {
+        java.arg(&stack.amqp_url);
+    }
+    let log = stack.files.write("debezium.log", "")?;
+    Daemon::start(&mut java, log, Signal::SIGKILL)
 }
 
 /// Only the second half of the drain is timed, so that the JVM is warm.
-pub(crate) async fn drain(arena: &Arena, run: &Run, publishes: bool) -> Result<Sample> {
-    let mut engine = start(arena, publishes)?;
-    let pid = engine.pid().as_raw();
-    let mut reaches = async |wanted: usize| loop {
+pub(crate) async fn drain(servers: &Servers, run: &Run, sink: DebeziumSink) -> Result<Sample> {
+    let mut engine = start(servers, sink)?;
+    let when_warm = wait_for_count(&mut engine, run.events / 2).await?;
+    let meter = servers.meter(Measured::Process(engine.pid().as_raw()));
+    let at_end = wait_for_count(&mut engine, run.events).await?;
+    Ok(meter.read(at_end - when_warm))
+}
+
+/// Waits until the engine has logged at least this many events, and returns how many it has.
+async fn wait_for_count(engine: &mut Daemon, wanted: usize) -> Result<usize> {
+    loop {
         let log = engine.log();
-        match log
-            .lines()
-            .rev()
-            .find_map(|line| line.strip_prefix("count ")?.parse().ok())
+        let mut newest_first = log.lines().rev();
+        let count = newest_first.find_map(|line| line.strip_prefix("count ")?.parse().ok());
+        if let Some(count) = count
+            && count >= wanted
         {
-            Some(count) if count >= wanted => return Ok::<usize, anyhow::Error>(count),
-            _ => ensure!(engine.ended()?.is_none(), "Debezium ended: {log}"),
+            return Ok(count);
         }
+        ensure!(engine.ended()?.is_none(), "Debezium ended: {log}");
         tokio::time::sleep(Duration::from_millis(5)).await;
-    };
-    let warm = reaches(run.events / 2).await?;
-    let meter = arena.meter(pid);
-    let events = reaches(run.events).await? - warm;
-    Ok(meter.read(events))
+    }
 }

@@ -1,19 +1,26 @@
-//! The three ways to emit, with the relay and its cleanup running, and what an inbox costs a consumer.
+//! The three ways to emit, with the relay and its cleanup running, and what an inbox costs.
 
-use std::time::Instant;
+use std::{cell::RefCell, time::Instant};
 
 use anyhow::ensure;
 use futures_util::{StreamExt, TryStreamExt, future::try_join_all};
 use postrider_client::{Consumer, Event, HalfOutbox, Sent};
-use postrider_testkit::{QUEUE, Result, Sql, eventually};
+use postrider_testkit::{QUEUE, Result, Sql, Stack, eventually};
+use tokio::sync::watch;
 
 use crate::{
-    Options,
-    arena::{Arena, Run},
-    report::spread,
+    options::Options,
+    report::{self, median, spread},
+    run::Run,
+    servers::Servers,
 };
 
 const SESSIONS: usize = 8;
+const EMPTY_OUTBOX_BYTES: i64 = 24_576;
+const DELETE: &str = "[[outbox]]\nafter_publish = 'delete'";
+/// The work that a consumer does for each message.
+const CONSUMERS_INSERT: &str = "INSERT INTO noise VALUES ('invoice')";
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Way {
     Table,
@@ -21,164 +28,205 @@ enum Way {
     HalfOutbox,
 }
 
-const DELETE: &str = "[[outbox]]\nafter_publish = 'delete'";
-/// Each with its name and its config.
-const WAYS: [(Way, &str, &str); 4] = [
-    (Way::Table, "Outbox table, rows deleted", DELETE),
-    (
-        Way::Table,
-        "Outbox table, rows marked and later deleted",
-        "[[outbox]]\nafter_publish = 'mark'\nretention = '1s'",
-    ),
-    (Way::WalOnly, "WAL only", DELETE),
-    (Way::HalfOutbox, "Half outbox", DELETE),
+struct Case {
+    name: &'static str,
+    way: Way,
+    config: &'static str,
+}
+
+const CASES: [Case; 4] = [
+    Case {
+        name: "Outbox table, rows deleted",
+        way: Way::Table,
+        config: DELETE,
+    },
+    Case {
+        name: "Outbox table, rows marked and later deleted",
+        way: Way::Table,
+        config: "[[outbox]]\nafter_publish = 'mark'\nretention = '1s'",
+    },
+    Case {
+        name: "WAL only",
+        way: Way::WalOnly,
+        config: DELETE,
+    },
+    Case {
+        name: "Half outbox",
+        way: Way::HalfOutbox,
+        config: DELETE,
+    },
 ];
 
-/// Transactions per second, median milliseconds, and WAL and table bytes per event.
-async fn emit(arena: &mut Arena, way: Way, config: &str, events: usize) -> Result<[f64; 4]> {
-    arena.prepare(&Run::default()).await?;
-    let stack = &arena.stack;
+/// What one round of a case cost the application.
+struct Costs {
+    transactions_per_second: f64,
+    median_milliseconds: f64,
+    wal_bytes_per_event: f64,
+    table_bytes_per_event: f64,
+}
+
+#[derive(Clone, Copy)]
+enum Handler {
+    Plain,
+    WithInbox,
+}
+
+async fn emit(servers: &mut Servers, case: &Case, events: usize) -> Result<Costs> {
+    servers.prepare(&Run::default()).await?;
+    let stack = &servers.stack;
+    let sql = &stack.sql;
     stack.cli(&["teardown", "--force"]).await?.ok()?;
-    stack.sql.run("DROP TABLE outbox").await?;
-    stack.configure(config)?;
+    sql.run("DROP TABLE outbox").await?;
+    stack.configure(case.config)?;
     stack.setup().await?;
-    let (relay, half, start) = (
-        stack.relay().await?,
-        HalfOutbox::new(&stack.amqp_url, "bench")?,
-        stack.sql.text("SELECT pg_current_wal_insert_lsn()").await?,
-    );
-    let (started, half) = (Instant::now(), &half);
-    let session = async |first: usize| {
-        let (mut client, mut milliseconds) = (Sql::client(&stack.postgres_url).await?, Vec::new());
-        let own_write = client.prepare("INSERT INTO noise VALUES ('order')").await?;
-        for n in (first..events).step_by(SESSIONS) {
-            let (event, began) = (
-                Event::new("order", "Placed", format!(r#"{{"note":"{n:0239}"}}"#)).key(n % 10_000),
-                Instant::now(),
-            );
-            let transaction = client.transaction().await?;
-            transaction.execute(&own_write, &[]).await?;
-            match way {
-                Way::Table => event.insert(&transaction, "outbox").await?,
-                Way::WalOnly => event.emit(&transaction).await?,
-                Way::HalfOutbox => {}
-            }
-            transaction.commit().await?;
-            ensure!(
-                way != Way::HalfOutbox || half.send(&client, &event).await? == Sent::Direct,
-                "an event was stored"
-            );
-            milliseconds.push(began.elapsed().as_secs_f64() * 1000.0);
-        }
-        Ok(milliseconds)
-    };
-    let milliseconds = try_join_all((0..SESSIONS).map(session)).await?.concat();
-    let rate = events as f64 / started.elapsed().as_secs_f64();
-    eventually("delivery", async || {
-        Ok(stack.amqp.depth(QUEUE).await? == events)
-    })
-    .await?;
-    stack
-        .sql
-        .until("SELECT NOT EXISTS (SELECT FROM outbox)")
-        .await?;
+    let relay = stack.relay().await?;
+    let half_outbox = HalfOutbox::new(&stack.amqp_url, "bench")?;
+    let first_lsn = sql.text("SELECT pg_current_wal_insert_lsn()").await?;
+
+    let started = Instant::now();
+    let sessions = (0..SESSIONS).map(|first| {
+        let numbers = (first..events).step_by(SESSIONS);
+        emit_in_one_session(stack, case.way, &half_outbox, numbers)
+    });
+    let milliseconds = try_join_all(sessions).await?.concat();
+    let seconds = started.elapsed().as_secs_f64();
+
+    let is_delivered = async || Ok(stack.amqp.depth(QUEUE).await? == events);
+    eventually("delivery", is_delivered).await?;
+    sql.until("SELECT NOT EXISTS (SELECT FROM outbox)").await?;
     relay.terminate().await?;
-    let growth = stack
-        .sql
-        .number("SELECT pg_total_relation_size('outbox') - 24576")
-        .await?
-        .max(0);
-    stack.sql.run("VACUUM outbox").await?;
-    let wal = stack
-        .sql
-        .number(&format!("SELECT pg_current_wal_insert_lsn() - '{start}'"))
-        .await?;
-    Ok([
-        rate,
-        crate::report::median(milliseconds.into_iter()),
-        wal as f64 / events as f64,
-        growth as f64 / events as f64,
-    ])
+    let table_size = "SELECT pg_total_relation_size('outbox')";
+    let growth = (sql.number(table_size).await? - EMPTY_OUTBOX_BYTES).max(0);
+    sql.run("VACUUM outbox").await?;
+    let wal_size = format!("SELECT pg_current_wal_insert_lsn() - '{first_lsn}'");
+    let wal_bytes = sql.number(&wal_size).await?;
+    Ok(Costs {
+        transactions_per_second: events as f64 / seconds,
+        median_milliseconds: median(milliseconds),
+        wal_bytes_per_event: wal_bytes as f64 / events as f64,
+        table_bytes_per_event: growth as f64 / events as f64,
+    })
+}
+
+/// Returns the milliseconds that each transaction took.
+async fn emit_in_one_session(
+    stack: &Stack,
+    way: Way,
+    half_outbox: &HalfOutbox,
+    numbers: impl Iterator<Item = usize>,
+) -> Result<Vec<f64>> {
+    let mut client = Sql::client(&stack.postgres_url).await?;
+    let own_write = client.prepare("INSERT INTO noise VALUES ('order')").await?;
+    let mut milliseconds = Vec::new();
+    for n in numbers {
+        let payload = format!(r#"{{"note":"{n:0239}"}}"#);
+        let event = Event::new("order", "Placed", payload).key(n % 10_000);
+        let began = Instant::now();
+        let transaction = client.transaction().await?;
+        transaction.execute(&own_write, &[]).await?;
+        match way {
+            Way::Table => event.insert(&transaction, "outbox").await?,
+            Way::WalOnly => event.emit(&transaction).await?,
+            Way::HalfOutbox => {}
+        }
+        transaction.commit().await?;
+        if way == Way::HalfOutbox {
+            let sent = half_outbox.send(&client, &event).await?;
+            ensure!(sent == Sent::Direct, "an event was stored");
+        }
+        milliseconds.push(began.elapsed().as_secs_f64() * 1000.0);
+    }
+    Ok(milliseconds)
 }
 
 /// Messages per second, each handled by one insert in a transaction, eight at a time.
-async fn consume(arena: &mut Arena, with_inbox: bool, events: usize) -> Result<f64> {
+async fn consume(servers: &mut Servers, handler: Handler, events: usize) -> Result<f64> {
     let run = Run {
         events,
         ..Run::default()
     };
-    arena.prepare(&run).await?;
-    arena.load(&run).await?;
-    let (stack, insert) = (&arena.stack, "INSERT INTO noise VALUES ('invoice')");
+    servers.prepare(&run).await?;
+    servers.load(&run).await?;
+    let stack = &servers.stack;
     stack.once().await?;
-    let (started, handled) = (Instant::now(), tokio::sync::watch::Sender::new(0));
-    let connect = async || Sql::client(&stack.postgres_url).await;
-    let work = async {
-        if with_inbox {
-            let handler = async |transaction: &tokio_postgres::Transaction<'_>, _: &_| {
-                Ok(transaction
-                    .batch_execute(insert)
-                    .await
-                    .map(|()| handled.send_modify(|n| *n += 1))?)
-            };
-            Consumer::new(&stack.amqp_url, QUEUE)?
-                .run(connect, handler)
-                .await?;
+
+    let started = Instant::now();
+    let (handled, mut count) = watch::channel(0);
+    let consumer = async {
+        match handler {
+            Handler::Plain => consume_plainly(stack, &handled).await,
+            Handler::WithInbox => consume_with_inbox(stack, &handled).await,
         }
-        let deliveries = stack.amqp.subscribe(QUEUE, 256, false).await?;
-        let idle = std::cell::RefCell::new(try_join_all((0..SESSIONS).map(|_| connect())).await?);
-        let handle = async |delivery: lapin::Result<lapin::message::Delivery>| {
-            let mut client = idle.borrow_mut().pop().expect("a session for each handler");
-            let transaction = client.transaction().await?;
-            transaction.batch_execute(insert).await?;
-            transaction.commit().await?;
-            idle.borrow_mut().push(client);
-            handled.send_modify(|n| *n += 1);
-            Result::<_>::Ok(delivery?.ack(Default::default()).await.map(drop)?)
-        };
-        deliveries
-            .map(handle)
-            .buffer_unordered(SESSIONS)
-            .try_collect::<()>()
-            .await
     };
-    let mut count = handled.subscribe();
     tokio::select! {
-        failed = work => failed?,
-        _ = count.wait_for(|&n| n >= events) => {}
+        ended = consumer => ended?,
+        _ = count.wait_for(|&count| count >= events) => {}
     }
     let rate = events as f64 / started.elapsed().as_secs_f64();
-    stack
-        .sql
-        .run("TRUNCATE postrider.inbox")
-        .await
-        .map(|()| rate)
+    stack.sql.run("TRUNCATE postrider.inbox").await?;
+    Ok(rate)
 }
 
-pub(crate) async fn compare(arena: &mut Arena, options: &Options) -> Result<()> {
-    let (events, mut ways, mut consumers) = (
-        (16_000.0 * options.scale) as usize,
-        [const { Vec::new() }; WAYS.len()],
-        [const { Vec::new() }; 2],
-    );
+async fn consume_with_inbox(stack: &Stack, handled: &watch::Sender<usize>) -> Result<()> {
+    let connect = async || Sql::client(&stack.postgres_url).await;
+    let handler = async |transaction: &tokio_postgres::Transaction<'_>, _: &_| {
+        transaction.batch_execute(CONSUMERS_INSERT).await?;
+        handled.send_modify(|count| *count += 1);
+        Ok(())
+    };
+    let consumer = Consumer::new(&stack.amqp_url, QUEUE)?;
+    consumer.run(connect, handler).await?;
+    Ok(())
+}
+
+async fn consume_plainly(stack: &Stack, handled: &watch::Sender<usize>) -> Result<()> {
+    let deliveries = stack.amqp.subscribe(QUEUE, 256, false).await?;
+    let clients = try_join_all((0..SESSIONS).map(|_| Sql::client(&stack.postgres_url))).await?;
+    let idle = RefCell::new(clients);
+    let handle = async |delivery: lapin::Result<lapin::message::Delivery>| {
+        let mut client = idle.borrow_mut().pop().expect("a session for each handler");
+        let transaction = client.transaction().await?;
+        transaction.batch_execute(CONSUMERS_INSERT).await?;
+        transaction.commit().await?;
+        idle.borrow_mut().push(client);
+        handled.send_modify(|count| *count += 1);
+        delivery?.ack(Default::default()).await?;
+        Result::<()>::Ok(())
+    };
+    let handlers = deliveries.map(handle).buffer_unordered(SESSIONS);
+    handlers.try_collect().await
+}
+
+pub(crate) async fn compare(servers: &mut Servers, options: &Options) -> Result<()> {
+    let events = options.scaled(16_000);
+    let mut costs = CASES.map(|_| Vec::new());
+    let mut plain_rates = Vec::new();
+    let mut inbox_rates = Vec::new();
     for _ in 0..options.rounds {
-        for ((way, _, config), samples) in WAYS.into_iter().zip(&mut ways) {
-            samples.push(emit(arena, way, config, events).await?);
+        for (case, rounds) in CASES.iter().zip(&mut costs) {
+            rounds.push(emit(servers, case, events).await?);
         }
-        for (with_inbox, rates) in [false, true].into_iter().zip(&mut consumers) {
-            rates.push(consume(arena, with_inbox, events).await?);
-        }
+        plain_rates.push(consume(servers, Handler::Plain, events).await?);
+        inbox_rates.push(consume(servers, Handler::WithInbox, events).await?);
     }
-    println!(
-        "\n| Way | Transactions/s | Median ms | WAL bytes per event | Table growth, bytes per event |\n|---|---|---|---|---|"
-    );
-    for ((_, name, _), samples) in WAYS.iter().zip(ways) {
-        let columns = [(0, 0), (1, 2), (2, 0), (3, 0)].map(|(column, decimals)| {
-            spread(samples.iter().map(|sample| sample[column]), decimals)
-        });
-        println!("| {name} | {} |", columns.join(" | "));
+    report::print_heading(&[
+        "Way",
+        "Transactions/s",
+        "Median ms",
+        "WAL bytes per event",
+        "Table growth, bytes per event",
+    ]);
+    for (case, rounds) in CASES.iter().zip(costs) {
+        report::print_cells(&[
+            case.name,
+            &spread(rounds.iter().map(|costs| costs.transactions_per_second), 0),
+            &spread(rounds.iter().map(|costs| costs.median_milliseconds), 2),
+            &spread(rounds.iter().map(|costs| costs.wal_bytes_per_event), 0),
+            &spread(rounds.iter().map(|costs| costs.table_bytes_per_event), 0),
+        ]);
     }
-    let [without, with] = consumers.map(|rates| spread(rates.iter().copied(), 0));
+    let with = spread(inbox_rates, 0);
+    let without = spread(plain_rates, 0);
     println!("\nA consumer handles {with} messages/s with the inbox, and {without} without.");
     Ok(())
 }

@@ -3,143 +3,192 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use futures_util::StreamExt;
-use postrider_testkit::{Daemon, QUEUE, Result, Signal};
+use futures_util::{StreamExt, future::try_join_all};
+use lapin::{Consumer, options::BasicAckOptions};
+use postrider_testkit::{Daemon, QUEUE, Result, Signal, free_port};
 
 use crate::{
-    Options,
-    arena::{Arena, Run},
     chart::Panel,
     debezium,
-    report::{median, spread},
+    options::Options,
+    report::{self, median, spread},
+    run::{DebeziumSink, Run},
+    servers::Servers,
 };
 
 const WARM_UP_EVENTS: usize = 30_000;
+/// Inserts take several sessions in turn, so that one commit's flush does not delay the next.
+const SESSIONS: usize = 4;
 
-/// Milliseconds at p50 and p99.
+#[derive(Clone, Copy)]
+enum Relay {
+    Postrider,
+    Debezium,
+}
+
+/// In milliseconds.
+struct Percentiles {
+    p50: f64,
+    p99: f64,
+}
+
+/// What one round measured.
+struct Latencies {
+    /// At 1,000 events a second.
+    busy: Percentiles,
+    /// At 10 events a second.
+    quiet: Percentiles,
+    first_event_milliseconds: f64,
+}
+
+struct Row {
+    name: &'static str,
+    relay: Relay,
+    rounds: Vec<Latencies>,
+}
+
 async fn percentiles(
-    arena: &Arena,
-    consumer: &mut lapin::Consumer,
+    servers: &Servers,
+    consumer: &mut Consumer,
     per_second: u32,
     events: usize,
-) -> Result<[f64; 2]> {
-    // Several sessions, so that one commit's flush does not delay the next insert.
-    let sessions =
-        futures_util::future::try_join_all((0..4).map(|_| arena.stack.postgres.connect())).await?;
-    let (started, pause) = (Instant::now(), Duration::from_secs(1) / per_second);
-    let write = sessions.iter().enumerate().map(async |(first, sql)| {
+) -> Result<Percentiles> {
+    let sessions = try_join_all((0..SESSIONS).map(|_| servers.stack.postgres.connect())).await?;
+    let started = Instant::now();
+    let pause = Duration::from_secs(1) / per_second;
+    let writers = sessions.iter().enumerate().map(async |(first, sql)| {
         let insert = sql
             .prepare("INSERT INTO outbox (aggregate_id, payload) VALUES ($1, $2::text::json)")
             .await?;
-        for n in (first..events).step_by(4) {
+        for n in (first..events).step_by(SESSIONS) {
             tokio::time::sleep_until((started + pause * n as u32).into()).await;
-            let payload = format!(
-                r#"{{"at":{:12},"note":"{:222}"}}"#,
-                started.elapsed().as_micros(),
-                ""
-            );
-            sql.execute(&insert, &[&(n % 10_000).to_string(), &payload])
-                .await?;
+            let micros = started.elapsed().as_micros();
+            let payload = format!(r#"{{"at":{micros:12},"note":"{:222}"}}"#, "");
+            let key = (n % 10_000).to_string();
+            sql.execute(&insert, &[&key, &payload]).await?;
         }
         Result::<()>::Ok(())
     });
-    let read = async {
+    let reader = async {
         let mut milliseconds = Vec::new();
         while milliseconds.len() < events {
-            let delivery = receive(consumer).await?;
-            let digits = String::from_utf8_lossy(&delivery)
-                .split([':', ','])
-                .nth(1)
-                .context("no time")?
-                .trim()
-                .parse::<f64>()?;
-            milliseconds.push((started.elapsed().as_micros() as f64 - digits) / 1000.0);
+            let inserted_at = insert_micros(&receive(consumer).await?)?;
+            milliseconds.push((started.elapsed().as_micros() as f64 - inserted_at) / 1000.0);
         }
-        milliseconds.sort_by(f64::total_cmp);
-        Ok([50, 99].map(|percent| milliseconds[events * percent / 100]))
+        Ok(milliseconds)
     };
-    tokio::try_join!(futures_util::future::try_join_all(write), read).map(|(_, measured)| measured)
+    let (_, mut milliseconds) = tokio::try_join!(try_join_all(writers), reader)?;
+    milliseconds.sort_by(f64::total_cmp);
+    Ok(Percentiles {
+        p50: milliseconds[events * 50 / 100],
+        p99: milliseconds[events * 99 / 100],
+    })
 }
 
-async fn receive(consumer: &mut lapin::Consumer) -> Result<Vec<u8>> {
+/// The payload's first value. It is found by position, because Debezium escapes the JSON.
+fn insert_micros(body: &[u8]) -> Result<f64> {
+    let text = String::from_utf8_lossy(body);
+    let value = text.split([':', ',']).nth(1).context("no time")?;
+    Ok(value.trim().parse()?)
+}
+
+async fn receive(consumer: &mut Consumer) -> Result<Vec<u8>> {
     let delivery = tokio::time::timeout(Duration::from_secs(60), consumer.next())
         .await?
         .context("the consumer was cancelled")??;
     if delivery.delivery_tag % 100 == 0 {
-        delivery
-            .ack(lapin::options::BasicAckOptions { multiple: true })
-            .await?;
+        delivery.ack(BasicAckOptions { multiple: true }).await?;
     }
     Ok(delivery.data)
 }
 
-async fn measure(arena: &mut Arena, is_debezium: bool) -> Result<[f64; 4]> {
-    arena.prepare(&Run::default()).await?;
-    let (stack, arena) = (&arena.stack, &*arena);
-    stack
-        .sql
-        .run("INSERT INTO outbox (aggregate_id, payload) VALUES ('first', '{}')")
-        .await?;
-    let (mut consumer, started) = (
-        stack.amqp.subscribe(QUEUE, 1000, false).await?,
-        Instant::now(),
+fn start(servers: &Servers, relay: Relay) -> Result<Daemon> {
+    match relay {
+        Relay::Debezium => debezium::start(servers, DebeziumSink::RabbitMq),
+        Relay::Postrider => {
+            let address = format!("127.0.0.1:{}", free_port());
+            let mut command = servers.stack.command(&["run", "--listen", &address]);
+            let log = servers.stack.files.write("log", "")?;
+            Daemon::start(&mut command, log, Signal::SIGKILL)
+        }
+    }
+}
+
+async fn measure(servers: &mut Servers, relay: Relay) -> Result<Latencies> {
+    servers.prepare(&Run::default()).await?;
+    let stack = &servers.stack;
+    let first = "INSERT INTO outbox (aggregate_id, payload) VALUES ('first', '{}')";
+    stack.sql.run(first).await?;
+    let mut consumer = stack.amqp.subscribe(QUEUE, 1000, false).await?;
+    let started = Instant::now();
+    let mut daemon = start(servers, relay)?;
+    receive(&mut consumer).await.with_context(|| daemon.log())?;
+    let first_event_milliseconds = started.elapsed().as_secs_f64() * 1000.0;
+
+    let warm_up = format!(
+        "INSERT INTO outbox (aggregate_id, payload)
+         SELECT n, '{{}}' FROM generate_series(1, {WARM_UP_EVENTS}) n"
     );
-    let listen = format!("127.0.0.1:{}", postrider_testkit::free_port());
-    let mut mover = match is_debezium {
-        true => debezium::start(arena, true)?,
-        false => Daemon::start(
-            &mut stack.command(&["run", "--listen", &listen]),
-            stack.files.write("log", "")?,
-            Signal::SIGKILL,
-        )?,
-    };
-    receive(&mut consumer).await.with_context(|| mover.log())?;
-    let first_event = started.elapsed().as_secs_f64() * 1000.0;
-    stack.sql.run(&format!("INSERT INTO outbox (aggregate_id, payload) SELECT n, '{{}}' FROM generate_series(1, {WARM_UP_EVENTS}) n")).await?;
+    stack.sql.run(&warm_up).await?;
     for _ in 0..WARM_UP_EVENTS {
         receive(&mut consumer).await?;
     }
-    percentiles(arena, &mut consumer, 1000, 3000).await?;
-    let ([p50, p99], [trickle, _]) = (
-        percentiles(arena, &mut consumer, 1000, 5000).await?,
-        percentiles(arena, &mut consumer, 10, 20).await?,
-    );
-    ensure!(mover.ended()?.is_none(), "{}", mover.log());
-    Ok([p50, p99, trickle, first_event])
+    percentiles(servers, &mut consumer, 1000, 3000).await?;
+
+    let busy = percentiles(servers, &mut consumer, 1000, 5000).await?;
+    let quiet = percentiles(servers, &mut consumer, 10, 20).await?;
+    ensure!(daemon.ended()?.is_none(), "{}", daemon.log());
+    Ok(Latencies {
+        busy,
+        quiet,
+        first_event_milliseconds,
+    })
 }
 
-pub(crate) async fn compare(arena: &mut Arena, options: &Options) -> Result<[Panel; 2]> {
-    let mut samples = [Vec::new(), Vec::new()];
+pub(crate) async fn compare(servers: &mut Servers, options: &Options) -> Result<[Panel; 2]> {
+    let row = |name, relay| Row {
+        name,
+        relay,
+        rounds: Vec::new(),
+    };
+    let mut rows = vec![row("Postrider", Relay::Postrider)];
+    if !options.no_debezium {
+        rows.push(row("Debezium", Relay::Debezium));
+    }
     for _ in 0..options.rounds {
-        for is_debezium in [false, true]
-            .into_iter()
-            .filter(|&is_debezium| !(is_debezium && options.no_debezium))
-        {
-            samples[usize::from(is_debezium)].push(measure(arena, is_debezium).await?);
+        for row in &mut rows {
+            row.rounds.push(measure(servers, row.relay).await?);
         }
     }
-    println!(
-        "\n| Milliseconds | p50 at 1,000/s | p99 at 1,000/s | p50 at 10/s | Start to first event |\n|---|---|---|---|---|"
-    );
-    let rows = || {
-        ["Postrider", "Debezium"]
-            .into_iter()
-            .zip(&samples)
-            .filter(|(_, samples)| !samples.is_empty())
-    };
-    for (name, samples) in rows() {
-        let columns = [(0, 2), (1, 2), (2, 2), (3, 0)].map(|(column, decimals)| {
-            spread(samples.iter().map(|sample| sample[column]), decimals)
-        });
-        println!("| {name} | {} |", columns.join(" | "));
+    report::print_heading(&[
+        "Milliseconds",
+        "p50 at 1,000/s",
+        "p99 at 1,000/s",
+        "p50 at 10/s",
+        "Start to first event",
+    ]);
+    for Row { name, rounds, .. } in &rows {
+        report::print_cells(&[
+            name,
+            &spread(rounds.iter().map(|round| round.busy.p50), 2),
+            &spread(rounds.iter().map(|round| round.busy.p99), 2),
+            &spread(rounds.iter().map(|round| round.quiet.p50), 2),
+            &spread(rounds.iter().map(|round| round.first_event_milliseconds), 0),
+        ]);
     }
-    Ok([("p50", 0), ("p99", 1)].map(|(percentile, column)| Panel {
+    Ok([
+        panel("p50", &rows, |round| round.busy.p50),
+        panel("p99", &rows, |round| round.busy.p99),
+    ])
+}
+
+fn panel(percentile: &str, rows: &[Row], figure: fn(&Latencies) -> f64) -> Panel {
+    let bar = |row: &Row| (row.name, median(row.rounds.iter().map(figure)));
+    Panel {
         title: format!(
             "Insert to consumer at 1,000 events per second, {percentile}, ms (less is better)"
         ),
         decimals: 1,
-        bars: rows()
-            .map(|(name, samples)| (name, median(samples.iter().map(|sample| sample[column]))))
-            .collect(),
-    }))
+        bars: rows.iter().map(bar).collect(),
+    }
 }

@@ -1,79 +1,69 @@
-//! The workloads. Unless a run says otherwise: one-row transactions, 250 bytes, 10,000 keys, a quorum queue.
+//! The workloads. Unless a run says otherwise, it drains one-row transactions with 250-byte
+//! payloads over 10,000 keys into a quorum queue.
 
 use std::time::Duration;
 
-use postrider_testkit::{QUEUE, Result};
-
-use crate::{
-    Options,
-    arena::{Arena, Mover, Run, STREAM},
-    report,
-};
-
-fn run(name: &'static str) -> Run {
-    Run {
-        name,
-        ..Run::default()
-    }
-}
+use crate::run::{Content, DebeziumSink, Network, Program, Run, STREAM};
 
 pub(crate) fn queue() -> Vec<Run> {
-    let run = |name, mover| Run {
-        mover,
+    let run = |name, program| Run {
+        program,
         events: 200_000,
-        ..run(name)
+        ..Run::named(name)
     };
-    let ceiling = |name, connections, bodies_only| {
-        run(
-            name,
-            Mover::BarePublisher {
-                connections,
-                bodies_only,
-            },
-        )
+    let ceiling = |name, connections, content| {
+        let program = Program::BarePublisher {
+            connections,
+            content,
+        };
+        run(name, program)
     };
     vec![
-        run("Postrider", Mover::Postrider),
+        run("Postrider", Program::Postrider),
         Run {
             events: 400_000,
-            ..run("Debezium", Mover::Debezium)
+            ..run("Debezium", Program::Debezium(DebeziumSink::RabbitMq))
         },
-        ceiling("Broker's ceiling", 4, false),
-        ceiling("Bare bodies, four connections", 4, true),
-        ceiling("Bare bodies, one connection", 1, true),
+        ceiling("Broker's ceiling", 4, Content::LikeTheRelay),
+        ceiling("Bare bodies, four connections", 4, Content::BodyOnly),
+        ceiling("Bare bodies, one connection", 1, Content::BodyOnly),
     ]
 }
 
 pub(crate) fn stream() -> Vec<Run> {
-    let run = |name, mover, per_transaction| Run {
-        mover,
+    let run = |name, program, per_transaction| Run {
+        program,
         per_transaction,
         events: 300_000,
         queue_type: "stream",
         config: STREAM.into(),
-        ..run(name)
+        ..Run::named(name)
     };
+    let debezium = Program::Debezium(DebeziumSink::Nowhere);
     vec![
-        run("Postrider", Mover::Postrider, 1),
-        run("Postgres' ceiling", Mover::BareReader, 1),
+        run("Postrider", Program::Postrider, 1),
+        run("Postgres' ceiling", Program::BareReader, 1),
         Run {
             events: 600_000,
-            ..run("Debezium, publishing nowhere", Mover::DebeziumToNowhere, 1)
+            ..run("Debezium, publishing nowhere", debezium, 1)
         },
-        run("Postrider, 100 rows a commit", Mover::Postrider, 100),
+        run("Postrider, 100 rows a commit", Program::Postrider, 100),
         run(
             "Postgres' ceiling, 100 rows a commit",
-            Mover::BareReader,
+            Program::BareReader,
             100,
         ),
     ]
 }
 
 pub(crate) fn features() -> Vec<Run> {
+    let run = Run::named;
     // Events are spread evenly, so each is tested against ten routes on average.
     let route = |n| {
         format!(
-            "[[route]]\nwhen = 'payload.total < {}'\nrouting_key = '{{{{ aggregate }}}}.{{{{ type }}}}'\n",
+            "[[route]]\n\
+             when = 'payload.total < {}'\n\
+             routing_key = '{{{{ aggregate }}}}.{{{{ type }}}}'\n",
             n * 5
         )
     };
@@ -97,15 +87,15 @@ pub(crate) fn features() -> Vec<Run> {
             ..run("Delete")
         },
         Run {
-            mover: Mover::Command(&["backfill"]),
+            program: Program::Command(&["backfill"]),
             ..run("Backfill")
         },
         Run {
-            mover: Mover::Command(&["run", "--once"]),
+            program: Program::Command(&["run", "--once"]),
             ..run("Without metrics")
         },
         Run {
-            environment: tracing,
+            tracing,
             ..run("Tracing 1%")
         },
     ]
@@ -114,7 +104,7 @@ pub(crate) fn features() -> Vec<Run> {
 pub(crate) fn wide() -> Vec<Run> {
     let run = |name| Run {
         events: 50_000,
-        ..run(name)
+        ..Run::named(name)
     };
     vec![
         run("Default"),
@@ -173,15 +163,15 @@ pub(crate) fn wide() -> Vec<Run> {
             ..run("WAL-only events")
         },
         Run {
-            unix_socket: true,
+            network: Network::UnixSocketToPostgres,
             ..run("Unix socket to Postgres")
         },
         Run {
-            tls: true,
+            network: Network::Tls,
             ..run("TLS to both servers")
         },
         Run {
-            delay: Duration::from_millis(2),
+            network: Network::Delayed(Duration::from_millis(2)),
             ..run("2 ms round trip to each server")
         },
         Run {
@@ -194,64 +184,10 @@ pub(crate) fn wide() -> Vec<Run> {
             ..run("Every event unroutable")
         },
         Run {
-            mover: Mover::Debezium,
+            program: Program::Debezium(DebeziumSink::RabbitMq),
             key: "1",
             events: 200_000,
             ..run("Debezium, one key")
         },
     ]
-}
-
-pub(crate) async fn large(arena: &mut Arena, options: &Options) -> Result<()> {
-    let runs = vec![
-        Run {
-            payload_bytes: 1024,
-            events: 1_000_000,
-            per_transaction: 1_000_000,
-            ..run("One transaction of 1 KB events")
-        },
-        Run {
-            mover: Mover::Command(&["backfill"]),
-            queue_type: "stream",
-            config: STREAM.into(),
-            events: 10_000_000,
-            per_transaction: 100_000,
-            ..run("Backfill into a stream")
-        },
-    ];
-    report::compare(arena, options, runs).await?;
-
-    let parked = Run {
-        routable: false,
-        events: (1e6 * options.scale) as usize,
-        per_transaction: 100,
-        ..run("Parking")
-    };
-    if !parked.name.contains(&options.only) {
-        return Ok(());
-    }
-    arena.prepare(&parked).await?;
-    let (expected, mut rows) = (arena.load(&parked).await?, Vec::new());
-    let commands: [(&str, &[&str]); 7] = [
-        ("Parking", &["run", "--once"]),
-        ("dlq summary", &["dlq", "summary"]),
-        ("dlq list --key", &["dlq", "list", "--key", "17"]),
-        ("dlq list --json", &["dlq", "list", "--json"]),
-        (
-            "dlq replay --dry-run",
-            &["dlq", "replay", "--all", "--dry-run"],
-        ),
-        (
-            "dlq replay, the request",
-            &["dlq", "replay", "--all", "--no-wait"],
-        ),
-        ("Replaying", &["run", "--once"]),
-    ];
-    for (name, arguments) in commands {
-        rows.push((name, vec![arena.time(&parked, arguments).await?]));
-        arena.stack.amqp.bind(QUEUE, "outbox", "order.*").await?;
-    }
-    arena.audit(&run("Replaying"), expected).await?;
-    report::print(&rows);
-    Ok(())
 }

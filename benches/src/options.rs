@@ -1,0 +1,50 @@
+//! The command line.
+
+use clap::{Parser, ValueEnum};
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Suite {
+    /// A backlog into a quorum queue: Postrider, Debezium and the broker's ceiling
+    Queue,
+    /// A backlog into a stream, beside Postgres' ceiling and Debezium publishing nowhere
+    Stream,
+    /// Insert to consumer at 1,000 and at 10 events a second, and start to first event
+    Latency,
+    /// What routes, cleanup, backfill, metrics and tracing cost
+    Features,
+    /// Other sizes, keys and networks
+    Wide,
+    /// A million events in one transaction and as dead letters, and ten million in a backfill
+    Large,
+    /// The three ways to emit, and the inbox
+    Emitting,
+    /// Our own protocol code beside the client library that could replace it
+    Libraries,
+}
+
+#[derive(Parser)]
+pub(crate) struct Options {
+    /// The suites to run [default: all]
+    pub suites: Vec<Suite>,
+    /// How often to repeat each run
+    #[arg(long, default_value_t = 3)]
+    pub rounds: usize,
+    /// Multiplies the number of events
+    #[arg(long, default_value_t = 1.0)]
+    pub scale: f64,
+    /// Leave Debezium out
+    #[arg(long)]
+    pub no_debezium: bool,
+    /// Only runs whose names contain this
+    #[arg(long, default_value = "")]
+    pub only: String,
+    /// Draw the figures of the queue, stream and latency suites in this SVG file
+    #[arg(long)]
+    pub chart: Option<std::path::PathBuf>,
+}
+
+impl Options {
+    pub(crate) fn scaled(&self, events: usize) -> usize {
+        (events as f64 * self.scale) as usize
+    }
+}
