@@ -241,7 +241,7 @@ impl Engine {
         let gap_until = self.gap_until();
         let resume_at = match transaction {
             // Only that transaction is lost. The next commit record starts at least eight bytes on.
-            Some(commit) if commit <= gap_until => Lsn(commit.0 + 8),
+            Some(commit) if commit < gap_until => Lsn(commit.0 + 8),
             None if self.frontier().lsn < gap_until => gap_until,
             _ => {
                 let cause = format!(
