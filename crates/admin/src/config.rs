@@ -85,6 +85,7 @@ impl SourceConfig {
                 published_at: column(Field::PublishedAt),
                 after_publish: config.after_publish,
                 retention: config.retention,
+                has_reported_unfit_keys: Arc::default(),
                 table,
             };
             cleanup::require_possible(connection, &outbox).await?;
@@ -130,7 +131,7 @@ impl SourceConfig {
             .iter()
             .filter(|_| after_publish != AfterPublish::Keep);
         let mut needed = for_events.chain(
-            for_cleanup.map(|(name, _)| (&**name, "what `after_publish` finds rows by".into())),
+            for_cleanup.map(|key| (&*key.name, "what `after_publish` finds rows by".into())),
         );
         match needed.find(|(column, _)| unlisted.iter().any(|other| other == column)) {
             None => Ok(()),
@@ -154,7 +155,7 @@ fn oldest_first(table: &Table, binding: &Binding) -> Vec<String> {
             .column(name)
             .is_some_and(|place| table.relation.columns[place].kind == ColumnKind::Number)
     };
-    let row_key: Vec<&str> = table.row_key.iter().map(|(name, _)| &**name).collect();
+    let row_key: Vec<&str> = table.row_key.iter().map(|key| &*key.name).collect();
     // The first part of a composite key is usually a tenant, and a random id says nothing of age.
     let whole_key = row_key.first().copied().filter(|_| row_key.len() == 1);
     let numeric_ids = whole_key

@@ -12,7 +12,10 @@ pub async fn find_table(
     checkpoint: Option<&Checkpoint>,
 ) -> Result<Table> {
     let marks = checkpoint.map(|checkpoint| &checkpoint.fingerprint.tables);
-    let (found, sought_as) = Table::find(connection, configured).await?;
+    let postrider_outbox::Lookup {
+        oid: found,
+        sought_as,
+    } = Table::find(connection, configured).await?;
     let mark = marks.and_then(|marks| {
         marks
             .get(configured)

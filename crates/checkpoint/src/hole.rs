@@ -6,7 +6,7 @@ use postrider_postgres::Connection;
 use postrider_replication::{
     publication::Fingerprint,
     slot::Slot,
-    storage::{PendingDetaches, Sighting},
+    storage::{Look, StorageWatch},
 };
 
 use crate::Checkpoint;
@@ -36,7 +36,8 @@ pub fn check_slot(slot: Option<Slot>, checkpoint: &Checkpoint) -> Result<Slot> {
         }
         Some(slot) if slot.is_lost => {
             format!(
-                "slot {name:?} was invalidated, as when it falls behind by more than max_slot_wal_keep_size"
+                "slot {name:?} was invalidated, \
+                as when it falls behind by more than max_slot_wal_keep_size"
             )
         }
         Some(_) if !checkpoint.is_of_this_wal => {
@@ -80,15 +81,77 @@ pub async fn check_storage(
     plan: &Plan,
     checkpoint: &Checkpoint,
 ) -> Result<()> {
-    let Some(earlier) = &checkpoint.storage else {
-        return Ok(());
-    };
-    let mut now = Sighting::take(connection, plan).await?;
-    match now
-        .harmful_change(connection, earlier, plan, PendingDetaches::Examine)
-        .await?
-    {
-        None => Ok(()),
-        Some(cause) => Err(report(checkpoint, &cause)),
+    let mut watch = StorageWatch::resume(checkpoint.storage.clone());
+    match watch.look(connection, plan).await? {
+        Look::Whole(_) => Ok(()),
+        Look::Hole(cause) => Err(report(checkpoint, &cause)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use postrider_event::Lsn;
+
+    use super::*;
+
+    fn slot_at(confirmed: u64) -> Slot {
+        Slot {
+            is_usable: true,
+            active_pid: None,
+            confirmed: Lsn(confirmed),
+            is_lost: false,
+            survives_failover: false,
+            is_two_phase: false,
+            lag_bytes: 0,
+            retained_bytes: 0,
+            headroom_bytes: None,
+        }
+    }
+
+    fn cause(slot: Option<Slot>, checkpoint: &Checkpoint) -> String {
+        let fault = check_slot(slot, checkpoint).unwrap_err();
+        assert_eq!(fault.kind, FaultKind::Hole);
+        fault.what
+    }
+
+    #[test]
+    fn a_slot_at_or_behind_the_checkpoint_is_no_hole() {
+        let checkpoint = Checkpoint::example(Lsn(0x20));
+        assert!(check_slot(Some(slot_at(0x10)), &checkpoint).is_ok());
+        assert!(check_slot(Some(slot_at(0x20)), &checkpoint).is_ok());
+    }
+
+    #[test]
+    fn a_slot_ahead_of_the_checkpoint_is_reported_with_both_places() {
+        assert_eq!(
+            cause(Some(slot_at(0x21)), &Checkpoint::example(Lsn(0x20))),
+            "slot \"orders\" was advanced or made anew, and stands at 0/21. Events committed since \
+            the relay was set up (after WAL location 0/20) may be missing"
+        );
+    }
+
+    #[test]
+    fn each_loss_of_the_slot_has_its_own_cause() {
+        let checkpoint = Checkpoint::example(Lsn(0x20));
+        let foreign = Slot {
+            is_usable: false,
+            ..slot_at(0)
+        };
+        let lost = Slot {
+            is_lost: true,
+            ..slot_at(0)
+        };
+        assert!(cause(None, &checkpoint).contains("is gone"));
+        assert!(cause(Some(foreign), &checkpoint).contains("was replaced"));
+        assert!(cause(Some(lost), &checkpoint).contains("was invalidated"));
+    }
+
+    #[test]
+    fn a_checkpoint_from_another_server_is_a_hole_wherever_the_slot_stands() {
+        let restored = Checkpoint {
+            is_of_this_wal: false,
+            ..Checkpoint::example(Lsn(0x20))
+        };
+        assert!(cause(Some(slot_at(0x10)), &restored).contains("was restored"));
     }
 }

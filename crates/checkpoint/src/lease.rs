@@ -1,24 +1,20 @@
 //! The right to save, and the one fenced save.
 
-use std::{
-    cell::{Cell, RefCell},
-    time::{Instant, SystemTime},
-};
+use std::{cell::RefCell, time::SystemTime};
 
-use postrider_event::{EventLabels, Fault, LetterId, Lsn, Progress, Record, Result, Save};
+use postrider_event::{
+    EventLabels, Fault, FaultKind, LetterId, Lsn, Progress, Record, Result, Save,
+};
 use postrider_outbox::{Plan, cleanup};
 use postrider_postgres::{Connection, redact};
 use postrider_replication::{
     publication::Fingerprint,
-    storage::{PendingDetaches, Sighting},
+    storage::{Look, StorageWatch},
 };
 use postrider_store::{existing, leader};
 use tokio_postgres::types::{Json, PgLsn, ToSql, Type};
 
-use crate::{Checkpoint, Phase, hole};
-
-/// A detach can stay pending for good. Looking at its rows may take one part in this many of the leader's time.
-const DETACH_DUTY_CYCLE: u32 = 20;
+use crate::{Checkpoint, Phase, hole, stored::encode_ranges};
 
 /// A leader's hold on the checkpoint. It ends when anyone raises the epoch again.
 pub struct Lease {
@@ -27,12 +23,10 @@ pub struct Lease {
     /// Its epoch.
     pub epoch: i64,
     server_started: SystemTime,
-    /// The tables' storage as last seen, with the snapshot of the last save.
-    storage: RefCell<Option<Sighting>>,
-    next_look_at_detaches: Cell<Instant>,
+    storage: RefCell<StorageWatch>,
 }
 
-/// What is written with a [`Save`], though the core does not know of it.
+/// What is written with a [`Save`], though the engine does not know of it.
 #[derive(Clone, Debug, Default)]
 pub struct Annex {
     /// The labels of the save's letters.
@@ -44,9 +38,10 @@ pub struct Annex {
 /// Sets up a session for a leader's work, and returns when its server started.
 async fn prepare(connection: &Connection) -> Result<SystemTime> {
     // A leader that freezes inside a save must lose its row lock no later than its slot.
-    let sql = "SELECT pg_postmaster_start_time(), set_config('idle_in_transaction_session_timeout', '8s', false)";
+    let sql = "SELECT pg_postmaster_start_time() AS started,
+        set_config('idle_in_transaction_session_timeout', '8s', false)";
     connection.prefer_indexes().await?;
-    Ok(connection.row(sql, &[]).await?.get(0))
+    Ok(connection.row(sql, &[]).await?.get("started"))
 }
 
 impl Lease {
@@ -58,13 +53,12 @@ impl Lease {
             WHERE slot = $1 RETURNING epoch";
         let raised = connection.row(sql, &[(&slot, Type::TEXT)]).await?;
         let mut checkpoint = Checkpoint::require(connection, slot).await?;
-        let storage = RefCell::new(checkpoint.storage.take());
+        let storage = RefCell::new(StorageWatch::resume(checkpoint.storage.take()));
         Ok(Self {
             checkpoint,
             epoch: raised.get("epoch"),
             server_started,
             storage,
-            next_look_at_detaches: Instant::now().into(),
         })
     }
 
@@ -111,7 +105,10 @@ impl Lease {
     pub async fn reconnect(&self, lost: &Connection) -> Result<Connection> {
         let connection = lost.sibling().await?;
         if prepare(&connection).await? != self.server_started {
-            return Err(Fault::transient("Postgres was restarted"));
+            return Err(Fault::new(
+                FaultKind::ConnectionLost,
+                "Postgres was restarted",
+            ));
         }
         Ok(connection)
     }
@@ -124,100 +121,60 @@ impl Lease {
             publication,
             ..
         } = &self.checkpoint;
-        let (marks, mut storage) = tokio::try_join!(
+        // The look is made on a copy, so that one that fails or is cancelled changes nothing.
+        let mut watch = self.storage.borrow().clone();
+        let (marks, look) = tokio::join!(
             fingerprint.retake(connection, publication),
-            Sighting::take(connection, plan)
-        )?;
-        let cause = match fingerprint.harmful_change(&marks, publication) {
-            None => self.check_storage(connection, plan, &mut storage).await?,
-            cause => cause,
-        };
-        match cause {
-            None => Ok(storage.snapshot),
-            Some(cause) => Err(self.record_hole(connection, &cause).await?),
-        }
-    }
-
-    async fn check_storage(
-        &self,
-        connection: &Connection,
-        plan: &Plan,
-        now: &mut Sighting,
-    ) -> Result<Option<String>> {
-        let earlier = self.storage.borrow().clone();
-        if let Some(earlier) = &earlier {
-            let started = Instant::now();
-            let is_due = now.has_pending_detach() && started >= self.next_look_at_detaches.get();
-            let pending = if is_due {
-                PendingDetaches::Examine
-            } else {
-                PendingDetaches::Postpone
-            };
-            let cause = now
-                .harmful_change(connection, earlier, plan, pending)
-                .await?;
-            if is_due {
-                self.next_look_at_detaches
-                    .set(started + started.elapsed() * DETACH_DUTY_CYCLE);
-            }
-            if cause.is_some() || earlier.storage == now.storage {
-                return Ok(cause);
-            }
-        }
-        // Only a save moves the snapshot, because only a save lets rows leave the slot.
-        let snapshot = earlier.map_or_else(|| now.snapshot.clone(), |earlier| earlier.snapshot);
-        let sql = "UPDATE postrider.checkpoints SET storage = $3, storage_snapshot = $4 WHERE slot = $1 AND epoch = $2";
-        let storage = Json(&now.storage);
-        let parameters = [
-            (&plan.slot as _, Type::TEXT),
-            (&self.epoch as _, Type::INT8),
-            (&storage as _, Type::JSONB),
-            (&snapshot as _, Type::TEXT),
-        ];
-        connection.rows(sql, &parameters).await?;
-        self.storage.replace(Some(Sighting {
-            storage: now.storage.clone(),
-            snapshot,
-        }));
-        Ok(None)
-    }
-
-    /// Keeps every relay halted until a reset, and returns the report. It must not run in a transaction.
-    pub async fn record_hole(&self, connection: &Connection, cause: &str) -> Result<Fault> {
-        let (sql, slot) = (
-            "UPDATE postrider.checkpoints SET hole = $3 WHERE slot = $1 AND epoch = $2",
-            &self.checkpoint.slot,
+            watch.look(connection, plan)
         );
-        connection
-            .rows(
-                sql,
-                &[
-                    (slot, Type::TEXT),
-                    (&self.epoch, Type::INT8),
-                    (&cause, Type::TEXT),
-                ],
-            )
+        // A change to the publication comes first, since it may be why the look failed.
+        let cause = match fingerprint.harmful_change(&marks?, publication) {
+            Some(cause) => cause,
+            None => match look? {
+                Look::Hole(cause) => cause,
+                Look::Whole(snapshot) => {
+                    self.save_storage(connection, watch).await?;
+                    return Ok(snapshot);
+                }
+            },
+        };
+        Err(self.record_hole(connection, &cause).await?)
+    }
+
+    async fn save_storage(&self, connection: &Connection, watch: StorageWatch) -> Result<()> {
+        if let Some(now) = watch.last() {
+            let is_stored = self
+                .storage
+                .borrow()
+                .last()
+                .is_some_and(|last| last.storage == now.storage);
+            if !is_stored {
+                let values = [
+                    (&Json(&now.storage) as _, Type::JSONB),
+                    (&now.snapshot as _, Type::TEXT),
+                ];
+                self.update(connection, "storage = $3, storage_snapshot = $4", &values)
+                    .await?;
+            }
+        }
+        self.storage.replace(watch);
+        Ok(())
+    }
+
+    /// Keeps every relay halted until a reset, and returns the report. It must not run in a
+    /// transaction.
+    pub async fn record_hole(&self, connection: &Connection, cause: &str) -> Result<Fault> {
+        self.update(connection, "hole = $3", &[(&cause, Type::TEXT)])
             .await?;
-        Ok(hole::report(
-            &Checkpoint::require(connection, slot).await?,
-            cause,
-        ))
+        let saved = Checkpoint::require(connection, &self.checkpoint.slot).await?;
+        Ok(hole::report(&saved, cause))
     }
 
     /// Starts a new incarnation, so that streams take every event from the checkpoint on as new.
     pub async fn renew(&self, connection: &Connection) -> Result<()> {
-        let sql = "UPDATE postrider.checkpoints SET incarnation = DEFAULT, server_started = DEFAULT, clock_ids_until = DEFAULT
-            WHERE slot = $1 AND epoch = $2";
-        connection
-            .rows(
-                sql,
-                &[
-                    (&self.checkpoint.slot, Type::TEXT),
-                    (&self.epoch, Type::INT8),
-                ],
-            )
-            .await
-            .map(drop)
+        let assignments =
+            "incarnation = DEFAULT, server_started = DEFAULT, clock_ids_until = DEFAULT";
+        self.update(connection, assignments, &[]).await
     }
 
     /// Stores the column history outside a save.
@@ -226,20 +183,8 @@ impl Lease {
         connection: &Connection,
         history: &serde_json::Value,
     ) -> Result<()> {
-        let sql =
-            "UPDATE postrider.checkpoints SET column_history = $3 WHERE slot = $1 AND epoch = $2";
-        let slot = &self.checkpoint.slot;
-        connection
-            .rows(
-                sql,
-                &[
-                    (slot, Type::TEXT),
-                    (&self.epoch, Type::INT8),
-                    (history, Type::JSONB),
-                ],
-            )
+        self.update(connection, "column_history = $3", &[(history, Type::JSONB)])
             .await
-            .map(drop)
     }
 
     /// How far the slot may be acknowledged once `progress` is saved.
@@ -292,9 +237,7 @@ impl Lease {
         };
         let ids =
             outcome.map_err(|fault| redact(fault, "save the checkpoint and its dead letters"))?;
-        if let Some(storage) = &mut *self.storage.borrow_mut() {
-            storage.snapshot = snapshot;
-        }
+        self.storage.borrow_mut().saved(snapshot);
         Ok(ids)
     }
 
@@ -304,23 +247,18 @@ impl Lease {
         save: &Save,
         snapshot: &str,
     ) -> Result<()> {
-        let sql = "UPDATE postrider.checkpoints SET lsn = $3, ordinal = $4, sequence = $5, settled = $6,
-                partly_settled = $7, saved_at = now(), phase = CASE WHEN $3 >= start_lsn THEN 'streaming' ELSE phase END,
-                complete_until = timestamptz 'epoch' + $8 * interval '1 microsecond', sending = $9, storage_snapshot = $10
+        let sql = "UPDATE postrider.checkpoints SET lsn = $3, ordinal = $4, sequence = $5,
+                settled = $6, partly_settled = $7, saved_at = now(),
+                phase = CASE WHEN $3 >= start_lsn THEN 'streaming' ELSE phase END,
+                complete_until = timestamptz 'epoch' + $8 * interval '1 microsecond',
+                sending = $9, storage_snapshot = $10
             WHERE slot = $1 AND epoch = $2 RETURNING epoch";
         let progress = &save.progress;
-        let ends = progress
-            .settled
-            .iter()
-            .flat_map(|range| [range.start, range.end]);
-        let settled: Vec<i64> = ends
-            .flat_map(|position| [position.lsn.0 as i64, position.ordinal as i64])
-            .collect();
-        let (lsn, ordinal) = (
-            PgLsn::from(progress.watermark.lsn.0),
-            progress.watermark.ordinal as i64,
-        );
-        let (sequence, partly_settled) = (progress.sequence as i64, Json(&progress.partly_settled));
+        let lsn = PgLsn::from(progress.watermark.lsn.0);
+        let ordinal = progress.watermark.ordinal as i64;
+        let sequence = progress.sequence as i64;
+        let settled = encode_ranges(&progress.settled);
+        let partly_settled = Json(&progress.partly_settled);
         let parameters = [
             (&self.checkpoint.slot as _, Type::TEXT),
             (&self.epoch as _, Type::INT8),

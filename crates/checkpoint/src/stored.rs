@@ -1,6 +1,9 @@
 //! The checkpoint's row.
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::{
+    ops::Range,
+    time::{SystemTime, UNIX_EPOCH},
+};
 
 use postrider_event::{Fault, Lsn, Position, Progress, Result};
 use postrider_postgres::{Connection, schema};
@@ -55,6 +58,7 @@ pub struct Checkpoint {
     pub age_seconds: f64,
     /// The WAL after the watermark.
     pub bytes_behind: u64,
+    /// The cause of a hole that a leader has found.
     pub(crate) hole: Option<String>,
     /// What the set-up was told to do with existing rows.
     pub existing_rows: ExistingRows,
@@ -86,85 +90,100 @@ fn in_words(complete_until: Option<SystemTime>, latest_possible: SystemTime) -> 
     }
 }
 
+/// None if the row's JSON is damaged.
+fn progress(row: &Row) -> Option<Progress> {
+    let complete_until: Option<SystemTime> = added_later(row, "complete_until");
+    let since_1970 = complete_until.and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+    let Json(partly_settled) = row.try_get("partly_settled").ok()?;
+    Some(Progress {
+        watermark: Position {
+            lsn: lsn(row.get("lsn")),
+            ordinal: row.get::<_, i64>("ordinal") as u64,
+        },
+        sequence: row.get::<_, i64>("sequence") as u64,
+        clock_ids_until: added_later(row, "clock_ids_until").map_or(Lsn(u64::MAX), lsn),
+        complete_until: since_1970.map(|elapsed| elapsed.as_micros() as i64),
+        settled: decode_ranges(&row.get::<_, Vec<i64>>("settled")),
+        partly_settled,
+    })
+}
+
+/// The column `settled` has four numbers for each range: the LSN and ordinal of each of its ends.
+pub(crate) fn encode_ranges(ranges: &[Range<Position>]) -> Vec<i64> {
+    let ends = ranges.iter().flat_map(|range| [range.start, range.end]);
+    ends.flat_map(|end| [end.lsn.0 as i64, end.ordinal as i64])
+        .collect()
+}
+
+fn decode_ranges(numbers: &[i64]) -> Vec<Range<Position>> {
+    let position = |lsn: i64, ordinal: i64| Position {
+        lsn: Lsn(lsn as u64),
+        ordinal: ordinal as u64,
+    };
+    numbers
+        .chunks_exact(4)
+        .map(|range| position(range[0], range[1])..position(range[2], range[3]))
+        .collect()
+}
+
 impl Checkpoint {
     /// The slot's checkpoint, if it has one.
     pub async fn load(connection: &Connection, slot: &str) -> Result<Option<Self>> {
         if schema::version(connection).await? == 0 {
             return Ok(None);
         }
-        let sql = "SELECT *, incarnation::text AS incarnation_text, extract(epoch FROM now() - saved_at)::float8 AS age,
+        let sql = "SELECT *, incarnation::text AS incarnation_text,
+                extract(epoch FROM now() - saved_at)::float8 AS age,
                 greatest(pg_current_wal_lsn() - lsn, 0)::bigint AS bytes_behind,
-                cluster = (pg_control_system()).system_identifier AND lsn <= pg_current_wal_insert_lsn() AS is_of_this_wal,
+                cluster = (pg_control_system()).system_identifier
+                    AND lsn <= pg_current_wal_insert_lsn() AS is_of_this_wal,
                 server_started <> pg_postmaster_start_time() AS was_restarted,
                 least(saved_at, now()) AS latest_possible
             FROM postrider.checkpoints WHERE slot = $1";
         let Some(row) = connection.rows(sql, &[(&slot, Type::TEXT)]).await?.pop() else {
             return Ok(None);
         };
-        let damaged = |_| {
-            Fault::setup(
-                format!("the checkpoint of slot {slot:?} is damaged"),
-                "Restore its row from a backup.",
-            )
+        let checkpoint = Self::from_row(&row).ok_or_else(|| {
+            let what = format!("the checkpoint of slot {slot:?} is damaged");
+            Fault::setup(what, "Restore its row from a backup.")
+        })?;
+        Ok(Some(checkpoint))
+    }
+
+    /// None if the row's JSON is damaged.
+    fn from_row(row: &Row) -> Option<Self> {
+        let phase = match row.get("phase") {
+            "creating" => Phase::Creating,
+            "backfilling" => Phase::Backfilling,
+            _ => Phase::Streaming,
         };
-        let position = |pair: &[i64]| Position {
-            lsn: Lsn(pair[0] as u64),
-            ordinal: pair[1] as u64,
-        };
-        let settled: Vec<i64> = row.get("settled");
-        let existing_rows = ExistingRows::ALL
-            .into_iter()
-            .find(|choice| choice.name() == row.get::<_, &str>("existing_rows"));
-        let complete_until: Option<SystemTime> = added_later(&row, "complete_until");
-        Ok(Some(Self {
-            slot: slot.into(),
-            phase: match row.get("phase") {
-                "creating" => Phase::Creating,
-                "backfilling" => Phase::Backfilling,
-                _ => Phase::Streaming,
-            },
+        let fingerprint: Option<Json<Fingerprint>> = row.try_get("fingerprint").ok()?;
+        let existing_rows = ExistingRows::named(row.get("existing_rows"));
+        let storage = added_later(row, "storage").zip(added_later(row, "storage_snapshot"));
+        Some(Self {
+            slot: row.get("slot"),
+            phase,
             incarnation: row.get("incarnation_text"),
             was_restarted: row.get("was_restarted"),
-            column_history: added_later(&row, "column_history").unwrap_or_default(),
+            column_history: added_later(row, "column_history").unwrap_or_default(),
             publication: row.get("publication"),
-            fingerprint: row
-                .try_get::<_, Option<Json<_>>>("fingerprint")
-                .map_err(damaged)?
-                .map(|json| json.0)
-                .unwrap_or_default(),
+            fingerprint: fingerprint.map(|json| json.0).unwrap_or_default(),
             owns_slot: row.get("owns_slot"),
             owns_publication: row.get("owns_publication"),
             start_lsn: lsn(row.get("start_lsn")),
             gap_until: lsn(row.get("gap_until")),
-            progress: Progress {
-                watermark: Position {
-                    lsn: lsn(row.get("lsn")),
-                    ordinal: row.get::<_, i64>("ordinal") as u64,
-                },
-                sequence: row.get::<_, i64>("sequence") as u64,
-                clock_ids_until: added_later(&row, "clock_ids_until").map_or(Lsn(u64::MAX), lsn),
-                complete_until: complete_until
-                    .and_then(|time| time.duration_since(UNIX_EPOCH).ok())
-                    .map(|elapsed| elapsed.as_micros() as i64),
-                settled: settled
-                    .chunks_exact(4)
-                    .map(|range| position(range)..position(&range[2..]))
-                    .collect(),
-                partly_settled: row
-                    .try_get::<_, Json<_>>("partly_settled")
-                    .map_err(damaged)?
-                    .0,
-            },
+            progress: progress(row)?,
             age_seconds: row.get("age"),
             hole: row.get("hole"),
             bytes_behind: row.get::<_, i64>("bytes_behind") as u64,
             existing_rows: existing_rows.unwrap_or(ExistingRows::Publish),
             is_of_this_wal: row.get("is_of_this_wal"),
-            complete_until: in_words(complete_until, row.get("latest_possible")),
-            storage: added_later(&row, "storage")
-                .zip(added_later(&row, "storage_snapshot"))
-                .map(|(Json(storage), snapshot)| Sighting { storage, snapshot }),
-        }))
+            complete_until: in_words(
+                added_later(row, "complete_until"),
+                row.get("latest_possible"),
+            ),
+            storage: storage.map(|(Json(storage), snapshot)| Sighting { storage, snapshot }),
+        })
     }
 
     /// The checkpoint of a slot whose set-up is complete.
@@ -195,11 +214,69 @@ pub async fn emit_key(connection: &Connection, slot: &str) -> Result<EmitKey> {
             &[(&slot, Type::TEXT)],
         )
         .await?;
-    let secret = rows.first().map(|row| row.get(0)).ok_or_else(|| {
+    let secret = rows.first().map(|row| row.get("secret")).ok_or_else(|| {
         Fault::halt(
-            format!("the row of slot {slot:?} in postrider.emit_keys is gone, so emitted events can't be recognised"),
-            "Restore it from a backup, or run `postrider reset --accept-gap` to go on without those events.",
+            format!(
+                "the row of slot {slot:?} in postrider.emit_keys is gone, \
+                so emitted events can't be recognised"
+            ),
+            "Restore it from a backup, \
+            or run `postrider reset --accept-gap` to go on without those events.",
         )
     })?;
     Ok(EmitKey::new(slot, secret))
+}
+
+#[cfg(test)]
+impl Checkpoint {
+    /// That of a relay that has just been set up at `start_lsn`.
+    pub(crate) fn example(start_lsn: Lsn) -> Self {
+        Self {
+            slot: "orders".into(),
+            phase: Phase::Streaming,
+            incarnation: String::new(),
+            was_restarted: false,
+            column_history: serde_json::Value::Null,
+            publication: "orders".into(),
+            fingerprint: Fingerprint::default(),
+            owns_slot: true,
+            owns_publication: true,
+            start_lsn,
+            gap_until: Lsn(0),
+            progress: Progress::default(),
+            age_seconds: 0.0,
+            bytes_behind: 0,
+            hole: None,
+            existing_rows: ExistingRows::Skip,
+            is_of_this_wal: true,
+            complete_until: in_words(None, UNIX_EPOCH),
+            storage: None,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_time_is_given_in_utc_unless_it_is_later_than_its_save() {
+        let noon = UNIX_EPOCH + Duration::from_secs(12 * 3600);
+        assert_eq!(in_words(Some(noon), noon), "1970-01-01 12:00:00+00");
+        assert!(in_words(Some(noon), UNIX_EPOCH).contains("clock was set back"));
+    }
+
+    #[test]
+    fn settled_ranges_keep_their_stored_layout() {
+        let at = |lsn, ordinal| Position {
+            lsn: Lsn(lsn),
+            ordinal,
+        };
+        let ranges = [at(1, 2)..at(3, 4), at(5, 0)..at(u64::MAX, 6)];
+        let stored = [1, 2, 3, 4, 5, 0, -1, 6];
+        assert_eq!(encode_ranges(&ranges), stored);
+        assert_eq!(decode_ranges(&stored), ranges);
+    }
 }

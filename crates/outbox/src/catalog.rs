@@ -16,6 +16,59 @@ pub const IS_LOGGED_SQL: &str = "NOT EXISTS (WITH RECURSIVE tree(oid) AS (
 pub const HAS_CHILD_TABLES_SQL: &str =
     "(c.relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid))";
 
+/// Postgres' codes for a name that SQL can't read: bad syntax, a bad name, and another database.
+const UNREADABLE_NAME: [&str; 3] = ["42601", "42602", "0A000"];
+
+/// A table's columns, each with its base type if it has a domain.
+const COLUMNS_SQL: &str = "WITH RECURSIVE typed AS (
+        SELECT attnum, atttypid AS oid FROM pg_attribute
+        WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped
+        UNION ALL SELECT attnum, typbasetype FROM typed JOIN pg_type USING (oid) WHERE typtype = 'd')
+    SELECT attname::text AS name, typname::text AS base_type, attgenerated <> '' AS is_generated,
+        format_type(atttypid, atttypmod) AS sql_type,
+        coalesce(a.attnum = ANY ((SELECT (indkey::int2[])[0:indnkeyatts - 1] FROM pg_index
+            WHERE indrelid = $1 AND indisunique AND indisvalid
+                AND indpred IS NULL AND indexprs IS NULL
+                AND NOT EXISTS (SELECT FROM pg_attribute k WHERE k.attrelid = $1
+                    AND k.attnum = ANY (indkey) AND (NOT k.attnotnull OR k.attgenerated <> ''))
+            ORDER BY indisprimary DESC, indexrelid LIMIT 1)::int2[]), false) AS is_in_row_key,
+        attidentity <> '' OR EXISTS (SELECT FROM pg_attrdef d
+            JOIN pg_depend ON objid = d.oid AND classid = d.tableoid
+            JOIN pg_class s ON s.oid = refobjid AND s.relkind = 'S'
+            WHERE adrelid = $1 AND adnum = a.attnum) AS is_serial
+    FROM typed JOIN pg_type USING (oid)
+        JOIN pg_attribute a ON attrelid = $1 AND a.attnum = typed.attnum
+    WHERE typtype <> 'd' ORDER BY a.attnum";
+
+/// A column of the key that a table's rows are found by.
+#[derive(Clone, Debug)]
+pub struct KeyColumn {
+    /// Its name, unquoted.
+    pub name: String,
+    /// Its type, as SQL spells it.
+    pub sql_type: String,
+}
+
+/// What [`Table::find`] made of a name.
+#[derive(Clone, Debug)]
+pub struct Lookup {
+    /// The table, if there is one.
+    pub oid: Option<u32>,
+    /// The spelling under which SQL finds the table, or would if it existed.
+    pub sought_as: String,
+}
+
+/// A partition that holds rows.
+#[derive(Clone, Debug)]
+pub struct Partition {
+    /// Its name, qualified and quoted for SQL.
+    pub sql_name: String,
+    /// Its schema, quoted for SQL.
+    pub sql_schema: String,
+    /// Whether the session's role may select from it directly.
+    pub is_readable: bool,
+}
+
 /// A table as it is now.
 #[derive(Clone, Debug)]
 pub struct Table {
@@ -33,8 +86,8 @@ pub struct Table {
     pub relation: Arc<Relation>,
     /// The generated columns, which it does not.
     pub generated: Vec<String>,
-    /// The names and SQL types of the columns of its primary key, or of another key without NULLs.
-    pub row_key: Vec<(String, String)>,
+    /// The columns of its primary key, or of another key without NULLs.
+    pub row_key: Vec<KeyColumn>,
     /// The columns that take their values from a sequence.
     pub serials: Vec<String>,
     /// Whether it is a table whose inserts reach the WAL: not a view, and not unlogged.
@@ -61,40 +114,38 @@ pub fn column_kind(type_name: &str) -> ColumnKind {
 }
 
 impl Table {
-    /// Finds a table by a name as SQL reads it or, failing that, exactly as it is spelt. Also returns
-    /// the spelling under which SQL finds it, or would if it existed.
-    pub async fn find(connection: &Connection, name: &str) -> Result<(Option<u32>, String)> {
-        let (verbatim, mut valid) = (
-            name.splitn(2, '.')
-                .map(quote_identifier)
-                .collect::<Vec<_>>()
-                .join("."),
-            None,
-        );
+    /// Finds a table by a name as SQL reads it or, failing that, exactly as it is spelt.
+    pub async fn find(connection: &Connection, name: &str) -> Result<Lookup> {
+        let parts: Vec<String> = name.splitn(2, '.').map(quote_identifier).collect();
+        let verbatim = parts.join(".");
+        let mut first_readable = None;
         for spelling in [name, &verbatim] {
-            match connection
-                .row("SELECT to_regclass($1)::oid", &[(&spelling, Type::TEXT)])
-                .await
-            {
-                Ok(row) if let Some(oid) = row.get(0) => return Ok((Some(oid), spelling.into())),
-                Ok(_) => valid = valid.or(Some(spelling)),
-                Err(fault)
-                    if !["42601", "42602", "0A000"]
-                        .iter()
-                        .any(|code| fault.is(code)) =>
-                {
-                    return Err(fault);
-                }
-                Err(_) => {}
+            let sql = "SELECT to_regclass($1)::oid AS oid";
+            let oid: Option<u32> = match connection.row(sql, &[(&spelling, Type::TEXT)]).await {
+                Ok(row) => row.get("oid"),
+                Err(fault) if UNREADABLE_NAME.iter().any(|code| fault.is(code)) => continue,
+                Err(fault) => return Err(fault),
+            };
+            if oid.is_some() {
+                return Ok(Lookup {
+                    oid,
+                    sought_as: spelling.into(),
+                });
             }
+            first_readable.get_or_insert(spelling);
         }
-        Ok((None, valid.unwrap_or(&verbatim).into()))
+        Ok(Lookup {
+            oid: None,
+            sought_as: first_readable.unwrap_or(&verbatim).into(),
+        })
     }
 
     /// How to write, in SQL, the name of a table that does not exist yet.
     pub async fn sql_name_for(connection: &Connection, name: &str) -> Result<String> {
-        let sql = "SELECT string_agg(quote_ident(part), '.') FROM unnest(parse_ident($1)) part";
-        Ok(connection.row(sql, &[(&name, Type::TEXT)]).await?.get(0))
+        let sql = "SELECT string_agg(quote_ident(part), '.') AS sql_name
+            FROM unnest(parse_ident($1)) part";
+        let row = connection.row(sql, &[(&name, Type::TEXT)]).await?;
+        Ok(row.get("sql_name"))
     }
 
     /// Describes the table with this oid, if there is one. Its records carry `known_as`, or else its
@@ -107,46 +158,39 @@ impl Table {
     ) -> Result<Option<Self>> {
         let this = [(&oid as _, Type::OID)];
         let sql = format!(
-            "SELECT n.nspname || '.' || c.relname, format('%I.%I', n.nspname, c.relname), c.relkind = 'p',
-                c.relkind IN ('r', 'p') AND {IS_LOGGED_SQL}, quote_ident(n.nspname), c.relispartition, {HAS_CHILD_TABLES_SQL},
-                c.relkind = 'v'
+            "SELECT n.nspname || '.' || c.relname AS name, quote_ident(n.nspname) AS sql_schema,
+                format('%I.%I', n.nspname, c.relname) AS sql_name, c.relispartition AS is_partition,
+                c.relkind = 'p' AS is_partitioned, c.relkind = 'v' AS is_view,
+                c.relkind IN ('r', 'p') AND {IS_LOGGED_SQL} AS is_logged,
+                {HAS_CHILD_TABLES_SQL} AS has_child_tables
             FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid = $1"
         );
         let Some(table) = connection.prepared_rows(&sql, &this).await?.pop() else {
             return Ok(None);
         };
-        let sql = "WITH RECURSIVE typed AS (
-                SELECT attnum, atttypid AS oid FROM pg_attribute WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped
-                UNION ALL SELECT attnum, typbasetype FROM typed JOIN pg_type USING (oid) WHERE typtype = 'd')
-            SELECT attname::text, typname::text, attgenerated <> '', format_type(atttypid, atttypmod),
-                coalesce(a.attnum = ANY ((SELECT (indkey::int2[])[0:indnkeyatts - 1] FROM pg_index
-                    WHERE indrelid = $1 AND indisunique AND indisvalid AND indpred IS NULL AND indexprs IS NULL
-                    AND NOT EXISTS (SELECT FROM pg_attribute k WHERE k.attrelid = $1 AND k.attnum = ANY (indkey)
-                        AND (NOT k.attnotnull OR k.attgenerated <> ''))
-                    ORDER BY indisprimary DESC, indexrelid LIMIT 1)::int2[]), false),
-                attidentity <> '' OR EXISTS (SELECT FROM pg_attrdef d JOIN pg_depend ON objid = d.oid AND classid = d.tableoid
-                    JOIN pg_class s ON s.oid = refobjid AND s.relkind = 'S' WHERE adrelid = $1 AND adnum = a.attnum) AS is_serial
-            FROM typed JOIN pg_type USING (oid) JOIN pg_attribute a ON attrelid = $1 AND a.attnum = typed.attnum
-            WHERE typtype <> 'd' ORDER BY a.attnum";
-        let (mut columns, mut generated, mut row_key) = (Vec::new(), Vec::new(), Vec::new());
+        let mut columns = Vec::new();
+        let mut generated = Vec::new();
+        let mut row_key = Vec::new();
         let mut serials = Vec::new();
-        for row in connection.prepared_rows(sql, &this).await? {
+        for row in connection.prepared_rows(COLUMNS_SQL, &this).await? {
+            let name: String = row.get("name");
             if row.get("is_serial") {
-                serials.push(row.get(0));
+                serials.push(name.clone());
             }
-            if row.get(4) {
-                row_key.push((row.get(0), row.get(3)));
-            }
-            if row.get(2) {
-                generated.push(row.get(0));
-            } else {
-                columns.push(Column {
-                    name: row.get(0),
-                    kind: column_kind(row.get(1)),
+            if row.get("is_in_row_key") {
+                row_key.push(KeyColumn {
+                    name: name.clone(),
+                    sql_type: row.get("sql_type"),
                 });
             }
+            if row.get("is_generated") {
+                generated.push(name);
+            } else {
+                let kind = column_kind(row.get("base_type"));
+                columns.push(Column { name, kind });
+            }
         }
-        let name = known_as.unwrap_or(table.get(0));
+        let name = known_as.unwrap_or(table.get("name"));
         let relation = Relation {
             table: name.into(),
             source: source_name(connection, name, oid).await?,
@@ -155,17 +199,17 @@ impl Table {
         Ok(Some(Self {
             oid,
             former_oids: Vec::new(),
-            sql_name: table.get(1),
-            sql_schema: table.get(4),
+            sql_name: table.get("sql_name"),
+            sql_schema: table.get("sql_schema"),
             relation: Arc::new(relation),
             generated,
             row_key,
             serials,
-            is_partitioned: table.get(2),
-            is_logged: table.get(3),
-            is_partition: table.get(5),
-            has_child_tables: table.get(6),
-            is_view: table.get(7),
+            is_partitioned: table.get("is_partitioned"),
+            is_logged: table.get("is_logged"),
+            is_partition: table.get("is_partition"),
+            has_child_tables: table.get("has_child_tables"),
+            is_view: table.get("is_view"),
             sought_as,
         }))
     }
@@ -182,13 +226,38 @@ impl Table {
 
     /// Whether it holds any row. A role that may not look gets an error.
     pub async fn has_rows(&self, connection: &Connection) -> Result<bool> {
-        Ok(connection
-            .row(
-                &format!("SELECT EXISTS (SELECT FROM {})", self.sql_name),
-                &[],
-            )
-            .await?
-            .get(0))
+        let sql = format!("SELECT EXISTS (SELECT FROM {})", self.sql_name);
+        Ok(connection.row(&sql, &[]).await?.get("exists"))
+    }
+
+    /// Its partitions at every level, apart from those that are partitioned themselves.
+    pub async fn partitions(&self, connection: &Connection) -> Result<Vec<Partition>> {
+        let sql = "SELECT format('%I.%I', nspname, relname) AS sql_name,
+                quote_ident(nspname) AS sql_schema,
+                has_table_privilege(c.oid, 'SELECT') AND has_schema_privilege(n.oid, 'USAGE')
+                    AS is_readable
+            FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+            WHERE relispartition AND relkind = 'r' AND c.oid <> $1
+                AND $1 IN (SELECT relid::oid FROM pg_partition_ancestors(c.oid))
+            ORDER BY sql_name";
+        let rows = connection.rows(sql, &[(&self.oid, Type::OID)]).await?;
+        let partitions = rows.iter().map(|row| Partition {
+            sql_name: row.get("sql_name"),
+            sql_schema: row.get("sql_schema"),
+            is_readable: row.get("is_readable"),
+        });
+        Ok(partitions.collect())
+    }
+
+    /// The same table as it is now, under whatever name. None if it was dropped.
+    pub async fn describe_again(&self, connection: &Connection) -> Result<Option<Self>> {
+        Self::describe(
+            connection,
+            self.oid,
+            self.sought_as.clone(),
+            Some(self.name()),
+        )
+        .await
     }
 }
 
@@ -197,9 +266,9 @@ impl Table {
 /// Two services with the same database and table names, or a table that was made anew, can use the
 /// same ids for different events. The suffix keeps an inbox from taking one for the other.
 pub async fn source_name(connection: &Connection, table: &str, oid: u32) -> Result<String> {
-    let sql = "SELECT system_identifier || '/' || d.oid FROM pg_control_system(), pg_database d
-        WHERE datname = current_database()";
-    let database: String = connection.prepared_rows(sql, &[]).await?[0].get(0);
+    let sql = "SELECT system_identifier || '/' || d.oid AS identity
+        FROM pg_control_system(), pg_database d WHERE datname = current_database()";
+    let database: String = connection.prepared_rows(sql, &[]).await?[0].get("identity");
     let unique = xxhash_rust::xxh3::xxh3_64(format!("{database}/{oid}").as_bytes()) as u32;
     Ok(format!(
         "{}/{table}@{unique:08x}",

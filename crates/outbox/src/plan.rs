@@ -1,8 +1,12 @@
 //! The configured tables, as they were found in the database.
 
-use std::time::Duration;
+use std::{
+    sync::{Arc, atomic::AtomicBool},
+    time::Duration,
+};
 
 use postrider_event::{Fault, Result};
+use postrider_postgres::quote_identifier;
 use serde::{Deserialize, Serialize};
 
 use crate::{Scan, Table};
@@ -35,6 +39,8 @@ pub struct Outbox {
     pub after_publish: AfterPublish,
     /// How long a marked row is kept.
     pub retention: Option<Duration>,
+    /// Whether the log has said that some delivered rows can't be found by their keys.
+    pub has_reported_unfit_keys: Arc<AtomicBool>,
 }
 
 impl Outbox {
@@ -50,15 +56,26 @@ impl Outbox {
 
     /// Its `published_at` column, quoted for SQL. It fails if there is none.
     pub fn published_at_sql(&self) -> Result<String> {
-        self.published_at.as_deref().map(postrider_postgres::quote_identifier).ok_or_else(|| {
-            Fault::setup(
-                format!("table {} has no published_at column", self.table.name()),
-                format!(
-                    "Name it in `columns = {{ published_at = ... }}`, or run: ALTER TABLE {} ADD published_at timestamptz;",
-                    self.table.sql_name
-                ),
-            )
-        })
+        if let Some(column) = &self.published_at {
+            return Ok(quote_identifier(column));
+        }
+        let what = format!("table {} has no published_at column", self.table.name());
+        let fix = format!(
+            "Name it in `columns = {{ published_at = ... }}`, \
+            or run: ALTER TABLE {} ADD published_at timestamptz;",
+            self.table.sql_name
+        );
+        Err(Fault::setup(what, fix))
+    }
+
+    /// The privileges on the table that a relay needs.
+    pub fn privileges(&self) -> &'static [&'static str] {
+        match (self.after_publish, self.retention) {
+            (AfterPublish::Keep, _) => &["SELECT"],
+            (AfterPublish::Mark, None) => &["SELECT", "UPDATE"],
+            (AfterPublish::Mark, Some(_)) => &["SELECT", "UPDATE", "DELETE"],
+            (AfterPublish::Delete, _) => &["SELECT", "DELETE"],
+        }
     }
 }
 

@@ -30,7 +30,7 @@ pub struct CopiedRows<S> {
 }
 
 impl Scan<'_> {
-    fn rows_wanted(&self) -> String {
+    fn selection_sql(&self) -> String {
         // The line break ends a comment in the condition.
         format!(
             "FROM {} WHERE ({}\n)",
@@ -41,11 +41,9 @@ impl Scan<'_> {
 
     /// Fails if the condition does not fit the table. Nothing is run.
     pub async fn validate(&self, connection: &Connection) -> Result<()> {
-        connection
-            .prepare(&format!("SELECT {}", self.rows_wanted()))
-            .await
-            .map(drop)
-            .or_fault()
+        let sql = format!("SELECT {}", self.selection_sql());
+        connection.prepare(&sql).await.or_fault()?;
+        Ok(())
     }
 
     /// The rows. They are read from the server no faster than they are taken, and the table stays locked
@@ -70,15 +68,9 @@ impl Scan<'_> {
             connection
                 .run("SET TRANSACTION READ ONLY; SET LOCAL cursor_tuple_fraction = 1")
                 .await?;
-            connection
-                .rows(
-                    &format!(
-                        "DECLARE copy SCROLL CURSOR WITH HOLD FOR {}",
-                        self.query(connection)
-                    ),
-                    &[],
-                )
-                .await
+            let query = self.query(connection);
+            let sql = format!("DECLARE copy SCROLL CURSOR WITH HOLD FOR {query}");
+            connection.rows(&sql, &[]).await
         };
         connection.atomically(declare).await?;
         let count = connection
@@ -106,26 +98,33 @@ impl Scan<'_> {
     fn query(&self, connection: &Connection) -> String {
         let encoding = connection.transfer_encoding();
         // `format` uses the type's output function, as pgoutput does. A cast to text may not.
-        let values = self.table.relation.columns.iter().map(|column| {
+        let mut values = Vec::new();
+        for column in &self.table.relation.columns {
             let name = quote_identifier(&column.name);
-            format!("CASE WHEN num_nulls({name}) = 0 THEN convert_to(format('%s', {name}), '{encoding}') END")
-        });
-        let order = self.order.as_ref().map_or(String::new(), |columns| {
-            let qualified = columns
-                .iter()
-                .map(|column| format!("{}.{}, ", self.table.sql_name, quote_identifier(column)));
-            // The place on disk alone says nothing across partitions, or once a vacuum has freed space.
-            format!(
-                "ORDER BY {}age(xmin) DESC, ctid",
-                qualified.collect::<String>()
-            )
-        });
+            values.push(format!(
+                "CASE WHEN num_nulls({name}) = 0
+                    THEN convert_to(format('%s', {name}), '{encoding}') END"
+            ));
+        }
+        let limit = self.limit.map_or("ALL".into(), |limit| limit.to_string());
         format!(
-            "SELECT {} {} {order} LIMIT {}",
-            values.collect::<Vec<_>>().join(", "),
-            self.rows_wanted(),
-            self.limit.map_or("ALL".into(), |limit| limit.to_string()),
+            "SELECT {} {} {} LIMIT {limit}",
+            values.join(", "),
+            self.selection_sql(),
+            self.order_sql()
         )
+    }
+
+    fn order_sql(&self) -> String {
+        let Some(columns) = &self.order else {
+            return String::new();
+        };
+        let mut sql = String::from("ORDER BY ");
+        for column in columns {
+            sql += &format!("{}.{}, ", self.table.sql_name, quote_identifier(column));
+        }
+        // The place on disk alone says nothing across partitions, or once a vacuum has freed space.
+        sql + "age(xmin) DESC, ctid"
     }
 }
 

@@ -78,33 +78,13 @@ impl Fingerprint {
 
     /// Takes the fingerprint of the same tables as they are now.
     pub async fn retake(&self, connection: &Connection, publication: &str) -> Result<Self> {
-        let by_schema = if connection.version() >= 15 {
-            "UNION ALL SELECT 'schema ' || n.oid || coalesce(' since ' || (SELECT d.xmin FROM pg_depend d
-                    WHERE classid = c.tableoid AND objid = member AND refclassid = 'pg_namespace'::regclass), '')
-                FROM pg_publication_namespace n WHERE pnpubid = p.oid AND pnnspid = (SELECT relnamespace FROM pg_class WHERE oid = member)"
-        } else {
-            ""
-        };
-        // With `pubviaroot`, a partition's rows come under the name of any ancestor that is published.
-        // A publication of all tables lists only those that it excepts, which Postgres 19 allows.
-        let sql = format!(
-            "SELECT p.oid || ':' || p.xmin, coalesce((SELECT oid FROM pg_class WHERE oid = to_regclass(sought_as) AND relkind <> 'v'), wanted.oid),
-                (SELECT CASE WHEN NOT bool_or(pubviaroot AND member <> c.oid) AND NOT bool_or(puballtables AND entry <> 'all')
-                    THEN array_agg(DISTINCT entry || CASE WHEN member = c.oid THEN '' ELSE ' attached ' || (SELECT string_agg(i.xmin::text, ',')
-                        FROM pg_partition_ancestors(c.oid) JOIN pg_inherits i ON inhrelid = relid) END) END
-                FROM pg_class c, unnest(c.oid || ARRAY(SELECT relid::oid FROM pg_partition_ancestors(c.oid))) member,
-                    LATERAL (SELECT 'all' WHERE puballtables
-                        UNION ALL SELECT 'table ' || r.oid FROM pg_publication_rel r WHERE prpubid = p.oid AND prrelid = member
-                        {by_schema}) entries(entry)
-                WHERE c.oid = wanted.oid AND {IS_LOGGED_SQL} AND NOT {HAS_CHILD_TABLES_SQL})
-            FROM pg_publication p LEFT JOIN unnest($2, $3) WITH ORDINALITY wanted(oid, sought_as, place) ON true
-            WHERE pubname = $1 AND pubinsert ORDER BY place"
-        );
-        let (oids, names): (Vec<u32>, Vec<&str>) = self
+        let sql = fingerprint_sql(connection.version());
+        let oids: Vec<u32> = self.tables.values().map(|table| table.oid).collect();
+        let names: Vec<&str> = self
             .tables
             .values()
-            .map(|table| (table.oid, &*table.sought_as))
-            .unzip();
+            .map(|table| &*table.sought_as)
+            .collect();
         let parameters = [
             (&publication as _, Type::TEXT),
             (&oids as _, Type::OID_ARRAY),
@@ -112,15 +92,16 @@ impl Fingerprint {
         ];
         let rows = connection.prepared_rows(&sql, &parameters).await?;
         let mut now = Self {
-            publication: rows.first().map(|row| row.get(0)),
+            publication: rows.first().map(|row| row.get("publication")),
             tables: self.tables.clone(),
         };
-        for (n, table) in now.tables.values_mut().enumerate() {
-            table.oid = rows.get(n).map_or(table.oid, |row| row.get(1));
-            table.published_by = rows
-                .get(n)
-                .and_then(|row| row.get::<_, Option<_>>(2))
-                .unwrap_or_default();
+        for (place, table) in now.tables.values_mut().enumerate() {
+            table.published_by.clear();
+            if let Some(row) = rows.get(place) {
+                let published_by: Option<Vec<String>> = row.get("published_by");
+                table.oid = row.get("oid");
+                table.published_by = published_by.unwrap_or_default();
+            }
         }
         Ok(now)
     }
@@ -137,21 +118,23 @@ impl Fingerprint {
                 "publication {publication:?} was altered (a change of owner counts), renamed or made anew"
             ));
         }
-        self.tables.iter().find_map(|(key, then)| {
+        for (configured, then) in &self.tables {
             // Whether the config may leave a table out is judged elsewhere.
-            let now =
-                now.tables.get(key).or_else(|| now.tables.values().find(|table| table.oid == then.oid))?;
+            let Some(now) = now.tables.get(configured).or_else(|| now.mark_of(then.oid)) else {
+                continue;
+            };
+            let name = &then.name;
             if now.oid != then.oid {
-                Some(format!("table {} was dropped or replaced by another", then.name))
-            } else if then.published_by.iter().any(|entry| now.still_has(entry)) {
-                None
-            } else {
-                Some(format!(
-                    "table {} was dropped, made unlogged, inherited from, taken out of publication {publication:?} or its schema, or filtered anew",
-                    then.name
-                ))
+                return Some(format!("table {name} was dropped or replaced by another"));
             }
-        })
+            if !then.published_by.iter().any(|entry| now.still_has(entry)) {
+                return Some(format!(
+                    "table {name} was dropped, made unlogged, inherited from, \
+                    taken out of publication {publication:?} or its schema, or filtered anew"
+                ));
+            }
+        }
+        None
     }
 
     /// Fails unless the publication carries every table's inserts.
@@ -173,7 +156,8 @@ impl Fingerprint {
                     "publication {publication:?} does not send the rows of partition {} as its own",
                     table.name()
                 ),
-                "Name the partitioned table in the config instead, or use a publication that has only the partition.",
+                "Name the partitioned table in the config instead, \
+                or use a publication that has only the partition.",
             )),
             Some(table) => Err(Fault::setup(
                 format!(
@@ -191,6 +175,45 @@ impl Fingerprint {
             .values()
             .any(|mark| mark.oid == table.oid && !mark.published_by.is_empty())
     }
+}
+
+/// The query behind a fingerprint. It has one row for each of the tables with the oids `$2` and the
+/// names `$3`, or none unless publication `$1` publishes inserts.
+fn fingerprint_sql(server_version: u32) -> String {
+    let by_schema = if server_version >= 15 {
+        "UNION ALL SELECT 'schema ' || n.oid || coalesce(' since ' || (
+                SELECT d.xmin FROM pg_depend d WHERE classid = c.tableoid AND objid = member
+                    AND refclassid = 'pg_namespace'::regclass), '')
+            FROM pg_publication_namespace n WHERE pnpubid = p.oid
+                AND pnnspid = (SELECT relnamespace FROM pg_class WHERE oid = member)"
+    } else {
+        ""
+    };
+    // With `pubviaroot`, a partition's rows come under the name of any ancestor that is published.
+    // A publication of all tables lists only those that it excepts, which Postgres 19 allows.
+    format!(
+        "SELECT p.oid || ':' || p.xmin AS publication,
+            coalesce((SELECT oid FROM pg_class
+                WHERE oid = to_regclass(sought_as) AND relkind <> 'v'), wanted.oid) AS oid,
+            (SELECT CASE WHEN NOT bool_or(pubviaroot AND member <> c.oid)
+                    AND NOT bool_or(puballtables AND entry <> 'all')
+                THEN array_agg(DISTINCT entry || CASE WHEN member = c.oid THEN ''
+                    ELSE ' attached ' || (SELECT string_agg(i.xmin::text, ',')
+                        FROM pg_partition_ancestors(c.oid) JOIN pg_inherits i ON inhrelid = relid)
+                    END)
+                END
+            FROM pg_class c,
+                unnest(c.oid || ARRAY(SELECT relid::oid FROM pg_partition_ancestors(c.oid))) member,
+                LATERAL (SELECT 'all' WHERE puballtables
+                    UNION ALL SELECT 'table ' || r.oid FROM pg_publication_rel r
+                        WHERE prpubid = p.oid AND prrelid = member
+                    {by_schema}) entries(entry)
+            WHERE c.oid = wanted.oid AND {IS_LOGGED_SQL} AND NOT {HAS_CHILD_TABLES_SQL}
+            ) AS published_by
+        FROM pg_publication p
+            LEFT JOIN unnest($2, $3) WITH ORDINALITY wanted(oid, sought_as, place) ON true
+        WHERE pubname = $1 AND pubinsert ORDER BY place"
+    )
 }
 
 /// Whether there is a publication with this name.
@@ -212,13 +235,16 @@ pub async fn unlisted_columns(
         return Ok(Vec::new());
     }
     // Without `publish_via_partition_root`, each partition's own list counts.
-    let sql = "SELECT DISTINCT attname::text FROM pg_publication p JOIN pg_publication_rel ON prpubid = p.oid
-            JOIN pg_attribute ON attrelid = prrelid AND attnum > 0 AND NOT attisdropped AND attnum <> ALL (prattrs::int2[])
-        WHERE pubname = $1 AND prattrs IS NOT NULL AND (prrelid = $2 OR NOT pubviaroot AND pg_partition_root(prrelid) = $2)";
+    let sql = "SELECT DISTINCT attname::text FROM pg_publication p
+            JOIN pg_publication_rel ON prpubid = p.oid
+            JOIN pg_attribute ON attrelid = prrelid AND attnum > 0 AND NOT attisdropped
+                AND attnum <> ALL (prattrs::int2[])
+        WHERE pubname = $1 AND prattrs IS NOT NULL
+            AND (prrelid = $2 OR NOT pubviaroot AND pg_partition_root(prrelid) = $2)";
     let rows = connection
         .rows(sql, &[(&name, Type::TEXT), (&table.oid, Type::OID)])
         .await?;
-    Ok(rows.iter().map(|row| row.get(0)).collect())
+    Ok(rows.iter().map(|row| row.get("attname")).collect())
 }
 
 /// Whether the table has rows from between transaction `since` and the last change that put it in the
@@ -230,16 +256,21 @@ pub async fn has_rows_from_before_joining(
     since: u32,
 ) -> Result<bool> {
     let by_schema = if connection.version() >= 15 {
-        "UNION ALL SELECT unnest(ARRAY[n.xmin, d.xmin]) FROM pg_publication_namespace n JOIN pg_depend d ON refobjid = pnnspid
-            WHERE pnpubid = p.oid AND classid = 'pg_class'::regclass AND objid = $2 AND refclassid = 'pg_namespace'::regclass"
+        "UNION ALL SELECT unnest(ARRAY[n.xmin, d.xmin])
+            FROM pg_publication_namespace n JOIN pg_depend d ON refobjid = pnnspid
+            WHERE pnpubid = p.oid AND classid = 'pg_class'::regclass AND objid = $2
+                AND refclassid = 'pg_namespace'::regclass"
     } else {
         ""
     };
     let sql = format!(
-        "SELECT changed::text, has_table_privilege($2, 'SELECT') AND NOT row_security_active($2) FROM pg_publication p,
-            LATERAL (SELECT p.xmin UNION ALL SELECT xmin FROM pg_publication_rel WHERE prpubid = p.oid AND prrelid = $2
+        "SELECT changed::text AS joined,
+            has_table_privilege($2, 'SELECT') AND NOT row_security_active($2) AS may_look
+        FROM pg_publication p, LATERAL (SELECT p.xmin
+                UNION ALL SELECT xmin FROM pg_publication_rel WHERE prpubid = p.oid AND prrelid = $2
                 {by_schema}) changes(changed)
-        WHERE pubname = $1 AND age(changed) BETWEEN 0 AND age($3::text::xid) - 1 ORDER BY age(changed) LIMIT 1"
+        WHERE pubname = $1 AND age(changed) BETWEEN 0 AND age($3::text::xid) - 1
+        ORDER BY age(changed) LIMIT 1"
     );
     let parameters = [
         (&name as _, Type::TEXT),
@@ -249,22 +280,37 @@ pub async fn has_rows_from_before_joining(
     let Some(change) = connection.rows(&sql, &parameters).await?.pop() else {
         return Ok(false);
     };
-    let joined: &str = change.get(0);
-    let may_look: bool = change.get(1);
+    let joined: &str = change.get("joined");
+    let may_look: bool = change.get("may_look");
     if !may_look {
         return Ok(true);
     }
     let sql = format!(
-        "SELECT EXISTS (SELECT FROM {} WHERE age(xmin) BETWEEN age($1::xid) + 1 AND age($2::text::xid))",
+        "SELECT EXISTS (SELECT FROM {}
+            WHERE age(xmin) BETWEEN age($1::xid) + 1 AND age($2::text::xid))",
         table.sql_name
     );
     Ok(connection
         .row(&sql, &[(&joined, Type::TEXT), (&since, Type::OID)])
         .await?
-        .get(0))
+        .get("exists"))
 }
 
-/// Inserts only: publishing updates or deletes would make them fail on a table without a key.
+/// Whether the publication has a row filter or a column list for this table.
+pub async fn filters(connection: &Connection, name: &str, table: &Table) -> Result<bool> {
+    if connection.version() < 15 {
+        return Ok(false);
+    }
+    let sql = "SELECT FROM pg_publication_rel r JOIN pg_publication p ON p.oid = prpubid
+        WHERE pubname = $1 AND prrelid = $2 AND (prqual IS NOT NULL OR prattrs IS NOT NULL)";
+    let parameters = [(&name as _, Type::TEXT), (&table.oid as _, Type::OID)];
+    Ok(!connection.rows(sql, &parameters).await?.is_empty())
+}
+
+/// The SQL that creates a publication of these tables.
+///
+/// It has inserts only, since publishing updates or deletes would make them fail on a table
+/// without a key.
 pub fn create_sql(name: &str, sql_names: &[&str]) -> String {
     let tables = if sql_names.is_empty() {
         String::new()
@@ -273,7 +319,8 @@ pub fn create_sql(name: &str, sql_names: &[&str]) -> String {
     };
     let name = quote_identifier(name);
     format!(
-        "CREATE PUBLICATION {name}{tables} WITH (publish = 'insert', publish_via_partition_root = true);"
+        "CREATE PUBLICATION {name}{tables} \
+        WITH (publish = 'insert', publish_via_partition_root = true);"
     )
 }
 
@@ -292,4 +339,68 @@ pub fn publish_inserts_sql(name: &str) -> String {
         "ALTER PUBLICATION {} SET (publish = 'insert');",
         quote_identifier(name)
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn fingerprint(publication: &str, configured: &str, oid: u32, entries: &[&str]) -> Fingerprint {
+        let mark = TableMark {
+            oid,
+            former_oids: Vec::new(),
+            name: "public.outbox".into(),
+            sought_as: configured.into(),
+            columns: Vec::new(),
+            published_by: entries.iter().map(|&entry| entry.into()).collect(),
+        };
+        Fingerprint {
+            publication: Some(publication.into()),
+            tables: [(configured.into(), mark)].into(),
+        }
+    }
+
+    fn change(now: &Fingerprint) -> Option<String> {
+        fingerprint("1:10", "outbox", 7, &["table 20"]).harmful_change(now, "p")
+    }
+
+    #[test]
+    fn a_second_way_into_the_publication_or_another_spelling_is_harmless() {
+        assert_eq!(
+            change(&fingerprint(
+                "1:10",
+                "outbox",
+                7,
+                &["schema 30", "table 20"]
+            )),
+            None
+        );
+        assert_eq!(
+            change(&fingerprint("1:10", "public.outbox", 7, &["table 20"])),
+            None
+        );
+    }
+
+    #[test]
+    fn an_altered_or_missing_publication_is_harmful() {
+        let altered = fingerprint("1:11", "outbox", 7, &["table 20"]);
+        assert!(change(&altered).unwrap().contains("was altered"));
+        assert!(change(&Fingerprint::default()).unwrap().contains("is gone"));
+    }
+
+    #[test]
+    fn a_table_that_was_replaced_or_added_again_is_harmful() {
+        let replaced = fingerprint("1:10", "outbox", 8, &["table 20"]);
+        assert!(change(&replaced).unwrap().contains("replaced by another"));
+        let added_again = fingerprint("1:10", "outbox", 7, &["table 200"]);
+        assert!(change(&added_again).unwrap().contains("taken out of"));
+    }
+
+    #[test]
+    fn an_entry_of_the_first_release_matches_its_longer_form() {
+        assert_eq!(
+            change(&fingerprint("1:10", "outbox", 7, &["table 20 attached 5"])),
+            None
+        );
+    }
 }

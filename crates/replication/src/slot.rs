@@ -35,33 +35,34 @@ pub fn lsn(value: PgLsn) -> Lsn {
 impl Slot {
     /// The slot with this name.
     pub async fn find(connection: &Connection, name: &str) -> Result<Option<Self>> {
-        let (failover, invalid) = if connection.version() >= 17 {
-            ("failover", "invalidation_reason IS NOT NULL")
+        let newer_columns = if connection.version() >= 17 {
+            "failover, invalidation_reason IS NOT NULL AS is_invalid"
         } else {
-            ("false", "false")
+            "false AS failover, false AS is_invalid"
         };
         let sql = format!(
-            "SELECT coalesce(plugin = 'pgoutput' AND database = current_database(), false), active_pid,
-                coalesce(confirmed_flush_lsn, '0/0'), coalesce(wal_status = 'lost', false) OR {invalid}, {failover},
-                coalesce(greatest(pg_current_wal_lsn() - confirmed_flush_lsn, 0), 0)::bigint,
-                coalesce(greatest(pg_current_wal_lsn() - restart_lsn, 0), 0)::bigint, safe_wal_size, two_phase
+            "SELECT active_pid, safe_wal_size, two_phase, {newer_columns},
+                coalesce(plugin = 'pgoutput' AND database = current_database(), false) AS is_usable,
+                coalesce(confirmed_flush_lsn, '0/0') AS confirmed,
+                coalesce(wal_status = 'lost', false) AS lacks_wal,
+                greatest(pg_current_wal_lsn() - confirmed_flush_lsn, 0)::bigint AS lag_bytes,
+                greatest(pg_current_wal_lsn() - restart_lsn, 0)::bigint AS retained_bytes
             FROM pg_replication_slots WHERE slot_name = $1"
         );
-        Ok(connection
+        let rows = connection
             .prepared_rows(&sql, &[(&name, Type::TEXT)])
-            .await?
-            .pop()
-            .map(|row| Self {
-                is_usable: row.get(0),
-                active_pid: row.get(1),
-                confirmed: lsn(row.get(2)),
-                is_lost: row.get(3),
-                survives_failover: row.get(4),
-                lag_bytes: row.get::<_, i64>(5) as u64,
-                retained_bytes: row.get::<_, i64>(6) as u64,
-                headroom_bytes: row.get(7),
-                is_two_phase: row.get("two_phase"),
-            }))
+            .await?;
+        Ok(rows.first().map(|row| Self {
+            is_usable: row.get("is_usable"),
+            active_pid: row.get("active_pid"),
+            confirmed: lsn(row.get("confirmed")),
+            is_lost: row.get("lacks_wal") || row.get("is_invalid"),
+            survives_failover: row.get("failover"),
+            is_two_phase: row.get("two_phase"),
+            lag_bytes: row.get::<_, i64>("lag_bytes") as u64,
+            retained_bytes: row.get::<_, i64>("retained_bytes") as u64,
+            headroom_bytes: row.get("safe_wal_size"),
+        }))
     }
 }
 
@@ -70,7 +71,8 @@ pub fn two_phase_fault(name: &str) -> Fault {
     // A copy stands where its original does, and never has `two_phase`.
     let copy = |from: &str, to: &str| {
         format!(
-            "SELECT pg_copy_logical_replication_slot('{from}', '{to}'); SELECT pg_drop_replication_slot('{from}');"
+            "SELECT pg_copy_logical_replication_slot('{from}', '{to}'); \
+            SELECT pg_drop_replication_slot('{from}');"
         )
     };
     Fault::setup(
@@ -87,13 +89,9 @@ pub fn two_phase_fault(name: &str) -> Fault {
 
 /// Drops a slot that nothing is reading.
 pub async fn remove(connection: &Connection, name: &str) -> Result<()> {
-    connection
-        .rows(
-            "SELECT pg_drop_replication_slot($1)",
-            &[(&name, Type::TEXT)],
-        )
-        .await
-        .map(drop)
+    let sql = "SELECT pg_drop_replication_slot($1)";
+    connection.rows(sql, &[(&name, Type::TEXT)]).await?;
+    Ok(())
 }
 
 /// Moves a slot that nothing is reading forward, without decoding its changes.
@@ -102,22 +100,23 @@ pub async fn skip_to(connection: &Connection, name: &str, to: Lsn) -> Result<()>
         (&name as _, Type::TEXT),
         (&PgLsn::from(to.0) as _, Type::PG_LSN),
     ];
-    connection
-        .rows(
-            "SELECT FROM pg_replication_slot_advance($1, $2)",
-            &parameters,
-        )
-        .await
-        .map(drop)
+    let sql = "SELECT FROM pg_replication_slot_advance($1, $2)";
+    connection.rows(sql, &parameters).await?;
+    Ok(())
 }
 
 /// Fails unless the server writes the WAL that logical decoding needs.
 pub async fn require_logical_wal(connection: &Connection) -> Result<()> {
-    match connection.row("SHOW wal_level", &[]).await?.get(0) {
+    match connection
+        .row("SHOW wal_level", &[])
+        .await?
+        .get("wal_level")
+    {
         "logical" => Ok(()),
         level => Err(Fault::setup(
             format!("wal_level is {level}, and must be logical"),
-            "Run `ALTER SYSTEM SET wal_level = logical;` and restart Postgres. On RDS, set rds.logical_replication = 1.",
+            "Run `ALTER SYSTEM SET wal_level = logical;` and restart Postgres. \
+            On RDS, set rds.logical_replication = 1.",
         )),
     }
 }
@@ -136,20 +135,26 @@ pub async fn standby_progress(connection: &Connection) -> Result<Option<StandbyP
     if connection.version() < 17 {
         return Ok(None);
     }
-    let sql = "SELECT pg_current_wal_flush_lsn(), min(coalesce(restart_lsn, '0/0')) FROM pg_replication_slots
-        WHERE slot_name = ANY (string_to_array(lower(translate(current_setting('synchronized_standby_slots'), ' \"', '')), ','))";
+    let sql = r#"SELECT pg_current_wal_flush_lsn() AS flushed,
+            min(coalesce(restart_lsn, '0/0')) AS replicated
+        FROM pg_replication_slots WHERE slot_name = ANY (string_to_array(
+            lower(translate(current_setting('synchronized_standby_slots'), ' "', '')), ','))"#;
     let row = connection.row(sql, &[]).await?;
-    Ok(row
-        .get::<_, Option<PgLsn>>(1)
-        .map(|replicated| StandbyProgress {
-            flushed: lsn(row.get(0)),
-            replicated: lsn(replicated),
-        }))
+    let replicated: Option<PgLsn> = row.get("replicated");
+    Ok(replicated.map(|replicated| StandbyProgress {
+        flushed: lsn(row.get("flushed")),
+        replicated: lsn(replicated),
+    }))
 }
 
+/// Makes the synchronous standbys reply once more, by committing an empty transaction.
+///
 /// Under `synchronous_standby_names = '*'` the relay counts as a standby for the moment in which it
-/// acknowledges, and a real standby's reply in that moment releases no commit. A little WAL brings another.
+/// acknowledges. A real standby's reply in that moment releases no commit, so the application's
+/// commits would wait until that standby next has a reason to reply.
 pub async fn prompt_standbys(connection: &Connection) -> Result<()> {
-    let sql = "SELECT pg_current_xact_id()::text WHERE current_setting('synchronous_standby_names') LIKE '%*%'";
-    connection.prepared_rows(sql, &[]).await.map(drop)
+    let sql = "SELECT pg_current_xact_id()::text
+        WHERE current_setting('synchronous_standby_names') LIKE '%*%'";
+    connection.prepared_rows(sql, &[]).await?;
+    Ok(())
 }

@@ -30,6 +30,13 @@ impl ExistingRows {
     /// Every choice.
     pub const ALL: [Self; 3] = [Self::Publish, Self::Unpublished, Self::Skip];
 
+    /// The choice with this name, in any case.
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL
+            .into_iter()
+            .find(|choice| choice.name().eq_ignore_ascii_case(name))
+    }
+
     /// The name that users type, and that is stored.
     pub fn name(self) -> &'static str {
         match self {

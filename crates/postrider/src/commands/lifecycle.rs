@@ -25,7 +25,7 @@ pub(super) async fn setup(
         let is_known = checkpoint
             .as_ref()
             .is_some_and(|known| known.fingerprint.tables.contains_key(&outbox.table));
-        if is_known || Table::find(&connection, &outbox.table).await?.0.is_some() {
+        if is_known || Table::find(&connection, &outbox.table).await?.oid.is_some() {
             present.push(outbox.clone());
         } else {
             absent.push(Table::sql_name_for(&connection, &outbox.table).await?);
