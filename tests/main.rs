@@ -10,6 +10,7 @@ mod emit;
 mod holes;
 mod key_order;
 mod large_rows;
+mod maintenance;
 mod manual;
 mod observability;
 mod outages;

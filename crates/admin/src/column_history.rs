@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 /// Without these, events would lose their order or their ids.
 pub(crate) const ESSENTIAL: [Field; 3] = [Field::Key, Field::Aggregate, Field::Id];
 
-/// By the name that a table's records carry. Checkpoints store it as JSON.
+/// The history of each table, by the name that its records carry. Checkpoints store it as JSON.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ColumnHistory(BTreeMap<String, BTreeMap<Field, FieldHistory>>);
 
@@ -42,11 +42,7 @@ impl ColumnHistory {
         if self.0.contains_key(table.name()) {
             return;
         }
-        let mark = checkpoint
-            .fingerprint
-            .tables
-            .values()
-            .find(|mark| mark.oid == table.oid);
+        let mark = checkpoint.fingerprint.mark_of(table.oid);
         let columns = mark
             .map_or(&table.relation.columns, |mark| &mark.columns)
             .clone();
@@ -142,10 +138,12 @@ impl ColumnHistory {
                 let field = field.name();
                 return Err(Fault::setup(
                     format!(
-                        "table {table} or the config no longer has the column {column:?}, which was the event's {field}"
+                        "table {table} or the config no longer has the column {column:?}, \
+                        which was the event's {field}"
                     ),
                     format!(
-                        "Give its new name, or \"\" to go without it: columns = {{ {field} = \"...\" }}."
+                        "Give its new name, or \"\" to go without it: \
+                        columns = {{ {field} = \"...\" }}."
                     ),
                 ));
             }
@@ -163,4 +161,89 @@ fn renamed<'a>(
 ) -> Option<&'a str> {
     let place = earlier.column_later_called(reading.column_among(field, today)?, today)?;
     Some(&earlier.columns[place].name)
+}
+
+#[cfg(test)]
+mod tests {
+    use postrider_event::ColumnKind;
+
+    use super::*;
+
+    const TABLE: &str = "public.outbox";
+
+    fn relation(names: &[&str]) -> Arc<Relation> {
+        let column = |name: &&str| Column {
+            name: (*name).into(),
+            kind: ColumnKind::Text,
+        };
+        Arc::new(Relation {
+            table: TABLE.into(),
+            source: String::new(),
+            columns: names.iter().map(column).collect(),
+        })
+    }
+
+    fn key_is(column: &str) -> TableConfig {
+        TableConfig {
+            columns: [(Field::Key, column.into())].into(),
+            source: None,
+        }
+    }
+
+    /// The history of a table whose key has been in `customer` since `lsn`.
+    fn history_since(lsn: Lsn) -> ColumnHistory {
+        let reading = key_is("customer");
+        let binding = Binding::new(relation(&["payload", "customer"]), &reading).unwrap();
+        let mut history = ColumnHistory::default();
+        history.note(TABLE, &binding, &reading, lsn);
+        history
+    }
+
+    fn check_row_without_key(
+        history: &ColumnHistory,
+        reading: &TableConfig,
+        lsn: Lsn,
+    ) -> Result<()> {
+        let binding = Binding::new(relation(&["payload"]), reading).unwrap();
+        history.require_essentials(TABLE, &binding, reading, lsn)
+    }
+
+    #[test]
+    fn a_row_from_before_a_rename_keeps_its_key() {
+        let row = relation(&["payload", "customer"]);
+        let today = relation(&["client", "payload"]);
+        let reading =
+            history_since(Lsn(0)).reading_for(&row, Lsn(5), &key_is("client"), &today.columns);
+        assert_eq!(reading.columns[&Field::Key], "customer");
+    }
+
+    #[test]
+    fn a_row_may_lack_its_key_only_if_it_is_older_than_the_column() {
+        let history = history_since(Lsn(10));
+        let reading = TableConfig::default();
+        assert_eq!(check_row_without_key(&history, &reading, Lsn(9)), Ok(()));
+        let fault = check_row_without_key(&history, &reading, Lsn(10)).unwrap_err();
+        assert!(
+            fault
+                .what
+                .contains("\"customer\", which was the event's key")
+        );
+    }
+
+    #[test]
+    fn a_key_that_the_config_turns_off_is_not_missed() {
+        assert_eq!(
+            check_row_without_key(&history_since(Lsn(0)), &key_is(""), Lsn(1)),
+            Ok(())
+        );
+    }
+
+    #[test]
+    fn a_history_survives_being_stored() {
+        let history = history_since(Lsn(10));
+        assert_eq!(
+            ColumnHistory::deserialize(&history.to_json()).unwrap(),
+            history
+        );
+    }
 }

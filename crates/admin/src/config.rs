@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use postrider_checkpoint::Checkpoint;
-use postrider_event::{ColumnKind, Fault, Lsn, Relation, Result};
+use postrider_event::{Column, ColumnKind, Fault, FaultKind, Lsn, Relation, Result};
 use postrider_outbox::{AfterPublish, Outbox, Plan, Table, cleanup};
 use postrider_postgres::{Connection, Target};
 use postrider_replication::publication;
@@ -49,7 +49,7 @@ impl SourceConfig {
     }
 
     /// As [`Self::plan`], for only some of the tables.
-    pub async fn plan_for(
+    pub(crate) async fn plan_for(
         &self,
         connection: &Connection,
         configs: &[OutboxConfig],
@@ -59,55 +59,62 @@ impl SourceConfig {
         for config in configs {
             let table = find_table(connection, &config.table, checkpoint.as_ref()).await?;
             if outboxes.iter().any(|other| other.table.oid == table.oid) {
-                return Err(Fault::setup(
-                    format!("table {} is configured twice", table.name()),
-                    "Remove one [[outbox]].",
-                ));
+                let what = format!("table {} is configured twice", table.name());
+                return Err(Fault::new(FaultKind::Config, what).with_fix("Remove one [[outbox]]."));
             }
-            reject_generated(&table, &config.reading)?;
-            let binding = Binding::new(table.relation.clone(), &config.reading)?;
-            if let Some(checkpoint) = &checkpoint {
-                let mut history = ColumnHistory::of(checkpoint);
-                history.begin(checkpoint, &table, &config.reading);
-                history.require_essentials(
-                    table.name(),
-                    &binding,
-                    &config.reading,
-                    Lsn(u64::MAX),
-                )?;
-            }
-            self.reject_unlisted(connection, &table, &binding, config.after_publish)
-                .await?;
-            let column = |field| binding.column_name(field).map(str::to_owned);
-            let outbox = Outbox {
-                configured: config.table.clone(),
-                order: oldest_first(&table, &binding),
-                published_at: column(Field::PublishedAt),
-                after_publish: config.after_publish,
-                retention: config.retention,
-                has_reported_unfit_keys: Arc::default(),
-                table,
-            };
-            cleanup::require_possible(connection, &outbox).await?;
-            outboxes.push(outbox);
+            outboxes.push(
+                self.outbox(connection, config, table, checkpoint.as_ref())
+                    .await?,
+            );
         }
+        // A route may name a column that only one of the tables has.
         if configs.len() == self.outboxes.len() {
             let emitted = Relation::emitted(String::new());
-            let tables: Vec<&Relation> = outboxes
+            let mut relations: Vec<&Relation> = outboxes
                 .iter()
                 .map(|outbox| &*outbox.table.relation)
                 .collect();
-            self.router.check_columns(&if tables.is_empty() {
-                vec![&emitted]
-            } else {
-                tables
-            })?;
+            if relations.is_empty() {
+                relations.push(&emitted);
+            }
+            self.router.check_columns(&relations)?;
         }
         Ok(Plan {
             slot: self.slot.clone(),
             publication: self.publication.clone(),
             outboxes,
         })
+    }
+
+    /// Checks one `[[outbox]]` against its table.
+    async fn outbox(
+        &self,
+        connection: &Connection,
+        config: &OutboxConfig,
+        table: Table,
+        checkpoint: Option<&Checkpoint>,
+    ) -> Result<Outbox> {
+        let reading = &config.reading;
+        reject_generated(&table, reading)?;
+        let binding = Binding::new(table.relation.clone(), reading)?;
+        if let Some(checkpoint) = checkpoint {
+            let mut history = ColumnHistory::of(checkpoint);
+            history.begin(checkpoint, &table, reading);
+            history.require_essentials(table.name(), &binding, reading, Lsn(u64::MAX))?;
+        }
+        self.reject_unlisted(connection, &table, &binding, config.after_publish)
+            .await?;
+        let outbox = Outbox {
+            configured: config.table.clone(),
+            order: oldest_first(&table, &binding),
+            published_at: binding.column_name(Field::PublishedAt).map(str::to_owned),
+            after_publish: config.after_publish,
+            retention: config.retention,
+            has_reported_unfit_keys: Arc::default(),
+            table,
+        };
+        cleanup::require_possible(connection, &outbox).await?;
+        Ok(outbox)
     }
 
     /// Fails if the publication's column list leaves out a column that the relay can't do without.
@@ -119,89 +126,168 @@ impl SourceConfig {
         after_publish: AfterPublish,
     ) -> Result<()> {
         let unlisted = publication::unlisted_columns(connection, &self.publication, table).await?;
-        let fields = ESSENTIAL.into_iter().chain([Field::Payload]);
-        let for_events = fields.filter_map(|field| {
-            Some((
-                binding.column_name(field)?,
-                format!("the event's {}", field.name()),
-            ))
-        });
-        let for_cleanup = table
-            .row_key
-            .iter()
-            .filter(|_| after_publish != AfterPublish::Keep);
-        let mut needed = for_events.chain(
-            for_cleanup.map(|key| (&*key.name, "what `after_publish` finds rows by".into())),
-        );
-        match needed.find(|(column, _)| unlisted.iter().any(|other| other == column)) {
-            None => Ok(()),
-            Some((column, role)) => Err(Fault::setup(
+        let require_listed = |column: &str, role: &str| {
+            if unlisted.iter().all(|other| other != column) {
+                return Ok(());
+            }
+            Err(Fault::setup(
                 format!(
                     "publication {:?} leaves out column {column:?} of table {}, which is {role}",
                     self.publication,
                     table.name()
                 ),
-                "Add it to the publication's column list, or choose another publication with --publication.",
-            )),
+                "Add it to the publication's column list, \
+                or choose another publication with --publication.",
+            ))
+        };
+        for field in ESSENTIAL.into_iter().chain([Field::Payload]) {
+            if let Some(column) = binding.column_name(field) {
+                require_listed(column, &format!("the event's {}", field.name()))?;
+            }
         }
+        if after_publish != AfterPublish::Keep {
+            for column in &table.row_key {
+                require_listed(&column.name, "what `after_publish` finds rows by")?;
+            }
+        }
+        Ok(())
     }
 }
 
 /// The columns that put a table's oldest row first.
 fn oldest_first(table: &Table, binding: &Binding) -> Vec<String> {
+    let relation = &table.relation;
     let is_number = |name: &&str| {
-        table
-            .relation
+        relation
             .column(name)
-            .is_some_and(|place| table.relation.columns[place].kind == ColumnKind::Number)
+            .is_some_and(|place| relation.columns[place].kind == ColumnKind::Number)
     };
-    let row_key: Vec<&str> = table.row_key.iter().map(|key| &*key.name).collect();
+    let row_key: Vec<&str> = table.row_key.iter().map(|column| &*column.name).collect();
+
     // The first part of a composite key is usually a tenant, and a random id says nothing of age.
     let whole_key = row_key.first().copied().filter(|_| row_key.len() == 1);
-    let numeric_ids = whole_key
-        .into_iter()
+    let serials = table.serials.iter().map(String::as_str);
+    let counter = serials
+        .chain(whole_key)
         .chain(binding.column_name(Field::Id))
-        .filter(is_number);
-    let serials = table.serials.iter().map(String::as_str).filter(is_number);
+        .find(is_number);
+
     // An event store numbers each aggregate's events in the last part of its key.
-    let per_key = match (row_key.split_last(), binding.column_name(Field::Key)) {
+    let number_within_key = match (row_key.split_last(), binding.column_name(Field::Key)) {
         (Some((last, rest)), Some(key)) if rest.contains(&key) => Some(*last).filter(is_number),
         _ => None,
     };
-    let counter = serials.chain(numeric_ids).next();
-    counter
-        .into_iter()
-        .chain(binding.column_name(Field::CreatedAt))
-        .chain(per_key)
-        .map(String::from)
-        .collect()
+    let order = [
+        counter,
+        binding.column_name(Field::CreatedAt),
+        number_within_key,
+    ];
+    order.into_iter().flatten().map(String::from).collect()
 }
 
 /// Replication leaves generated columns out, so a key in one would be lost without a word.
 fn reject_generated(table: &Table, reading: &TableConfig) -> Result<()> {
     let mut relation = Relation::clone(&table.relation);
-    let generated = table.generated.iter().map(|name| postrider_event::Column {
-        name: name.clone(),
-        kind: ColumnKind::Text,
-    });
-    relation.columns.extend(generated);
+    for name in &table.generated {
+        relation.columns.push(Column {
+            name: name.clone(),
+            kind: ColumnKind::Text,
+        });
+    }
     let binding = Binding::new(Arc::new(relation), reading)?;
-    match Field::ALL.into_iter().find(|&field| {
-        binding
-            .column_name(field)
-            .is_some_and(|name| table.generated.iter().any(|g| g == name))
-    }) {
-        None => Ok(()),
-        Some(field) => Err(Fault::setup(
-            format!(
-                "the {} of table {} is a generated column, which replication does not send",
-                field.name(),
-                table.name()
-            ),
-            format!(
-                "Make it an ordinary column, or go without it: columns = {{ {} = \"\" }}",
-                field.name()
-            ),
-        )),
+    for field in Field::ALL {
+        if let Some(column) = binding.column_name(field)
+            && table.generated.iter().any(|generated| generated == column)
+        {
+            let field = field.name();
+            return Err(Fault::setup(
+                format!(
+                    "the {field} of table {} is a generated column, \
+                    which replication does not send",
+                    table.name()
+                ),
+                format!(
+                    "Make it an ordinary column, or go without it: columns = {{ {field} = \"\" }}"
+                ),
+            ));
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use postrider_outbox::KeyColumn;
+
+    use super::*;
+
+    /// A table with a payload, these columns of numbers and of text, and this key.
+    fn table(numbers: &[&str], texts: &[&str], row_key: &[&str]) -> Table {
+        let column = |name: &str, kind| Column {
+            name: name.into(),
+            kind,
+        };
+        let mut columns = vec![column("payload", ColumnKind::Json)];
+        columns.extend(numbers.iter().map(|name| column(name, ColumnKind::Number)));
+        columns.extend(texts.iter().map(|name| column(name, ColumnKind::Text)));
+        let key_column = |name: &&str| KeyColumn {
+            name: (*name).into(),
+            sql_type: String::new(),
+        };
+        Table {
+            oid: 1,
+            former_oids: Vec::new(),
+            sql_name: "public.outbox".into(),
+            sought_as: "outbox".into(),
+            sql_schema: "public".into(),
+            relation: Arc::new(Relation {
+                table: "public.outbox".into(),
+                source: String::new(),
+                columns,
+            }),
+            generated: Vec::new(),
+            row_key: row_key.iter().map(key_column).collect(),
+            serials: Vec::new(),
+            is_logged: true,
+            is_partitioned: false,
+            is_view: false,
+            is_partition: false,
+            has_child_tables: false,
+        }
+    }
+
+    fn order(table: &Table) -> Vec<String> {
+        let binding = Binding::new(table.relation.clone(), &TableConfig::default()).unwrap();
+        oldest_first(table, &binding)
+    }
+
+    #[test]
+    fn a_serial_orders_existing_rows_before_a_numeric_id_or_a_time() {
+        let mut table = table(&["id", "place"], &["created_at"], &["id"]);
+        assert_eq!(order(&table), ["id", "created_at"]);
+        table.serials.push("place".into());
+        assert_eq!(order(&table), ["place", "created_at"]);
+    }
+
+    #[test]
+    fn neither_a_random_id_nor_a_tenant_orders_existing_rows() {
+        let table = table(&["tenant"], &["id", "created_at"], &["tenant", "id"]);
+        assert_eq!(order(&table), ["created_at"]);
+    }
+
+    #[test]
+    fn an_event_store_is_ordered_by_the_number_within_each_key() {
+        let table = table(&["number"], &["aggregate_id"], &["aggregate_id", "number"]);
+        assert_eq!(order(&table), ["number"]);
+    }
+
+    #[test]
+    fn a_generated_column_is_refused_only_if_it_is_a_field_of_the_event() {
+        let mut table = table(&["id"], &[], &["id"]);
+        table.generated.push("search".into());
+        assert_eq!(reject_generated(&table, &TableConfig::default()), Ok(()));
+        table.generated.push("aggregate_id".into());
+        let fault = reject_generated(&table, &TableConfig::default()).unwrap_err();
+        assert!(fault.what.starts_with("the key of table public.outbox"));
     }
 }

@@ -1,18 +1,23 @@
 //! What is done to a relay from outside its event path: set-up, diagnosis, operators' requests,
 //! reset and teardown. Everything here returns data, and nothing prints.
 
+pub mod check;
 mod column_history;
 mod config;
+mod measurements;
 pub mod operator;
 mod readiness;
 mod reset;
 pub mod setup;
+mod status;
 pub mod survey;
 mod tables;
 pub mod teardown;
 
 pub use column_history::ColumnHistory;
 pub use config::{OutboxConfig, SourceConfig};
+pub use measurements::Measurements;
 pub use readiness::{Purpose, Ready, adopt_new_tables, can_run};
 pub use reset::{Reset, reset};
+pub use status::ObservedState;
 pub use tables::find_table;

@@ -32,7 +32,7 @@ pub async fn read<T>(
 }
 
 /// Whether the slot or the copy of existing rows holds an event that is not settled.
-pub async fn has_undelivered(
+pub(crate) async fn has_undelivered(
     connection: &Connection,
     plan: &Plan,
     checkpoint: &Checkpoint,

@@ -2,8 +2,9 @@
 
 use postrider_checkpoint::{Checkpoint, hole};
 use postrider_event::{Fault, Result};
-use postrider_outbox::Table;
+use postrider_outbox::{Lookup, Table};
 use postrider_postgres::Connection;
+use postrider_replication::publication::TableMark;
 
 /// Finds a configured table, following it through any rename since the checkpoint first saw it.
 pub async fn find_table(
@@ -11,67 +12,73 @@ pub async fn find_table(
     configured: &str,
     checkpoint: Option<&Checkpoint>,
 ) -> Result<Table> {
-    let marks = checkpoint.map(|checkpoint| &checkpoint.fingerprint.tables);
-    let postrider_outbox::Lookup {
-        oid: found,
-        sought_as,
-    } = Table::find(connection, configured).await?;
-    let mark = marks.and_then(|marks| {
-        marks
+    let lookup = Table::find(connection, configured).await?;
+    let mark = checkpoint.and_then(|checkpoint| {
+        let fingerprint = &checkpoint.fingerprint;
+        fingerprint
+            .tables
             .get(configured)
-            .or_else(|| marks.values().find(|m| Some(m.oid) == found))
+            .or_else(|| fingerprint.mark_of(lookup.oid?))
     });
-    let mut described = None;
-    // A renamed table may have left a view behind under its old name.
-    for oid in found.into_iter().chain(mark.map(|mark| mark.oid)) {
-        if described.as_ref().is_none_or(|table: &Table| table.is_view) {
-            described = Table::describe(
-                connection,
-                oid,
-                sought_as.clone(),
-                mark.map(|mark| &*mark.name),
-            )
-            .await?
-            .or(described);
+    let Some(mut table) = describe(connection, &lookup, mark).await? else {
+        if let Some((checkpoint, mark)) = checkpoint.zip(mark) {
+            let cause = format!("table {} was dropped, and must be created again", mark.name);
+            return Err(hole::report(checkpoint, &cause));
+        }
+        let database = connection.target().database();
+        return Err(Fault::setup(
+            format!("table {configured} does not exist in database {database}"),
+            "Name your outbox table with --table, create one with `postrider setup`, \
+            or pass --no-table to relay only `postrider.emit` events.",
+        ));
+    };
+    require_relayable(&table)?;
+    if let Some(mark) = mark {
+        table.former_oids.clone_from(&mark.former_oids);
+        table.former_oids.push(mark.oid);
+        table.former_oids.retain(|&oid| oid != table.oid);
+    }
+    Ok(table)
+}
+
+/// The table that has the name now, or else the one that had it.
+async fn describe(
+    connection: &Connection,
+    lookup: &Lookup,
+    mark: Option<&TableMark>,
+) -> Result<Option<Table>> {
+    let known_as = mark.map(|mark| &*mark.name);
+    let mut view = None;
+    for oid in [lookup.oid, mark.map(|mark| mark.oid)]
+        .into_iter()
+        .flatten()
+    {
+        match Table::describe(connection, oid, lookup.sought_as.clone(), known_as).await? {
+            // A renamed table may have left a view behind under its old name.
+            Some(found) if found.is_view => view = Some(found),
+            Some(table) => return Ok(Some(table)),
+            None => {}
         }
     }
-    match (described, mark.zip(checkpoint)) {
-        (Some(table), _) if !table.is_logged => Err(Fault::setup(
+    Ok(view)
+}
+
+fn require_relayable(table: &Table) -> Result<()> {
+    let name = table.name();
+    if !table.is_logged {
+        return Err(Fault::setup(
             format!(
-                "{} is a view or is unlogged, in whole or in part, so its rows never reach the WAL",
-                table.name()
+                "{name} is a view or is unlogged, in whole or in part, \
+                so its rows never reach the WAL"
             ),
             "Use an ordinary table, or run `ALTER TABLE ... SET LOGGED` on it and its partitions.",
-        )),
-        (Some(table), _) if table.has_child_tables => Err(Fault::setup(
-            format!(
-                "other tables inherit from {}, and their rows would not be relayed",
-                table.name()
-            ),
-            "Make them its partitions, or name each of them as an [[outbox]] instead.",
-        )),
-        (Some(mut table), known) => {
-            if let Some((mark, _)) = known {
-                table.former_oids = mark
-                    .former_oids
-                    .iter()
-                    .chain([&mark.oid])
-                    .copied()
-                    .collect();
-                table.former_oids.retain(|&oid| oid != table.oid);
-            }
-            Ok(table)
-        }
-        (None, Some((mark, checkpoint))) => Err(hole::report(
-            checkpoint,
-            &format!("table {} was dropped, and must be created again", mark.name),
-        )),
-        (None, None) => Err(Fault::setup(
-            format!(
-                "table {configured} does not exist in database {}",
-                connection.target().database()
-            ),
-            "Name your outbox table with --table, create one with `postrider setup`, or pass --no-table to relay only `postrider.emit` events.",
-        )),
+        ));
     }
+    if table.has_child_tables {
+        return Err(Fault::setup(
+            format!("other tables inherit from {name}, and their rows would not be relayed"),
+            "Make them its partitions, or name each of them as an [[outbox]] instead.",
+        ));
+    }
+    Ok(())
 }

@@ -72,7 +72,7 @@ pub(crate) struct Global {
     #[arg(long, global = true, env = "POSTRIDER_PUBLICATION")]
     pub publication: Option<String>,
     /// Where to serve metrics and the status page [default: 127.0.0.1:9877]
-    #[arg(long, global = true, env = "POSTRIDER_LISTEN", value_name = "ADDRESS", value_parser = crate::config::listen_address)]
+    #[arg(long, global = true, env = "POSTRIDER_LISTEN", value_name = "ADDRESS", value_parser = crate::address::listen_address)]
     pub listen: Option<SocketAddr>,
     /// The format of logs, which go to standard error
     #[arg(
@@ -193,12 +193,7 @@ pub(crate) struct FirstRun {
 }
 
 fn existing_rows() -> impl TypedValueParser<Value = ExistingRows> {
-    let named = |name: String| {
-        ExistingRows::ALL
-            .into_iter()
-            .find(|choice| choice.name().eq_ignore_ascii_case(&name))
-            .ok_or("unknown")
-    };
+    let named = |name: String| ExistingRows::named(&name).ok_or("unknown");
     PossibleValuesParser::new(ExistingRows::ALL.map(ExistingRows::name)).try_map(named)
 }
 

@@ -14,37 +14,70 @@ use std::process::ExitCode;
 
 use clap::CommandFactory;
 use postrider_event::Result;
+use postrider_relay::Mode;
 
+use self::{check::Scope, lifecycle::Undelivered};
 use crate::{
     cli::{Cli, Command, Contract},
     config::Config,
-    output,
+    output::{self, Format},
 };
 
 pub(crate) async fn execute(Cli { command, global }: Cli) -> Result<ExitCode> {
-    let (config, json) = (|| Config::load(&global), global.json);
+    // Not every command needs a config, and `check` reports a bad one as a finding.
+    let config = || Config::load(&global);
+    let format = if global.json {
+        Format::Json
+    } else {
+        Format::Text
+    };
     match command {
         Command::Run { once, first_run } => {
-            run::run(config()?, once, first_run.existing_rows, json).await?
+            let mode = if once { Mode::Once } else { Mode::Forever };
+            run::run(config()?, mode, first_run.existing_rows, format).await?;
         }
         Command::Init => init::init(&config()?).await?,
-        Command::Contract(Contract::Diff { old, new }) => return contract::diff(&old, &new, json),
+        Command::Contract(Contract::Diff { old, new }) => {
+            return contract::diff(&old, &new, format);
+        }
         Command::Setup { inbox: true, .. } => lifecycle::setup_inbox(&config()?).await?,
         Command::Setup {
-            print_sql,
+            print_sql: true,
             role,
             first_run,
             ..
-        } => lifecycle::setup(&config()?, first_run.existing_rows, print_sql, role).await?,
-        Command::Check { offline } => return Ok(check::check(config(), offline, json).await),
-        Command::Status => status::status(&config()?, json).await?,
-        Command::Route { file, sample } => {
-            return route::route(&config()?, file, sample, json).await;
+        } => {
+            lifecycle::print_setup_sql(&config()?, first_run.existing_rows, role.as_deref())
+                .await?;
         }
-        Command::Dlq(command) => return dlq::dlq(&config()?, command, json).await,
-        Command::Backfill { condition } => backfill::backfill(&config()?, condition, json).await?,
-        Command::Reset { accept_gap: _ } => lifecycle::reset(&config()?, json).await?,
-        Command::Teardown { force } => lifecycle::teardown(&config()?, force).await?,
+        Command::Setup { first_run, .. } => {
+            lifecycle::setup(&config()?, first_run.existing_rows).await?
+        }
+        Command::Check { offline } => {
+            let scope = if offline {
+                Scope::ConfigOnly
+            } else {
+                Scope::WithServers
+            };
+            return Ok(check::check(config(), scope, format).await);
+        }
+        Command::Status => status::status(&config()?, format).await?,
+        Command::Route { file, sample } => {
+            return route::route(&config()?, file, sample, format).await;
+        }
+        Command::Dlq(command) => return dlq::dlq(&config()?, command, format).await,
+        Command::Backfill { condition } => {
+            backfill::backfill(&config()?, condition, format).await?
+        }
+        Command::Reset { accept_gap: _ } => lifecycle::reset(&config()?, format).await?,
+        Command::Teardown { force } => {
+            let undelivered = if force {
+                Undelivered::Lose
+            } else {
+                Undelivered::Refuse
+            };
+            lifecycle::teardown(&config()?, undelivered).await?;
+        }
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "postrider", &mut script);

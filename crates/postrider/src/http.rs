@@ -6,7 +6,7 @@ use axum::{
     Router,
     extract::State,
     http::{StatusCode, header},
-    response::Html,
+    response::{Html, IntoResponse},
     routing::get,
 };
 use hyper_util::{rt::TokioIo, service::TowerToHyperService};
@@ -26,54 +26,25 @@ const CONNECTION_TIME: Duration = Duration::from_secs(10);
 const MAX_REQUEST_BYTES: usize = 64 << 10;
 const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
 
-const PAGE_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:";
+const PAGE_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; \
+    style-src 'unsafe-inline'; connect-src 'self'; img-src data:";
 const PROMETHEUS_TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 /// Binds at once, and serves in the background.
 pub(crate) async fn serve(address: SocketAddr, telemetry: Arc<Telemetry>) -> Result<()> {
-    let listener = TcpListener::bind(address)
-        .await
-        .and_then(|listener| Ok((listener.local_addr()?, listener)));
-    let (address, listener) = listener.map_err(|error| {
-        Fault::setup(
-            format!("can't listen on {address}: {error}"),
-            "Choose another address with --listen, or `listen` under [http].",
-        )
-    })?;
-    type Shared = State<Arc<Telemetry>>;
+    let unusable = |error| {
+        let fix = "Choose another address with --listen, or `listen` under [http].";
+        Fault::setup(format!("can't listen on {address}: {error}"), fix)
+    };
+    let listener = TcpListener::bind(address).await.map_err(unusable)?;
+    // Port 0 has only now become a real one.
+    let address = listener.local_addr().map_err(unusable)?;
     let routes = Router::new()
-        .route(
-            "/",
-            get(async || {
-                (
-                    [(header::CONTENT_SECURITY_POLICY, PAGE_POLICY)],
-                    Html(include_str!("page.html")),
-                )
-            }),
-        )
+        .route("/", get(page))
         .route("/livez", get(async || "ok\n"))
-        .route(
-            "/readyz",
-            get(async |State(telemetry): Shared| readiness(telemetry.state())),
-        )
-        .route(
-            "/metrics",
-            get(async |State(telemetry): Shared| {
-                (
-                    [(header::CONTENT_TYPE, PROMETHEUS_TEXT)],
-                    telemetry.metrics(),
-                )
-            }),
-        )
-        .route(
-            "/status",
-            get(async |State(telemetry): Shared| {
-                (
-                    [(header::CONTENT_TYPE, "application/json")],
-                    output::to_json(&telemetry.status()),
-                )
-            }),
-        )
+        .route("/readyz", get(readiness))
+        .route("/metrics", get(metrics))
+        .route("/status", get(status))
         .with_state(telemetry);
     tracing::info!("serving the status page and /metrics at http://{address}");
     tokio::spawn(accept(listener, routes));
@@ -113,14 +84,26 @@ async fn answer(socket: TcpStream, routes: Router) {
     let _ = tokio::time::timeout(CONNECTION_TIME, exchange).await;
 }
 
-fn readiness(state: RelayState) -> (StatusCode, String) {
-    let ready = matches!(state, RelayState::Streaming | RelayState::Standby);
-    (
-        if ready {
-            StatusCode::OK
-        } else {
-            StatusCode::SERVICE_UNAVAILABLE
-        },
-        format!("{}\n", state.name()),
-    )
+async fn page() -> impl IntoResponse {
+    let headers = [(header::CONTENT_SECURITY_POLICY, PAGE_POLICY)];
+    (headers, Html(include_str!("page.html")))
+}
+
+async fn readiness(State(telemetry): State<Arc<Telemetry>>) -> impl IntoResponse {
+    let state = telemetry.state();
+    let code = match state {
+        RelayState::Streaming | RelayState::Standby => StatusCode::OK,
+        _ => StatusCode::SERVICE_UNAVAILABLE,
+    };
+    (code, format!("{}\n", state.name()))
+}
+
+async fn metrics(State(telemetry): State<Arc<Telemetry>>) -> impl IntoResponse {
+    let headers = [(header::CONTENT_TYPE, PROMETHEUS_TEXT)];
+    (headers, telemetry.metrics())
+}
+
+async fn status(State(telemetry): State<Arc<Telemetry>>) -> impl IntoResponse {
+    let headers = [(header::CONTENT_TYPE, "application/json")];
+    (headers, output::to_json(&telemetry.status()))
 }

@@ -1,21 +1,21 @@
 //! The `postrider` command.
 
+mod address;
 mod cli;
 mod commands;
 mod config;
+mod exit;
 mod http;
 mod http_client;
-mod measurements;
+mod management;
 mod output;
+mod progress;
 mod rows;
 mod telemetry;
 
 use std::process::ExitCode;
 
 use clap::Parser;
-
-/// `EX_CONFIG` of sysexits.h: starting again will not help.
-const NEEDS_A_PERSON: u8 = 78;
 
 /// clap quotes an argument that it does not expect, which may be a URL with its password.
 fn usage_error(mistake: &clap::Error) -> ExitCode {
@@ -37,17 +37,15 @@ async fn main() -> ExitCode {
         Err(mistake) => return usage_error(&mistake),
     };
     telemetry::logs::install(&cli.global);
-    let fault = match tokio::task::LocalSet::new()
-        .run_until(commands::execute(cli))
-        .await
-    {
+    let tasks = tokio::task::LocalSet::new();
+    let fault = match tasks.run_until(commands::execute(cli)).await {
         Ok(code) => return code,
         Err(fault) => fault,
     };
     telemetry::logs::fatal(&fault);
-    if !fault.needs_a_person() {
-        ExitCode::FAILURE
+    if fault.needs_a_person() {
+        exit::needs_a_person()
     } else {
-        ExitCode::from(NEEDS_A_PERSON)
+        ExitCode::FAILURE
     }
 }

@@ -1,10 +1,17 @@
 //! What commands print.
 
-use std::{io::Write, time::Duration};
+use std::io::Write;
 
-use indicatif::{ProgressBar, ProgressStyle};
-use postrider_relay::StatusBoard;
 use serde::Serialize;
+
+const WIDEST_CELL: usize = 40;
+
+/// How a command reports.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Format {
+    Text,
+    Json,
+}
 
 /// Writes to standard output. A reader that has gone, as `head` does, ends the program quietly.
 pub(crate) fn raw(text: &str) {
@@ -20,9 +27,10 @@ pub(crate) fn raw(text: &str) {
 
 /// Whether a terminal or a log viewer may act on this character, by moving, breaking or reversing text.
 fn is_unsafe(letter: char) -> bool {
-    let is_bidi = matches!(letter, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let is_bidi_mark = matches!(letter, '\u{61c}' | '\u{200e}' | '\u{200f}');
+    let is_bidi_control = matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     let is_separator = matches!(letter, '\u{2028}' | '\u{2029}');
-    letter.is_control() || is_bidi || is_separator
+    letter.is_control() || is_bidi_mark || is_bidi_control || is_separator
 }
 
 /// Makes JSON text safe for a terminal, without changing its value.
@@ -41,26 +49,25 @@ pub(crate) fn inert_json(json: &str) -> String {
 
 /// Makes text from rows and servers safe for a terminal.
 pub(crate) fn inert(text: &str) -> String {
-    text.chars()
-        .map(|letter| {
-            if is_unsafe(letter) {
-                letter.escape_default().to_string()
-            } else {
-                letter.into()
-            }
-        })
-        .collect()
+    let mut safe = String::with_capacity(text.len());
+    for letter in text.chars() {
+        if is_unsafe(letter) {
+            safe.extend(letter.escape_default());
+        } else {
+            safe.push(letter);
+        }
+    }
+    safe
 }
 
 /// Hides the login of a URL that was given in the wrong place, and is quoted as a path or a name.
 pub(crate) fn without_login(text: &str) -> String {
-    let around_login = text
-        .split_once("://")
-        .and_then(|(before, rest)| Some((before, rest.rsplit_once('@')?.1)));
-    around_login.map_or_else(
-        || text.to_owned(),
-        |(before, after)| format!("{before}://...@{after}"),
-    )
+    if let Some((before, rest)) = text.split_once("://")
+        && let Some((_login, after)) = rest.rsplit_once('@')
+    {
+        return format!("{before}://...@{after}");
+    }
+    text.to_owned()
 }
 
 pub(crate) fn line(text: impl AsRef<str>) {
@@ -85,12 +92,9 @@ impl JsonArray {
     pub(crate) fn extend(&mut self, items: impl IntoIterator<Item = impl Serialize>) {
         let mut text = String::new();
         for item in items {
-            text += if std::mem::replace(&mut self.started, true) {
-                ",\n"
-            } else {
-                "["
-            };
+            text += if self.started { ",\n" } else { "[" };
             text += &to_json(&item);
+            self.started = true;
         }
         raw(&text);
     }
@@ -100,73 +104,94 @@ impl JsonArray {
     }
 }
 
+/// Labelled values, one on each line.
+#[derive(Default)]
+pub(crate) struct Fields(Vec<[String; 2]>);
+
+impl Fields {
+    pub(crate) fn add(&mut self, label: &str, value: impl ToString) {
+        self.0.push([label.into(), value.to_string()]);
+    }
+
+    pub(crate) fn add_if_any(&mut self, label: &str, value: Option<String>) {
+        if let Some(value) = value {
+            self.add(label, value);
+        }
+    }
+
+    pub(crate) fn print(self) {
+        table(self.0);
+    }
+}
+
 /// Prints rows in aligned columns. Long cells are cut, except in the last column.
-pub(crate) fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) {
-    const WIDEST: usize = 40;
-    let fit = |column: usize, cell: &str| match inert(cell) {
-        long if column + 1 < N && long.chars().count() > WIDEST => {
-            long.chars().take(WIDEST - 1).chain(['…']).collect()
-        }
-        cell => cell,
-    };
-    let rows: Vec<[String; N]> = rows
-        .into_iter()
-        .map(|row| std::array::from_fn(|n| fit(n, &row[n])))
-        .collect();
-    let width = |column: usize| {
-        rows.iter()
-            .map(|row| row[column].chars().count())
-            .max()
-            .filter(|_| column + 1 < N)
-    };
-    let widths: [usize; N] = std::array::from_fn(|column| width(column).unwrap_or(0));
-    let lines = rows.iter().map(|row| {
-        let cells: Vec<_> = row
-            .iter()
-            .zip(widths)
-            .map(|(cell, width)| format!("{cell:width$}"))
-            .collect();
-        cells.join("  ").trim_end().to_owned() + "\n"
-    });
-    raw(&lines.collect::<String>());
+pub(crate) fn table<const N: usize>(rows: Vec<[String; N]>) {
+    raw(&aligned(rows));
 }
 
-/// A bar on standard error, if that is a terminal.
-pub(crate) fn progress_bar(total: u64) -> ProgressBar {
-    let style = ProgressStyle::with_template("{wide_bar} {percent:>3}%  {msg}  {eta} left")
-        .expect("the template is valid");
-    ProgressBar::new(total)
-        .with_style(style)
-        .with_finish(indicatif::ProgressFinish::AndClear)
-}
-
-/// Shows the board's drain while `work` runs: as a bar, or without a terminal as a log line now and then.
-pub(crate) async fn with_progress<T>(board: &StatusBoard, work: impl Future<Output = T>) -> T {
-    let show = async {
-        let mut bar = None;
-        for tick in 1_u64.. {
-            tokio::time::sleep(Duration::from_millis(200)).await;
-            let status = board.read();
-            let Some(drain) = status.drain else {
-                bar = None;
+fn aligned<const N: usize>(mut rows: Vec<[String; N]>) -> String {
+    let mut widths = [0; N];
+    for row in &mut rows {
+        for (column, cell) in row.iter_mut().enumerate() {
+            *cell = inert(cell);
+            if column + 1 == N {
                 continue;
-            };
-            let bar = bar.get_or_insert_with(|| progress_bar(drain.total));
-            bar.set_length(drain.total);
-            bar.set_position(drain.done);
-            bar.set_message(format!("{} published", status.published));
-            if bar.is_hidden() && tick % 25 == 0 {
-                tracing::info!(
-                    percent = (drain.done * 100 / drain.total.max(1)).min(100),
-                    published = status.published,
-                    "draining"
-                );
             }
+            if cell.chars().count() > WIDEST_CELL {
+                *cell = cell.chars().take(WIDEST_CELL - 1).chain(['…']).collect();
+            }
+            widths[column] = widths[column].max(cell.chars().count());
         }
-        unreachable!("the ticks never end")
-    };
-    tokio::select! {
-        outcome = work => outcome,
-        never = show => never,
+    }
+    let mut text = String::new();
+    for row in &rows {
+        let mut line = String::new();
+        for (cell, width) in row.iter().zip(widths) {
+            line += &format!("{cell:width$}  ");
+        }
+        text += line.trim_end();
+        text.push('\n');
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn characters_that_a_terminal_acts_on_are_escaped() {
+        assert_eq!(inert("é\u{1b}[2J\n\u{202e}"), r"é\u{1b}[2J\n\u{202e}");
+    }
+
+    #[test]
+    fn json_is_made_safe_without_changing_its_value() {
+        let value = serde_json::json!({ "key": "a\u{202e}\u{9b}b" });
+        let text = to_json(&value);
+        assert!(text.is_ascii());
+        assert_eq!(
+            serde_json::from_str::<serde_json::Value>(&text).unwrap(),
+            value
+        );
+    }
+
+    #[test]
+    fn a_login_is_hidden_up_to_its_last_at_sign() {
+        assert_eq!(
+            without_login("can't read amqp://me:p@ss@host/x"),
+            "can't read amqp://...@host/x"
+        );
+        assert_eq!(without_login("me@example.org"), "me@example.org");
+    }
+
+    #[test]
+    fn columns_line_up_and_only_the_last_may_be_long() {
+        let long = "x".repeat(50);
+        let text = aligned(vec![
+            ["é".into(), long.clone()],
+            [long.clone(), String::new()],
+        ]);
+        let first = format!("é{}{long}", " ".repeat(41));
+        assert_eq!(text, format!("{first}\n{}…\n", &long[..39]));
     }
 }

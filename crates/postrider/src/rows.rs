@@ -68,7 +68,8 @@ pub(crate) fn dispatch_json(dispatch: &Dispatch, delivery: &postrider_delivery::
     let message = match &dispatch.message {
         Ok(message) => message,
         Err(failure) => {
-            return json!({ "route": route, "reason": failure.reason.name(), "error": failure.detail });
+            let reason = failure.reason.name();
+            return json!({ "route": route, "reason": reason, "error": failure.detail });
         }
     };
 
@@ -79,14 +80,26 @@ pub(crate) fn dispatch_json(dispatch: &Dispatch, delivery: &postrider_delivery::
         .collect();
     let given = &message.properties;
     let mut properties = json!({
-        "message_id": given.message_id, "app_id": given.app_id, "type": given.kind, "timestamp": given.timestamp,
-        "content_type": given.content_type, "content_encoding": given.content_encoding, "priority": given.priority,
-        "correlation_id": given.correlation_id, "reply_to": given.reply_to, "expiration": given.expiration,
+        "message_id": given.message_id,
+        "app_id": given.app_id,
+        "type": given.kind,
+        "timestamp": given.timestamp,
+        "content_type": given.content_type,
+        "content_encoding": given.content_encoding,
+        "priority": given.priority,
+        "correlation_id": given.correlation_id,
+        "reply_to": given.reply_to,
+        "expiration": given.expiration,
     });
     if let Value::Object(properties) = &mut properties {
         properties.retain(|_, value| !value.is_null());
     }
-    let mut shown = json!({ "route": route, "routing_key": message.routing_key, "properties": properties, "headers": headers });
+    let mut shown = json!({
+        "route": route,
+        "routing_key": message.routing_key,
+        "properties": properties,
+        "headers": headers,
+    });
     match &message.destination {
         Destination::Exchange(name) => shown["exchange"] = json!(name),
         Destination::Stream(number) => shown["stream"] = json!(delivery.streams[*number].name),

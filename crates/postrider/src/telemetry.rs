@@ -12,7 +12,7 @@ use postrider_postgres::Target;
 use postrider_relay::{State, StatusBoard};
 use serde_json::json;
 
-use self::monitor::{Monitor, WatchedQueue};
+use self::monitor::Monitor;
 use crate::config::Config;
 
 pub(crate) struct Telemetry {
@@ -53,7 +53,10 @@ impl Telemetry {
     }
 
     pub(crate) fn status(&self) -> serde_json::Value {
-        let (config, status, seen) = (&self.config, self.board.read(), self.monitor.read());
+        let config = &self.config;
+        let status = self.board.read();
+        let seen = self.monitor.read();
+        let in_state = status.since.and_then(|since| since.elapsed().ok());
         let routes = config.router.routes().map(|(route, target)| {
             let (kind, name) = match target {
                 postrider_routing::Target::Exchange(name, _)
@@ -67,14 +70,19 @@ impl Telemetry {
             };
             json!({ "name": route.name, "kind": kind, "target": name })
         });
-        let queues = seen.queues.iter().map(|WatchedQueue { name, holds_dead_letters, depth }| {
-            json!({ "name": name, "dead_letter_queue": holds_dead_letters, "messages": depth.map(|d| d.messages), "consumers": depth.map(|d| d.consumers) })
+        let queues = seen.queues.iter().map(|queue| {
+            json!({
+                "name": queue.name,
+                "dead_letter_queue": queue.holds_dead_letters,
+                "messages": queue.depth.map(|depth| depth.messages),
+                "consumers": queue.depth.map(|depth| depth.consumers),
+            })
         });
         json!({
             "state": status.state.name(),
             "reason": status.reason.as_ref().map(|fault| &fault.what),
             "fix": status.reason.as_ref().and_then(|fault| fault.fix.as_ref()),
-            "state_seconds": status.since.and_then(|since| since.elapsed().ok()).map(|elapsed| elapsed.as_secs()),
+            "state_seconds": in_state.map(|elapsed| elapsed.as_secs()),
             "version": env!("CARGO_PKG_VERSION"),
             "config_hash": config.hash,
             "database": self.database,

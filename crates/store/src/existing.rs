@@ -4,16 +4,19 @@
 //! copy is then sent like a stretch of WAL that comes before the slot's start, so stops, crashes and
 //! takeovers need no rules of their own.
 
-use std::sync::Arc;
+use std::{collections::HashSet, pin::pin, sync::Arc};
 
 use bytes::Bytes;
-use futures_util::StreamExt;
+use futures_util::{Stream, StreamExt};
 use postrider_event::{Fault, FaultKind, Lsn, Position, Record, Result, Tuple};
 use postrider_outbox::{Plan, Table};
 use postrider_postgres::{Connection, quote_literal};
 use tokio_postgres::types::Type;
 
+use crate::letter_row::to_json;
+
 const CHUNK_BYTES: usize = 256 << 10;
+const ROWS_PER_LOG_LINE: i64 = 500_000;
 
 /// What to do with the rows that a table holds when its slot is created.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,65 +74,67 @@ pub async fn copy(
         // Rolling back to here frees this table while the next is copied.
         reader.run("SAVEPOINT unlocked").await?;
         lock_unchanged(&reader, connection, &outbox.table).await?;
-        let relation =
-            serde_json::to_string(&outbox.table.relation).expect("a relation is only strings");
-        let mut rows = std::pin::pin!(outbox.scan(condition).rows(&reader).await?.fuse());
-        loop {
-            let (mut tuples, mut count) = (Vec::with_capacity(CHUNK_BYTES), 0_i32);
-            while tuples.len() < CHUNK_BYTES
-                && let Some(tuple) = rows.next().await
-            {
-                tuples.extend_from_slice(tuple?.bytes());
-                count += 1;
-            }
-            if count == 0 {
-                break;
-            }
-            let sql = "INSERT INTO postrider.existing_rows VALUES ($1, $2, $3, $4, $5)";
-            let parameters = [
-                (&plan.slot as _, Type::TEXT),
-                (&copied as _, Type::INT8),
-                (&count as _, Type::INT4),
-                (&relation as _, Type::TEXT),
-                (&tuples as _, Type::BYTEA),
-            ];
-            connection.prepared_rows(sql, &parameters).await?;
-            let before = copied;
-            copied += i64::from(count);
-            if copied / 500_000 > before / 500_000 {
-                tracing::info!(rows = copied, "copying existing rows");
-            }
-        }
+        let rows = outbox.scan(condition).rows(&reader).await?;
+        copied = store_rows(connection, &plan.slot, &outbox.table, rows, copied).await?;
         reader.run("ROLLBACK TO unlocked").await?;
     }
     Ok(copied as u64)
 }
 
-/// Locks the table in `reader`'s transaction, and fails if that transaction's snapshot no longer shows its rows.
-/// A table that was rewritten, as by `ALTER COLUMN TYPE`, looks empty to older snapshots.
+/// Stores rows in chunks, numbering them from `first_ordinal` on. Returns the next free ordinal.
+async fn store_rows(
+    connection: &Connection,
+    slot: &str,
+    table: &Table,
+    rows: impl Stream<Item = Result<Tuple>>,
+    first_ordinal: i64,
+) -> Result<i64> {
+    let relation = to_json(&table.relation);
+    let mut rows = pin!(rows.fuse());
+    let mut next_ordinal = first_ordinal;
+    loop {
+        let mut tuples = Vec::with_capacity(CHUNK_BYTES);
+        let mut count = 0_i32;
+        while tuples.len() < CHUNK_BYTES
+            && let Some(tuple) = rows.next().await
+        {
+            tuples.extend_from_slice(tuple?.bytes());
+            count += 1;
+        }
+        if count == 0 {
+            return Ok(next_ordinal);
+        }
+        let sql = "INSERT INTO postrider.existing_rows VALUES ($1, $2, $3, $4, $5)";
+        let parameters = [
+            (&slot as _, Type::TEXT),
+            (&next_ordinal as _, Type::INT8),
+            (&count as _, Type::INT4),
+            (&relation as _, Type::TEXT),
+            (&tuples as _, Type::BYTEA),
+        ];
+        connection.prepared_rows(sql, &parameters).await?;
+        let lines_logged = next_ordinal / ROWS_PER_LOG_LINE;
+        next_ordinal += i64::from(count);
+        if next_ordinal / ROWS_PER_LOG_LINE > lines_logged {
+            tracing::info!(rows = next_ordinal, "copying existing rows");
+        }
+    }
+}
+
+/// Locks the table in `reader`'s transaction, and fails if that transaction's snapshot no longer
+/// shows its rows. A table that was rewritten, as by `ALTER COLUMN TYPE`, looks empty to older
+/// snapshots. `present` is a session that sees the catalog as it is now.
 async fn lock_unchanged(reader: &Connection, present: &Connection, table: &Table) -> Result<()> {
-    let sql = "WITH RECURSIVE tree(oid) AS (
-            SELECT $1 UNION ALL SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = tree.oid AND NOT inhdetachpending)
-        SELECT ARRAY(SELECT oid || ':' || relfilenode FROM tree JOIN pg_class USING (oid) WHERE oid = ANY (coalesce($2, ARRAY[oid])) ORDER BY oid),
-            ARRAY(SELECT oid FROM tree)";
-    let files = async |connection: &Connection, among: Option<Vec<u32>>| {
-        let row = connection
-            .row(sql, &[(&table.oid, Type::OID), (&among, Type::OID_ARRAY)])
-            .await?;
-        Result::<(Vec<String>, Vec<u32>)>::Ok((row.get(0), row.get(1)))
+    let is_same_table = async || -> Result<bool> {
+        let now = table.describe_again(present).await?;
+        Ok(now.is_some_and(|now| now.sql_name == table.sql_name && now.relation == table.relation))
     };
-    let is_same_table = async || {
-        let now = Table::describe(present, table.oid, String::new(), Some(table.name())).await?;
-        Result::<bool>::Ok(
-            now.is_some_and(|now| now.sql_name == table.sql_name && now.relation == table.relation),
-        )
-    };
-    let (files_then, members) = files(reader, None).await?;
+    let files_then = files(reader, table).await?;
     if is_same_table().await? {
-        reader
-            .run(&format!("LOCK {} IN ACCESS SHARE MODE", table.sql_name))
-            .await?;
-        if is_same_table().await? && files(present, Some(members)).await?.0 == files_then {
+        let lock = format!("LOCK {} IN ACCESS SHARE MODE", table.sql_name);
+        reader.run(&lock).await?;
+        // A partition that was added since has no rows in the snapshot, so it does not matter.
+        if is_same_table().await? && files_then.is_subset(&files(present, table).await?) {
             return Ok(());
         }
     }
@@ -138,6 +143,16 @@ async fn lock_unchanged(reader: &Connection, present: &Connection, table: &Table
         table.name()
     );
     Err(Fault::new(FaultKind::TableChanged, what))
+}
+
+/// The table and its partitions, each as its oid and the number of its file.
+async fn files(connection: &Connection, table: &Table) -> Result<HashSet<String>> {
+    let sql = "WITH RECURSIVE tree(oid) AS (
+            SELECT $1 UNION ALL SELECT inhrelid FROM pg_inherits
+                JOIN tree ON inhparent = tree.oid AND NOT inhdetachpending)
+        SELECT oid || ':' || relfilenode AS file FROM tree JOIN pg_class USING (oid)";
+    let rows = connection.rows(sql, &[(&table.oid, Type::OID)]).await?;
+    Ok(rows.iter().map(|row| row.get("file")).collect())
 }
 
 /// The next few of the copied rows, starting with the one numbered `from`. Empty at the end.
@@ -149,42 +164,46 @@ pub async fn read(
     start_lsn: Lsn,
     from: u64,
 ) -> Result<Vec<Record>> {
-    let sql = "SELECT first_ordinal, relation, tuples, (extract(epoch FROM read_at) * 1000000)::bigint
-        FROM postrider.existing_rows WHERE slot = $1 AND first_ordinal <= $2 ORDER BY first_ordinal DESC LIMIT 1";
+    let sql = "SELECT first_ordinal, relation, tuples,
+            (extract(epoch FROM read_at) * 1000000)::bigint AS read_micros
+        FROM postrider.existing_rows WHERE slot = $1 AND first_ordinal <= $2
+        ORDER BY first_ordinal DESC LIMIT 1";
     let parameters = [(&slot as _, Type::TEXT), (&(from as i64) as _, Type::INT8)];
     let Some(row) = connection.prepared_rows(sql, &parameters).await?.pop() else {
         return Ok(Vec::new());
     };
-    let relation: Arc<_> = serde_json::from_str(row.get(1)).map_err(|_| {
+    let relation: Arc<_> = serde_json::from_str(row.get("relation")).map_err(|_| {
         Fault::setup(
             "postrider.existing_rows is damaged",
             "Run `postrider teardown --force` and set up again.",
         )
     })?;
-    let mut tuples = Bytes::copy_from_slice(row.get(2));
+    let mut tuples = Bytes::copy_from_slice(row.get("tuples"));
     let lsn = Position::before(start_lsn).lsn;
-    let numbered =
-        std::iter::from_fn(|| Tuple::take(&mut tuples)).zip(row.get::<_, i64>(0) as u64..);
-    let record = |(tuple, ordinal)| Record {
-        relation: Arc::clone(&relation),
-        position: Position { lsn, ordinal },
-        committed_at: row.get(3),
-        xid: None,
-        tuple,
-    };
-    Ok(numbered
-        .filter(|(_, ordinal)| *ordinal >= from)
-        .map(record)
-        .collect())
+    let committed_at = row.get("read_micros");
+    let mut ordinal = row.get::<_, i64>("first_ordinal") as u64;
+    let mut records = Vec::new();
+    while let Some(tuple) = Tuple::take(&mut tuples) {
+        if ordinal >= from {
+            records.push(Record {
+                relation: Arc::clone(&relation),
+                position: Position { lsn, ordinal },
+                committed_at,
+                xid: None,
+                tuple,
+            });
+        }
+        ordinal += 1;
+    }
+    Ok(records)
 }
 
 /// How many rows were copied, or 0 once all are sent.
 pub async fn total(connection: &Connection, slot: &str) -> Result<u64> {
-    let sql = "SELECT coalesce(max(first_ordinal + row_count), 0) FROM postrider.existing_rows WHERE slot = $1";
-    Ok(connection
-        .row(sql, &[(&slot, Type::TEXT)])
-        .await?
-        .get::<_, i64>(0) as u64)
+    let sql = "SELECT coalesce(max(first_ordinal + row_count), 0) AS total
+        FROM postrider.existing_rows WHERE slot = $1";
+    let row = connection.row(sql, &[(&slot, Type::TEXT)]).await?;
+    Ok(row.get::<_, i64>("total") as u64)
 }
 
 /// Deletes the chunks whose rows are all before `watermark`.
@@ -199,9 +218,10 @@ pub async fn forget_sent(
     } else {
         watermark.ordinal as i64
     };
-    let sql = "DELETE FROM postrider.existing_rows WHERE slot = $1 AND first_ordinal < $2 AND first_ordinal + row_count <= $2";
+    let sql = "DELETE FROM postrider.existing_rows
+        WHERE slot = $1 AND first_ordinal < $2 AND first_ordinal + row_count <= $2";
     connection
         .rows(sql, &[(&slot, Type::TEXT), (&sent, Type::INT8)])
-        .await
-        .map(drop)
+        .await?;
+    Ok(())
 }

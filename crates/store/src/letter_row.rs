@@ -8,7 +8,8 @@ use tokio_postgres::{Row, types::PgLsn};
 
 /// The columns that [`RecordReader`] reads, with the operator's edit in place of the original.
 pub const RECORD_COLUMNS: &str = "relation, coalesce(edited_tuple, tuple) AS tuple, lsn, ordinal,
-    CASE WHEN isfinite(committed_at) THEN (extract(epoch FROM committed_at) * 1000000)::bigint END AS committed_micros,
+    CASE WHEN isfinite(committed_at) THEN (extract(epoch FROM committed_at) * 1000000)::bigint
+    END AS committed_micros,
     coalesce(route_id, route) AS route_id, other_routes";
 
 /// Reads records from rows, sharing a relation between neighbours.
@@ -21,17 +22,8 @@ impl RecordReader {
     /// A row that someone has damaged gives a record of the table [`DAMAGED`], so that it fails alone.
     pub fn read(&mut self, row: &Row) -> Record {
         let tuple = Tuple::take(&mut Bytes::copy_from_slice(row.get("tuple")));
-        let (relation, tuple) = self
-            .relation(row.get("relation"))
-            .zip(tuple)
-            .unwrap_or_else(|| {
-                let relation = Relation {
-                    table: DAMAGED.into(),
-                    source: String::new(),
-                    columns: Vec::new(),
-                };
-                (Arc::new(relation), Tuple::from_cells(std::iter::empty()))
-            });
+        let relation = self.relation(row.get("relation"));
+        let (relation, tuple) = relation.zip(tuple).unwrap_or_else(damaged);
         let committed_at = row
             .get::<_, Option<i64>>("committed_micros")
             .unwrap_or_default();
@@ -69,4 +61,19 @@ pub fn position(row: &Row) -> Position {
         lsn: Lsn(row.get::<_, PgLsn>("lsn").into()),
         ordinal: row.get::<_, i64>("ordinal") as u64,
     }
+}
+
+/// What stands in for a relation and a row that can't be read.
+fn damaged() -> (Arc<Relation>, Tuple) {
+    let relation = Relation {
+        table: DAMAGED.into(),
+        source: String::new(),
+        columns: Vec::new(),
+    };
+    (Arc::new(relation), Tuple::from_cells(std::iter::empty()))
+}
+
+/// A relation or a list of routes, as it is stored.
+pub(crate) fn to_json(value: &impl serde::Serialize) -> String {
+    serde_json::to_string(value).expect("strings and lists always serialize")
 }

@@ -13,8 +13,9 @@ const LOCK_KEY: &str = "1684365668, hashtext($1)";
 
 /// For the leader's transaction. Returns false while an operator has the lock.
 pub(crate) async fn try_lock(connection: &Connection, slot: &str) -> Result<bool> {
-    let sql = format!("SELECT pg_try_advisory_xact_lock({LOCK_KEY})");
-    Ok(connection.row(&sql, &[(&slot, Type::TEXT)]).await?.get(0))
+    let sql = format!("SELECT pg_try_advisory_xact_lock({LOCK_KEY}) AS is_taken");
+    let row = connection.row(&sql, &[(&slot, Type::TEXT)]).await?;
+    Ok(row.get("is_taken"))
 }
 
 /// Adds letters to the list, inside the leader's transaction.
@@ -48,13 +49,13 @@ pub async fn lock_and_list(connection: &Connection, slot: &str) -> Result<Vec<Le
             &this,
         )
         .await?;
-    let sql =
-        "SELECT unnest(sending) FROM postrider.checkpoints JOIN pg_replication_slots ON slot_name = slot
+    let sql = "SELECT unnest(sending) AS id
+        FROM postrider.checkpoints JOIN pg_replication_slots ON slot_name = slot
         WHERE slot = $1 AND active";
     Ok(connection
         .rows(sql, &this)
         .await?
         .iter()
-        .map(|row| row.get(0))
+        .map(|row| row.get("id"))
         .collect())
 }

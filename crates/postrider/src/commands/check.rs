@@ -1,135 +1,91 @@
-//! `postrider check`: the config first, then each server. Every finding comes with its fix.
-
-mod broker;
-mod database;
+//! `postrider check`: the config first, then each server.
 
 use std::process::ExitCode;
 
-use postrider_event::{Fault, Result};
-use serde::Serialize;
+use postrider_admin::check::{self, Findings, Level};
+use postrider_event::Result;
 
-use crate::{NEEDS_A_PERSON, config::Config, output};
+use crate::{
+    config::Config,
+    exit, management,
+    output::{self, Format},
+};
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Level {
-    Ok,
-    /// It works today, and may not after a restart, an outage or a failover.
-    Warning,
-    Error,
+/// How much to check.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Scope {
+    ConfigOnly,
+    WithServers,
 }
 
-#[derive(Serialize)]
-struct Finding {
-    check: &'static str,
-    level: Level,
-    message: String,
-    fix: Option<String>,
-}
-
-#[derive(Default)]
-struct Findings {
-    all: Vec<Finding>,
-    needs_a_person: bool,
-}
-
-impl Findings {
-    fn ok(&mut self, check: &'static str, message: impl Into<String>) {
-        self.all.push(Finding {
-            check,
-            level: Level::Ok,
-            message: message.into(),
-            fix: None,
-        });
-    }
-
-    fn warn(&mut self, check: &'static str, message: impl Into<String>, fix: impl Into<String>) {
-        self.all.push(Finding {
-            check,
-            level: Level::Warning,
-            message: message.into(),
-            fix: Some(fix.into()),
-        });
-    }
-
-    fn fail(&mut self, check: &'static str, fault: Fault) {
-        self.needs_a_person |= fault.needs_a_person();
-        self.all.push(Finding {
-            check,
-            level: Level::Error,
-            message: output::without_login(&fault.what),
-            fix: fault.fix,
-        });
-    }
-
-    /// Records a step's outcome, and returns its value if it passed.
-    fn step<T>(
-        &mut self,
-        check: &'static str,
-        outcome: Result<T>,
-        passed: impl FnOnce(&T) -> String,
-    ) -> Option<T> {
-        outcome
-            .inspect(|value| self.ok(check, passed(value)))
-            .map_err(|fault| self.fail(check, fault))
-            .ok()
-    }
-}
-
-pub(super) async fn check(config: Result<Config>, offline: bool, json: bool) -> ExitCode {
+pub(super) async fn check(config: Result<Config>, scope: Scope, format: Format) -> ExitCode {
     let mut findings = Findings::default();
-    let describe = |config: &Config| {
-        format!(
-            "it is valid (tables: {}, routes: {})",
-            config.outboxes.len(),
-            config.router.routes().count()
-        )
-    };
-    if let Some(config) = findings.step("config", config, describe) {
-        for (route, earlier) in config.router.shadowed() {
-            let message = format!(
-                "route {route:?} is shadowed: route {earlier:?} comes first and takes all its events"
-            );
-            findings.warn(
-                "routes",
-                message,
-                format!("Move it up, or give {earlier:?} a narrower `when` or `continue = true`."),
-            );
-        }
-        if !offline {
-            if let Err(fault) = database::check(&config, &mut findings).await {
-                findings.fail("postgres", fault);
-            }
-            if let Err(fault) = broker::check(&config, &mut findings).await {
-                findings.fail("rabbitmq", fault);
-            }
+    match config {
+        Ok(config) => examine(&config, scope, &mut findings).await,
+        Err(fault) => findings.fail("config", fault),
+    }
+    for finding in &mut findings.all {
+        if finding.level == Level::Error {
+            finding.message = output::without_login(&finding.message);
         }
     }
-    if json {
-        output::json(&findings.all);
+    match format {
+        Format::Json => output::json(&findings.all),
+        Format::Text => print(&findings),
+    }
+    if findings.needs_a_person {
+        exit::needs_a_person()
+    } else if findings.has_error() {
+        ExitCode::FAILURE
     } else {
-        output::table(findings.all.iter().flat_map(|finding| {
-            let level = match finding.level {
-                Level::Ok => "ok",
-                Level::Warning => "warning",
-                Level::Error => "error",
-            };
-            let fix = finding
-                .fix
-                .iter()
-                .map(|fix| [String::new(), String::new(), format!("fix: {fix}")]);
-            [[level.into(), finding.check.into(), finding.message.clone()]]
-                .into_iter()
-                .chain(fix)
-        }));
+        ExitCode::SUCCESS
     }
-    match findings
-        .all
-        .iter()
-        .any(|finding| finding.level == Level::Error)
-    {
-        true if findings.needs_a_person => ExitCode::from(NEEDS_A_PERSON),
-        true => ExitCode::FAILURE,
-        false => ExitCode::SUCCESS,
+}
+
+async fn examine(config: &Config, scope: Scope, findings: &mut Findings) {
+    let tables = config.outboxes.len();
+    let routes = config.router.routes().count();
+    findings.ok(
+        "config",
+        format!("it is valid (tables: {tables}, routes: {routes})"),
+    );
+    check::routes(&config.router, findings);
+    if scope == Scope::ConfigOnly {
+        return;
     }
+    if let Err(fault) = postgres(config, findings).await {
+        findings.fail("postgres", fault);
+    }
+    if let Err(fault) = rabbitmq(config, findings).await {
+        findings.fail("rabbitmq", fault);
+    }
+}
+
+async fn postgres(config: &Config, findings: &mut Findings) -> Result<()> {
+    check::postgres(&config.source()?, findings).await
+}
+
+async fn rabbitmq(config: &Config, findings: &mut Findings) -> Result<()> {
+    config.require_broker()?;
+    let count_bindings = |exchange: &str| match &config.management_url {
+        Some(url) => management::count_bindings(url, &config.delivery.nodes[0], exchange),
+        None => Err("AMQP does not list them".into()),
+    };
+    check::rabbitmq(&config.delivery, count_bindings, findings).await
+}
+
+fn print(findings: &Findings) {
+    let mut rows = Vec::new();
+    for finding in &findings.all {
+        let level = match finding.level {
+            Level::Ok => "ok",
+            Level::Warning => "warning",
+            Level::Error => "error",
+        };
+        rows.push([level.into(), finding.check.into(), finding.message.clone()]);
+        if let Some(fix) = &finding.fix {
+            rows.push([String::new(), String::new(), format!("fix: {fix}")]);
+        }
+    }
+    output::table(rows);
 }

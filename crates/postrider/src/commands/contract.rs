@@ -5,24 +5,28 @@ use std::{path::Path, process::ExitCode};
 use postrider_event::Result;
 use postrider_routing::contract::{self, Compatibility};
 
-use crate::{config::read_schema, output};
+use crate::{
+    config::read_schema,
+    output::{self, Format},
+};
 
-pub(super) fn diff(old: &Path, new: &Path, json: bool) -> Result<ExitCode> {
+pub(super) fn diff(old: &Path, new: &Path, format: Format) -> Result<ExitCode> {
     let changes = contract::diff(&read_schema(old)?.value, &read_schema(new)?.value);
     let verdict = changes
         .iter()
         .map(|change| change.compatibility)
         .max()
         .unwrap_or(Compatibility::Additive);
-    if json {
+    if format == Format::Json {
         output::json(&serde_json::json!({ "compatibility": verdict, "changes": changes }));
     } else {
-        output::table(changes.into_iter().map(|change| {
+        let rows = changes.into_iter().map(|change| {
             [
                 format!("{:?}", change.compatibility).to_lowercase(),
                 format!("{}: {}", change.field, change.what),
             ]
-        }));
+        });
+        output::table(rows.collect());
         output::line(match verdict {
             Compatibility::Additive => "The change is additive: existing consumers go on working.",
             Compatibility::Unknown => {

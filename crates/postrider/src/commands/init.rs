@@ -1,7 +1,7 @@
 //! Writes a config for the table as it is.
 
 use postrider_admin::find_table;
-use postrider_event::{ColumnKind, Relation, Result};
+use postrider_event::{Column, ColumnKind, Relation, Result};
 use postrider_routing::{Field, TableConfig};
 
 use crate::{config::Config, output};
@@ -11,11 +11,11 @@ fn quoted(text: &str) -> String {
 }
 
 pub(super) async fn init(config: &Config) -> Result<()> {
-    let relay = config.source()?;
-    let connection = relay.postgres.connect().await?;
+    let source = config.source()?;
+    let connection = source.postgres.connect().await?;
     let mut text =
         String::from("# Try it with `postrider check` and `postrider route --sample 3`.\n\n");
-    if relay.outboxes.is_empty() {
+    if source.outboxes.is_empty() {
         text += "outbox = []                  # no table: only postrider.emit events\n\n";
     }
     text += &format!(
@@ -32,19 +32,21 @@ publication = {}
 [http]
 listen = \"{}\"
 ",
-        quoted(&relay.slot),
-        quoted(&relay.publication),
+        quoted(&source.slot),
+        quoted(&source.publication),
         config.listen
     );
-    for outbox in &relay.outboxes {
+    for outbox in &source.outboxes {
         let table = find_table(&connection, &outbox.table, None).await?;
         text += &format!(
             "\n[[outbox]]\ntable = {}\n{}",
             quoted(&table.sql_name),
             columns(&table.relation, &outbox.reading)
         );
-        text += "# after_publish = \"mark\"     # sets published_at; or \"delete\"; the default is \"keep\"\n";
-        text += "# retention = \"7d\"           # with \"mark\": delete rows that were published this long ago\n";
+        text += "# after_publish = \"mark\"     \
+            # sets published_at; or \"delete\"; the default is \"keep\"\n";
+        text += "# retention = \"7d\"           \
+            # with \"mark\": delete rows that were published this long ago\n";
     }
     text += "
 # The first route that matches takes the event. Without a routing_key it is <aggregate>.<type>.
@@ -64,54 +66,82 @@ exchange = \"outbox\"
     Ok(())
 }
 
-/// Says what each column was taken for, and chooses where names alone can't.
-fn columns(relation: &Relation, configured: &TableConfig) -> String {
-    let (mut text, mut chosen) = (String::new(), Vec::new());
-    for field in Field::ALL {
-        let candidates: Vec<_> = relation
+/// The column that a field is read from.
+struct Choice<'a> {
+    column: &'a str,
+    /// Why it is that one, if its name alone does not settle it. The config must then name it.
+    reason: Option<&'static str>,
+}
+
+fn choose<'a>(
+    field: Field,
+    relation: &'a Relation,
+    configured: &'a TableConfig,
+) -> Option<Choice<'a>> {
+    if let Some(column) = configured.columns.get(&field) {
+        return Some(Choice {
+            column,
+            reason: Some("as configured"),
+        });
+    }
+    let is_recognised = |column: &&Column| field.recognises(&column.name);
+    let candidates: Vec<&Column> = relation.columns.iter().filter(is_recognised).collect();
+    match candidates[..] {
+        [only] => Some(Choice {
+            column: &only.name,
+            reason: None,
+        }),
+        [.., last] => Some(Choice {
+            column: &last.name,
+            reason: Some("a guess: several columns could be"),
+        }),
+        [] if field == Field::Payload => Some(Choice {
+            column: &likely_payload(relation)?.name,
+            reason: Some("a guess: no column is called payload"),
+        }),
+        [] => None,
+    }
+}
+
+fn likely_payload(relation: &Relation) -> Option<&Column> {
+    let is_free = |column: &&Column| {
+        !Field::ALL
+            .iter()
+            .any(|field| field.recognises(&column.name))
+    };
+    let first_of = |kind| {
+        relation
             .columns
             .iter()
-            .filter(|column| field.recognises(&column.name))
-            .collect();
-        let likely_payload = |kind| {
-            relation.columns.iter().find(|column| {
-                column.kind == kind
-                    && !Field::ALL
-                        .iter()
-                        .any(|field| field.recognises(&column.name))
-            })
-        };
-        let (column, note) = match (configured.columns.get(&field), &candidates[..]) {
-            (Some(name), _) => (name, Some("as configured")),
-            (None, [only]) => (&only.name, None),
-            (None, [.., last]) => (&last.name, Some("a guess: several columns could be")),
-            (None, []) if field == Field::Payload => {
-                match [ColumnKind::Json, ColumnKind::Bytea, ColumnKind::Text]
-                    .into_iter()
-                    .find_map(likely_payload)
-                {
-                    Some(column) => (&column.name, Some("a guess: no column is called payload")),
-                    None => continue,
-                }
-            }
-            (None, []) if field == Field::Key => {
-                text += "#   key            none, so events have no order. Name one with columns = { key = \"...\" }\n";
-                continue;
-            }
-            (None, []) => continue,
-        };
-        let remark = note.map(|note| format!(" ({note})")).unwrap_or_default();
-        text += &format!(
-            "#   {:14} {}{remark}\n",
-            field.name(),
-            output::inert(column)
-        );
-        chosen.extend(note.map(|_| format!("{} = {}", field.name(), quoted(column))));
-    }
-    let mapping = if chosen.is_empty() {
-        String::new()
-    } else {
-        format!("columns = {{ {} }}\n", chosen.join(", "))
+            .filter(is_free)
+            .find(|column| column.kind == kind)
     };
-    format!("# The event's fields, and their columns:\n{text}{mapping}")
+    [ColumnKind::Json, ColumnKind::Bytea, ColumnKind::Text]
+        .into_iter()
+        .find_map(first_of)
+}
+
+/// Says what each column was taken for, and chooses where names alone can't.
+fn columns(relation: &Relation, configured: &TableConfig) -> String {
+    let mut text = String::from("# The event's fields, and their columns:\n");
+    let mut mapping = Vec::new();
+    for field in Field::ALL {
+        let Some(Choice { column, reason }) = choose(field, relation, configured) else {
+            if field == Field::Key {
+                text += "#   key            none, so events have no order. \
+                    Name one with columns = { key = \"...\" }\n";
+            }
+            continue;
+        };
+        text += &format!("#   {:14} {}", field.name(), output::inert(column));
+        if let Some(reason) = reason {
+            text += &format!(" ({reason})");
+            mapping.push(format!("{} = {}", field.name(), quoted(column)));
+        }
+        text += "\n";
+    }
+    if !mapping.is_empty() {
+        text += &format!("columns = {{ {} }}\n", mapping.join(", "));
+    }
+    text
 }

@@ -8,12 +8,12 @@ use std::{
 };
 
 use futures_util::TryStreamExt;
-use postrider_event::{Fault, Lsn, Position, Record, Relation, Result, Tuple};
+use postrider_event::{Fault, FaultKind, Lsn, Position, Record, Relation, Result, Tuple};
 use postrider_routing::{Binding, TableConfig};
 
 use crate::{
     config::Config,
-    output::{self, JsonArray},
+    output::{self, Format, JsonArray},
     rows::{self, JsonRow},
 };
 
@@ -57,11 +57,11 @@ pub(super) async fn route(
     config: &Config,
     file: Option<PathBuf>,
     sample: Option<u64>,
-    json: bool,
+    format: Format,
 ) -> Result<ExitCode> {
     let mut printer = Printer {
         config,
-        array: json.then(JsonArray::default),
+        array: (format == Format::Json).then(JsonArray::default),
         rows: 0,
         failures: 0,
     };
@@ -69,27 +69,21 @@ pub(super) async fn route(
         Some(limit) => from_tables(&mut printer, limit).await?,
         None => from_lines(&mut printer, file)?,
     }
-    printer.array.into_iter().for_each(JsonArray::finish);
+    if let Some(array) = printer.array {
+        array.finish();
+    }
     if printer.failures > 0 {
         eprintln!("{} messages would become dead letters.", printer.failures);
+        return Ok(ExitCode::FAILURE);
     }
-    Ok(if printer.failures > 0 {
-        ExitCode::FAILURE
-    } else {
-        ExitCode::SUCCESS
-    })
+    Ok(ExitCode::SUCCESS)
 }
 
 async fn from_tables(printer: &mut Printer<'_>, limit: u64) -> Result<()> {
-    let relay = printer.config.source()?;
-    let connection = relay.postgres.connect().await?;
-    for (outbox, configured) in relay
-        .plan(&connection)
-        .await?
-        .outboxes
-        .iter()
-        .zip(&relay.outboxes)
-    {
+    let source = printer.config.source()?;
+    let connection = source.postgres.connect().await?;
+    let plan = source.plan(&connection).await?;
+    for (outbox, configured) in plan.outboxes.iter().zip(&source.outboxes) {
         let relation = &outbox.table.relation;
         let binding = Binding::new(relation.clone(), &configured.reading)?;
         // Any rows will do, and sorting a large table for them would take long.
@@ -108,7 +102,7 @@ async fn from_tables(printer: &mut Printer<'_>, limit: u64) -> Result<()> {
 
 fn from_lines(printer: &mut Printer<'_>, file: Option<PathBuf>) -> Result<()> {
     let unreadable = |error| {
-        Fault::transient(format!("can't read the rows: {error}"))
+        Fault::new(FaultKind::Refused, format!("can't read the rows: {error}"))
             .with_fix("Give a UTF-8 file with one JSON object on each line.")
     };
     let input: Box<dyn BufRead> = match file.filter(|path| path.as_os_str() != "-") {
@@ -117,7 +111,9 @@ fn from_lines(printer: &mut Printer<'_>, file: Option<PathBuf>) -> Result<()> {
         )),
         None => Box::new(std::io::stdin().lock()),
     };
-    let (outbox, unmapped) = (printer.config.outboxes.first(), TableConfig::default());
+    let outbox = printer.config.outboxes.first();
+    let unmapped = TableConfig::default();
+    let reading = outbox.map_or(&unmapped, |outbox| &outbox.reading);
     let table = outbox.map_or(postrider_event::EMITTED.into(), |outbox| {
         match outbox.table.replace('"', "") {
             qualified if qualified.contains('.') => qualified,
@@ -135,7 +131,8 @@ fn from_lines(printer: &mut Printer<'_>, file: Option<PathBuf>) -> Result<()> {
                 "line {number} is not one whole JSON object (column {})",
                 error.column()
             );
-            Fault::transient(what).with_fix("Put each row on a line of its own, as `jq -c` does.")
+            Fault::new(FaultKind::Refused, what)
+                .with_fix("Put each row on a line of its own, as `jq -c` does.")
         })?;
         let columns = rows::guess_columns(&row);
         let values: Vec<_> = columns
@@ -148,15 +145,9 @@ fn from_lines(printer: &mut Printer<'_>, file: Option<PathBuf>) -> Result<()> {
             source: table.clone(),
             columns,
         });
-        let binding = Binding::new(
-            relation.clone(),
-            outbox.map_or(&unmapped, |outbox| &outbox.reading),
-        );
-        printer.print(
-            &relation,
-            &binding.map_err(|fault| fault.context(format_args!("line {number}")))?,
-            Tuple::from_values(&values),
-        );
+        let binding = Binding::new(relation.clone(), reading)
+            .map_err(|fault| fault.context(format_args!("line {number}")))?;
+        printer.print(&relation, &binding, Tuple::from_values(&values));
     }
     Ok(())
 }

@@ -1,6 +1,8 @@
+//! `postrider run`.
+
 use std::sync::Arc;
 
-use postrider_event::{Fault, Result};
+use postrider_event::{Fault, FaultKind, Result};
 use postrider_relay::{Mode, StatusBoard};
 use postrider_store::existing::ExistingRows;
 use tokio::{
@@ -10,18 +12,25 @@ use tokio::{
 
 use crate::{
     config::Config,
-    http, output,
+    http,
+    output::{self, Format},
+    progress,
     telemetry::{Telemetry, traces::Traces},
 };
 
 pub(super) async fn run(
     config: Config,
-    once: bool,
+    mode: Mode,
     existing_rows: Option<ExistingRows>,
-    json: bool,
+    format: Format,
 ) -> Result<()> {
-    let stop = stop_on_signal()
-        .map_err(|error| Fault::transient(format!("can't listen for signals: {error}")))?;
+    let once = mode == Mode::Once;
+    let stop = stop_on_signal().map_err(|error| {
+        Fault::new(
+            FaultKind::Unknown,
+            format!("can't listen for signals: {error}"),
+        )
+    })?;
     let traces = Traces::start()?;
     let relay = postrider_relay::RelayConfig {
         existing_rows,
@@ -32,26 +41,17 @@ pub(super) async fn run(
     let board = StatusBoard::default();
     if !once || config.listen_is_explicit {
         let listen = config.listen;
-        http::serve(
-            listen,
-            Telemetry::start(
-                Arc::new(config),
-                relay.source.postgres.clone(),
-                board.clone(),
-            ),
-        )
-        .await?;
+        let postgres = relay.source.postgres.clone();
+        let telemetry = Telemetry::start(Arc::new(config), postgres, board.clone());
+        http::serve(listen, telemetry).await?;
     }
-    let mode = if once { Mode::Once } else { Mode::Forever };
-    output::with_progress(
-        &board,
-        postrider_relay::run(&relay, mode, &board, stop.clone()),
-    )
-    .await?;
+
+    let work = postrider_relay::run(&relay, mode, &board, stop.clone());
+    progress::show_during(&board, work).await?;
     let status = board.read();
     if !once {
         tracing::info!(published = status.published, "stopped");
-    } else if json {
+    } else if format == Format::Json {
         output::json(
             &serde_json::json!({ "published": status.published, "dead_letters": status.parked }),
         );
@@ -62,19 +62,18 @@ pub(super) async fn run(
         ));
     }
     if once && *stop.borrow() {
-        return Err(
-            Fault::transient("a signal stopped the drain before its end")
-                .with_fix("Run it again to go on."),
-        );
+        return Err(Fault::new(
+            FaultKind::Refused,
+            "a signal stopped the drain before its end",
+        )
+        .with_fix("Run it again to go on."));
     }
     Ok(())
 }
 
 fn stop_on_signal() -> std::io::Result<watch::Receiver<bool>> {
-    let (mut terminate, mut interrupt) = (
-        signal(SignalKind::terminate())?,
-        signal(SignalKind::interrupt())?,
-    );
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     let (send, stop) = watch::channel(false);
     tokio::spawn(async move {
         tokio::select! {

@@ -1,96 +1,61 @@
-//! A relay as the database sees it, whether or not it is running.
+//! `postrider status`.
 
 use indicatif::HumanBytes;
-use postrider_admin::{Purpose, can_run};
-use postrider_event::{Fault, Result, Retry};
+use postrider_admin::{Measurements, ObservedState};
+use postrider_event::Result;
 
-use crate::{config::Config, measurements::Measurements, output};
+use crate::{
+    config::Config,
+    output::{self, Fields, Format},
+};
 
-/// A leader saves every ten seconds even when idle, as long as it can settle what it reads.
-const STALLED_SECONDS: f64 = 30.0;
-
-pub(super) async fn status(config: &Config, json: bool) -> Result<()> {
-    let relay = config.source()?;
-    let connection = relay.postgres.connect().await?;
-    let measured = Measurements::take(&connection, &relay.slot).await?;
-    let checked = async {
-        can_run(
-            &connection,
-            &relay.plan(&connection).await?,
-            Purpose::Report,
-        )
-        .await
-    };
-    let (state, reason) = match checked.await {
-        Err(fault) if fault.retry() == Retry::AfterDecision => ("halted", Some(fault)),
-        _ if !measured.active => (
-            "stopped",
-            Some(
-                Fault::transient("no relay is reading the slot")
-                    .with_fix("Start one with `postrider run`, or see its log."),
-            ),
-        ),
-        _ if measured.checkpoint_age_seconds > STALLED_SECONDS && measured.slot_lag_bytes > 0 => (
-            "blocked",
-            Some(
-                Fault::transient("a relay holds the slot but is not getting on")
-                    .with_fix("Its log and its status page say why."),
-            ),
-        ),
-        _ => ("streaming", None),
-    };
-    let reason = reason.map(|fault| fault.to_string());
-    if json {
-        let mut report = serde_json::json!(measured);
-        (report["state"], report["reason"]) = (state.into(), reason.into());
-        output::json(&report);
-        return Ok(());
+pub(super) async fn status(config: &Config, format: Format) -> Result<()> {
+    let source = config.source()?;
+    let connection = source.postgres.connect().await?;
+    let measured = Measurements::take(&connection, &source.slot).await?;
+    let state = ObservedState::find(&connection, &source, &measured).await;
+    match format {
+        Format::Text => print(&state, &measured),
+        Format::Json => {
+            let mut report = serde_json::json!(measured);
+            report["state"] = state.name().into();
+            report["reason"] = state.reason().into();
+            output::json(&report);
+        }
     }
-    let headroom = measured
-        .wal_headroom_bytes
-        .map_or("no limit".into(), |bytes| {
-            format!(
-                "{} more until the slot is lost",
-                HumanBytes(bytes.max(0) as u64)
-            )
-        });
+    Ok(())
+}
+
+fn print(state: &ObservedState, measured: &Measurements) {
+    let mut fields = Fields::default();
+    fields.add("State", state.name());
+    fields.add_if_any("Why", state.reason());
+    fields.add("Slot", &measured.slot);
+
+    let lsn = measured.checkpoint_lsn;
+    let age = measured.checkpoint_age_seconds;
+    fields.add("Checkpoint", format!("{lsn}, saved {age:.0} s ago"));
+    let lag = HumanBytes(measured.slot_lag_bytes);
+    fields.add("Lag", format!("{lag} of WAL"));
+
+    let retained = HumanBytes(measured.retained_wal_bytes);
+    let headroom = match measured.wal_headroom_bytes {
+        Some(bytes) => format!(
+            "{} more until the slot is lost",
+            HumanBytes(bytes.max(0) as u64)
+        ),
+        None => "no limit".into(),
+    };
+    fields.add("Retained WAL", format!("{retained} ({headroom})"));
+    if let rows @ 1.. = measured.existing_rows_left {
+        fields.add("Existing rows", format!("{rows} left to send"));
+    }
+
     let letters: Vec<_> = measured
         .dead_letters
         .iter()
         .map(|(state, count)| format!("{count} {state}"))
         .collect();
-    let rows = [
-        ("State", Some(state.into())),
-        ("Why", reason),
-        ("Slot", Some(measured.slot)),
-        (
-            "Checkpoint",
-            Some(format!(
-                "{}, saved {:.0} s ago",
-                measured.checkpoint_lsn, measured.checkpoint_age_seconds
-            )),
-        ),
-        (
-            "Lag",
-            Some(format!("{} of WAL", HumanBytes(measured.slot_lag_bytes))),
-        ),
-        (
-            "Retained WAL",
-            Some(format!(
-                "{} ({headroom})",
-                HumanBytes(measured.retained_wal_bytes)
-            )),
-        ),
-        (
-            "Existing rows",
-            (measured.existing_rows_left > 0)
-                .then(|| format!("{} left to send", measured.existing_rows_left)),
-        ),
-        ("Dead letters", Some(letters.join(", "))),
-    ];
-    output::table(
-        rows.into_iter()
-            .filter_map(|(label, value)| Some([label.into(), value?])),
-    );
-    Ok(())
+    fields.add("Dead letters", letters.join(", "));
+    fields.print();
 }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, path::Path, time::Duration};
 
 use postrider_delivery::QueueConfig;
-use postrider_event::{Fault, Result};
+use postrider_event::{Fault, FaultKind, Result};
 use postrider_outbox::AfterPublish;
 use postrider_relay::Limits;
 use postrider_routing::{Field, RouteConfig};
@@ -13,6 +13,11 @@ use toml::de::{DeTable, DeValue};
 
 use super::substitution::substitute_all;
 use crate::{cli::Global, output::without_login};
+
+/// The fault for a config that breaks a rule.
+pub(super) fn invalid(what: impl Into<String>) -> Fault {
+    Fault::new(FaultKind::Config, what)
+}
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -103,9 +108,8 @@ impl RelaySection {
         if !(1..=1_000_000).contains(&limits.window_events)
             || !(1..=1 << 30).contains(&limits.window_bytes)
         {
-            Err(
-                "`window_events` must be from 1 to 1000000, and `window_bytes` from 1 to 1073741824",
-            )
+            Err("`window_events` must be from 1 to 1000000, \
+                and `window_bytes` from 1 to 1073741824")
         } else if limits.max_attempts == 0 || limits.max_held == 0 {
             Err("`max_attempts` and `max_held` must be at least 1")
         } else {
@@ -148,10 +152,8 @@ impl ConfigFile {
     pub(super) fn read(path: &Path, global: &Global) -> Result<Self> {
         let shown = without_login(&path.to_string_lossy());
         let unreadable = |error| {
-            Fault::setup(
-                format!("can't read the config file {shown}: {error}"),
-                "Check its path, and that it is saved as UTF-8.",
-            )
+            invalid(format!("can't read the config file {shown}: {error}"))
+                .with_fix("Check its path, and that it is saved as UTF-8.")
         };
         let text = std::fs::read_to_string(path)
             .map_err(unreadable)?
@@ -163,10 +165,8 @@ impl ConfigFile {
                 .take(offset)
                 .filter(|&byte| byte == b'\n')
                 .count();
-            Fault::setup(
-                format!("{shown}:{line}: {}", without_urls(problem)),
-                format!("Correct line {line} of the config file."),
-            )
+            invalid(format!("{shown}:{line}: {}", without_urls(problem)))
+                .with_fix(format!("Correct line {line} of the config file."))
         };
         let mistake = |error: toml::de::Error| {
             let hint = if error.message().ends_with("expected a sequence") {
@@ -181,22 +181,24 @@ impl ConfigFile {
         };
         let mut document = DeTable::parse(&text).map_err(mistake)?;
         // A URL that a flag replaces need not be resolvable.
-        for (section, _) in [("postgres", &global.postgres), ("rabbitmq", &global.amqp)]
-            .into_iter()
-            .filter(|(_, flag)| flag.is_some())
-        {
-            if let Some(DeValue::Table(section)) = document
-                .get_mut()
-                .get_mut(section)
-                .map(toml::Spanned::get_mut)
-            {
-                section.remove("url");
-            }
+        if global.postgres.is_some() {
+            remove_url(document.get_mut(), "postgres");
+        }
+        if global.amqp.is_some() {
+            remove_url(document.get_mut(), "rabbitmq");
         }
         let folder = path.parent().unwrap_or(Path::new(""));
         substitute_all(document.get_mut(), folder)
-            .map_err(|(offset, problem)| at(offset, &problem))?;
+            .map_err(|failure| at(failure.offset, &failure.problem))?;
         Self::deserialize(toml::de::Deserializer::from(document)).map_err(mistake)
+    }
+}
+
+fn remove_url(document: &mut DeTable<'_>, section: &str) {
+    if let Some(section) = document.get_mut(section)
+        && let DeValue::Table(section) = section.get_mut()
+    {
+        section.remove("url");
     }
 }
 

@@ -71,8 +71,7 @@ pub(crate) fn fatal(fault: &Fault) {
         return tracing::error!(fix = fault.fix, "{what}");
     }
     eprintln!("error: {}", inert(&what));
-    fault
-        .fix
-        .iter()
-        .for_each(|fix| eprintln!("  fix: {}", inert(fix)));
+    if let Some(fix) = &fault.fix {
+        eprintln!("  fix: {}", inert(fix));
+    }
 }

@@ -6,11 +6,12 @@ use std::{
     time::{Duration, Instant},
 };
 
+use postrider_admin::Measurements;
 use postrider_delivery::{Broker, QueueDepth, Settings};
 use postrider_event::Result;
 use postrider_postgres::{Target, within};
 
-use crate::{config::Config, measurements::Measurements};
+use crate::config::Config;
 
 const INTERVAL: Duration = Duration::from_secs(2);
 const RETRY: Duration = Duration::from_secs(1);
@@ -34,47 +35,52 @@ pub(super) struct Monitor(Mutex<Seen>);
 
 impl Monitor {
     pub(super) fn start(config: &Config, postgres: Target) -> Arc<Self> {
-        let queues = config.delivery.queues.iter().flat_map(|queue| {
-            let names = [queue.name.clone()]
-                .into_iter()
-                .chain(queue.dead_letter_queue());
-            names
-                .zip([false, true])
-                .map(|(name, holds_dead_letters)| WatchedQueue {
-                    name,
-                    holds_dead_letters,
-                    depth: None,
-                })
-        });
-        let monitor = Arc::new(Self(Mutex::new(Seen {
-            server: None,
-            queues: queues.collect(),
-        })));
-        let (watcher, slot) = (monitor.clone(), config.slot.clone());
-        tokio::task::spawn_local(async move {
-            // The relay's own start comes first.
-            tokio::time::sleep(RETRY / 4).await;
-            loop {
-                let _ = watcher.watch_database(&postgres, &slot).await;
-                watcher.write().server = None;
-                tokio::time::sleep(RETRY).await;
-            }
-        });
-        if !config.delivery.queues.is_empty() {
-            let (watcher, settings) = (monitor.clone(), config.delivery.clone());
-            tokio::task::spawn_local(async move {
-                loop {
-                    tokio::time::sleep(RETRY).await;
-                    let _ = watcher.watch_queues(&settings).await;
-                    watcher
-                        .write()
-                        .queues
-                        .iter_mut()
-                        .for_each(|queue| queue.depth = None);
-                }
+        let mut seen = Seen::default();
+        for queue in &config.delivery.queues {
+            seen.queues.push(WatchedQueue {
+                name: queue.name.clone(),
+                holds_dead_letters: false,
+                depth: None,
             });
+            if let Some(name) = queue.dead_letter_queue() {
+                seen.queues.push(WatchedQueue {
+                    name,
+                    holds_dead_letters: true,
+                    depth: None,
+                });
+            }
+        }
+        let monitor = Arc::new(Self(Mutex::new(seen)));
+        tokio::task::spawn_local(
+            monitor
+                .clone()
+                .follow_database(postgres, config.slot.clone()),
+        );
+        if !config.delivery.queues.is_empty() {
+            tokio::task::spawn_local(monitor.clone().follow_queues(config.delivery.clone()));
         }
         monitor
+    }
+
+    /// Failures are not logged, since the relay itself reports a server that it can't reach.
+    async fn follow_database(self: Arc<Self>, postgres: Target, slot: String) {
+        // The pause lets the relay make its own first connection before this one.
+        tokio::time::sleep(RETRY / 4).await;
+        loop {
+            let _ = self.watch_database(&postgres, &slot).await;
+            self.write().server = None;
+            tokio::time::sleep(RETRY).await;
+        }
+    }
+
+    async fn follow_queues(self: Arc<Self>, settings: Arc<Settings>) {
+        loop {
+            tokio::time::sleep(RETRY).await;
+            let _ = self.watch_queues(&settings).await;
+            for queue in &mut self.write().queues {
+                queue.depth = None;
+            }
+        }
     }
 
     fn write(&self) -> MutexGuard<'_, Seen> {
@@ -93,8 +99,9 @@ impl Monitor {
             self.write().server =
                 Some(within(Duration::from_secs(15), "measuring", measure).await?);
             // Counting a million dead letters takes a while, and must stay a small load.
+            let pause = (started.elapsed() * 30).clamp(INTERVAL, INTERVAL * 15);
             tokio::select! {
-                () = tokio::time::sleep((started.elapsed() * 30).clamp(INTERVAL, INTERVAL * 15)) => {}
+                () = tokio::time::sleep(pause) => {}
                 fault = connection.ended() => return Err(fault),
             }
         }

@@ -2,6 +2,8 @@
 
 use metrics::{describe_counter, describe_gauge, describe_histogram, gauge};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+use postrider_admin::Measurements;
+use postrider_event::LetterState;
 use postrider_relay::{LATENCY_BUCKETS, State, Status};
 
 use super::monitor::{Seen, WatchedQueue};
@@ -134,12 +136,12 @@ pub(super) fn install(config: &Config, database: &str) -> PrometheusHandle {
     let handle = builder
         .and_then(PrometheusBuilder::install_recorder)
         .expect("the recorder is installed once");
-    COUNTERS
-        .into_iter()
-        .for_each(|(name, help)| describe_counter!(name, help));
-    GAUGES
-        .into_iter()
-        .for_each(|(name, help)| describe_gauge!(name, help));
+    for (name, help) in COUNTERS {
+        describe_counter!(name, help);
+    }
+    for (name, help) in GAUGES {
+        describe_gauge!(name, help);
+    }
     describe_histogram!(
         "postrider_commit_to_confirm_seconds",
         "From an event's commit to the broker's confirm."
@@ -161,118 +163,85 @@ pub(super) fn install(config: &Config, database: &str) -> PrometheusHandle {
 }
 
 pub(super) fn render(handle: &PrometheusHandle, status: &Status, seen: &Seen) -> String {
+    set_relay_gauges(status);
+    set_server_gauges(seen.server.as_ref());
+    set_process_gauges();
+    for queue in &seen.queues {
+        set_queue_gauges(queue);
+    }
+    let mut text = handle.render();
+    for name in FRACTIONAL_COUNTERS {
+        text = text.replace(
+            &format!("# TYPE {name} gauge"),
+            &format!("# TYPE {name} counter"),
+        );
+    }
+    text
+}
+
+fn set_relay_gauges(status: &Status) {
     for state in State::ALL {
         gauge!("postrider_state", "state" => state.name()).set(u8::from(state == status.state));
     }
-    let (server, process) = (seen.server.as_ref(), metrics_process::collector::collect());
-    let oldest_letter = |groups: &[postrider_admin::operator::Group]| {
-        groups
-            .iter()
-            .map(|group| group.oldest_age_seconds)
-            .fold(0.0, f64::max)
+    gauge!("postrider_oldest_unsettled_seconds").set(status.oldest_unsettled_seconds());
+    gauge!("postrider_window_messages").set(status.window_messages as f64);
+    gauge!("postrider_window_bytes").set(status.window_bytes as f64);
+    gauge!("postrider_unconfirmed_messages").set(status.unconfirmed as f64);
+    gauge!("postrider_key_waiting_messages").set(status.waiting_on_keys as f64);
+    gauge!("postrider_key_wait_seconds_total").set(status.key_wait_seconds);
+}
+
+/// Each is NaN while the server can't be measured.
+fn set_server_gauges(server: Option<&Measurements>) {
+    let set = |name: &'static str, value: fn(&Measurements) -> f64| {
+        gauge!(name).set(server.map_or(f64::NAN, value));
     };
-    let values = [
-        (
-            "postrider_oldest_unsettled_seconds",
-            Some(status.oldest_unsettled_seconds()),
-        ),
-        (
-            "postrider_window_messages",
-            Some(status.window_messages as f64),
-        ),
-        ("postrider_window_bytes", Some(status.window_bytes as f64)),
-        (
-            "postrider_unconfirmed_messages",
-            Some(status.unconfirmed as f64),
-        ),
-        (
-            "postrider_key_waiting_messages",
-            Some(status.waiting_on_keys as f64),
-        ),
-        (
-            "postrider_key_wait_seconds_total",
-            Some(status.key_wait_seconds),
-        ),
-        (
-            "postrider_slot_lag_bytes",
-            server.map(|server| server.slot_lag_bytes as f64),
-        ),
-        (
-            "postrider_retained_wal_bytes",
-            server.map(|server| server.retained_wal_bytes as f64),
-        ),
-        (
-            "postrider_wal_headroom_bytes",
-            server.map(|server| {
-                server
-                    .wal_headroom_bytes
-                    .map_or(f64::INFINITY, |bytes| bytes as f64)
-            }),
-        ),
-        (
-            "postrider_last_checkpoint_age_seconds",
-            server.map(|server| server.checkpoint_age_seconds),
-        ),
-        (
-            "postrider_existing_rows_left",
-            server.map(|server| server.existing_rows_left as f64),
-        ),
-        (
-            "postrider_oldest_dead_letter_seconds",
-            server.map(|server| oldest_letter(&server.dead_letter_groups)),
-        ),
-        ("process_cpu_seconds_total", process.cpu_seconds_total),
-        (
-            "process_resident_memory_bytes",
-            process.resident_memory_bytes.map(|bytes| bytes as f64),
-        ),
-        (
-            "process_open_fds",
-            process.open_fds.map(|count| count as f64),
-        ),
-        (
-            "process_start_time_seconds",
-            process.start_time_seconds.map(|seconds| seconds as f64),
-        ),
-        ("process_threads", process.threads.map(|count| count as f64)),
-    ];
-    for (name, value) in values {
-        gauge!(name).set(value.unwrap_or(f64::NAN));
+    set("postrider_slot_lag_bytes", |server| {
+        server.slot_lag_bytes as f64
+    });
+    set("postrider_retained_wal_bytes", |server| {
+        server.retained_wal_bytes as f64
+    });
+    set("postrider_wal_headroom_bytes", |server| {
+        server
+            .wal_headroom_bytes
+            .map_or(f64::INFINITY, |bytes| bytes as f64)
+    });
+    set("postrider_last_checkpoint_age_seconds", |server| {
+        server.checkpoint_age_seconds
+    });
+    set("postrider_existing_rows_left", |server| {
+        server.existing_rows_left as f64
+    });
+    set(
+        "postrider_oldest_dead_letter_seconds",
+        Measurements::oldest_letter_seconds,
+    );
+    for state in LetterState::ALL.map(LetterState::name) {
+        let count = server.map_or(f64::NAN, |server| server.dead_letters[state] as f64);
+        gauge!("postrider_dead_letters", "state" => state).set(count);
     }
-    for state in postrider_event::LetterState::ALL.map(postrider_event::LetterState::name) {
-        gauge!("postrider_dead_letters", "state" => state)
-            .set(server.map_or(f64::NAN, |server| server.dead_letters[state] as f64));
-    }
-    for WatchedQueue {
-        name,
-        holds_dead_letters,
-        depth,
-    } in &seen.queues
-    {
-        let labels = [
-            ("queue", name.clone()),
-            (
-                "role",
-                if *holds_dead_letters {
-                    "dead_letter"
-                } else {
-                    "main"
-                }
-                .into(),
-            ),
-        ];
-        gauge!("postrider_queue_messages", &labels)
-            .set(depth.map_or(f64::NAN, |depth| depth.messages.into()));
-        gauge!("postrider_queue_consumers", &labels)
-            .set(depth.map_or(f64::NAN, |depth| depth.consumers.into()));
-    }
-    let retype = |text: String, name: &str| {
-        text.replace(
-            &format!("# TYPE {name} gauge"),
-            &format!("# TYPE {name} counter"),
-        )
+}
+
+fn set_process_gauges() {
+    let process = metrics_process::collector::collect();
+    let or_nan = |value: Option<u64>| value.map_or(f64::NAN, |value| value as f64);
+    gauge!("process_cpu_seconds_total").set(process.cpu_seconds_total.unwrap_or(f64::NAN));
+    gauge!("process_resident_memory_bytes").set(or_nan(process.resident_memory_bytes));
+    gauge!("process_open_fds").set(or_nan(process.open_fds));
+    gauge!("process_start_time_seconds").set(or_nan(process.start_time_seconds));
+    gauge!("process_threads").set(or_nan(process.threads));
+}
+
+fn set_queue_gauges(queue: &WatchedQueue) {
+    let role = if queue.holds_dead_letters {
+        "dead_letter"
+    } else {
+        "main"
     };
-    FRACTIONAL_COUNTERS
-        .into_iter()
-        .fold(handle.render(), retype)
+    let labels = [("queue", queue.name.clone()), ("role", role.into())];
+    let messages = queue.depth.map_or(f64::NAN, |depth| depth.messages.into());
+    let consumers = queue.depth.map_or(f64::NAN, |depth| depth.consumers.into());
+    gauge!("postrider_queue_messages", &labels).set(messages);
+    gauge!("postrider_queue_consumers", &labels).set(consumers);
 }

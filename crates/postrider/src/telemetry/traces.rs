@@ -10,7 +10,7 @@ use opentelemetry_sdk::{
     Resource,
     trace::{SdkTracer, SdkTracerProvider},
 };
-use postrider_event::{Fault, Result};
+use postrider_event::{Fault, FaultKind, Result};
 
 /// The HTTP client that the binary already has. It blocks, as the exporter's thread expects.
 #[derive(Debug)]
@@ -42,17 +42,19 @@ impl Traces {
             variable(&format!("EXPORTER_OTLP_TRACES_{setting}"))
                 .or(variable(&format!("EXPORTER_OTLP_{setting}")))
         };
-        if exporter("ENDPOINT").is_none() && !is("TRACES_EXPORTER", "otlp")
-            || is("SDK_DISABLED", "true")
-            || is("TRACES_EXPORTER", "none")
-        {
+        let is_asked_for = exporter("ENDPOINT").is_some() || is("TRACES_EXPORTER", "otlp");
+        let is_turned_off = is("SDK_DISABLED", "true") || is("TRACES_EXPORTER", "none");
+        if !is_asked_for || is_turned_off {
             return Ok(None);
-        } else if exporter("PROTOCOL").is_some_and(|protocol| protocol != "http/protobuf") {
-            let fix = "Set OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf, and use the collector's HTTP port, usually 4318.";
-            return Err(Fault::setup(
+        }
+        if exporter("PROTOCOL").is_some_and(|protocol| protocol != "http/protobuf") {
+            let fix = "Set OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf, \
+                and use the collector's HTTP port, usually 4318.";
+            return Err(Fault::new(
+                FaultKind::Config,
                 "traces are exported only as OTLP over HTTP with protobuf",
-                fix,
-            ));
+            )
+            .with_fix(fix));
         }
         let timeout = Duration::from_millis(
             exporter("TIMEOUT")
@@ -64,10 +66,11 @@ impl Traces {
             .with_http_client(Client(crate::http_client::agent(timeout)))
             .build();
         let exporter = exporter.map_err(|_| {
-            Fault::setup(
+            Fault::new(
+                FaultKind::Config,
                 "the OTLP exporter's settings are not valid",
-                "Correct the OTEL_EXPORTER_OTLP_* variables.",
             )
+            .with_fix("Correct the OTEL_EXPORTER_OTLP_* variables.")
         })?;
         let is_named = variable("SERVICE_NAME")
             .or(variable("RESOURCE_ATTRIBUTES").filter(|pairs| pairs.contains("service.name=")))
@@ -77,12 +80,11 @@ impl Traces {
         } else {
             Resource::builder().with_service_name("postrider")
         };
-        Ok(Some(Self(
-            SdkTracerProvider::builder()
-                .with_resource(resource.build())
-                .with_batch_exporter(exporter)
-                .build(),
-        )))
+        let provider = SdkTracerProvider::builder()
+            .with_resource(resource.build())
+            .with_batch_exporter(exporter)
+            .build();
+        Ok(Some(Self(provider)))
     }
 
     pub(crate) fn tracer(&self) -> SdkTracer {

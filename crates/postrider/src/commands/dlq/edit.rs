@@ -3,30 +3,31 @@
 use std::{io::IsTerminal, path::Path};
 
 use postrider_admin::operator::{self, Edited, Filter};
-use postrider_event::{Cell, ColumnKind, Fault, Record, Result, Tuple};
+use postrider_event::{Cell, ColumnKind, Fault, FaultKind, Record, Result, Tuple};
 use postrider_routing::Field;
 
-use super::{Session, WHILE_BEING_SENT, no_such_letter, usage_error};
+use super::session::{Session, WHILE_BEING_SENT, no_such_letter};
 use crate::{
     cli::Edit,
+    exit::usage_error,
     output,
     rows::{self, JsonRow},
 };
 
-/// A column's name, and its new value.
-type Assignment = (String, Option<Vec<u8>>);
+/// A new value for a column.
+struct Assignment {
+    column: String,
+    /// None is NULL.
+    value: Option<Vec<u8>>,
+}
 
 fn refused(what: String) -> Fault {
-    Fault::transient(what).with_fix("Nothing was changed.")
+    Fault::new(FaultKind::Refused, what).with_fix("Nothing was changed.")
 }
 
 pub(super) async fn edit(session: &Session, edit: Edit) -> Result<()> {
     let id = edit.id;
-    let filter = Filter {
-        slot: session.relay.source.slot.clone(),
-        ids: Some(vec![id]),
-        ..Filter::default()
-    };
+    let filter = Filter::one(session.slot(), id);
     let stored = operator::records(&session.connection, &filter, 0, 1)
         .await?
         .pop()
@@ -34,10 +35,8 @@ pub(super) async fn edit(session: &Session, edit: Edit) -> Result<()> {
     let tuple = if edit.revert {
         None
     } else {
-        Some(apply(
-            &stored.record,
-            assignments(session, &stored.record, edit)?,
-        )?)
+        let assignments = assignments(session, &stored.record, edit)?;
+        Some(apply(&stored.record, &assignments)?)
     };
     match operator::edit(&session.connection, &filter.slot, id, tuple.as_ref()).await? {
         Edited::Saved => {}
@@ -46,10 +45,10 @@ pub(super) async fn edit(session: &Session, edit: Edit) -> Result<()> {
             let what = format!(
                 "dead letter {id} was not edited, because the relay is sending it as it is"
             );
-            return Err(Fault::transient(what).with_fix(WHILE_BEING_SENT));
+            return Err(Fault::new(FaultKind::Refused, what).with_fix(WHILE_BEING_SENT));
         }
     }
-    if session.json {
+    if session.wants_json() {
         output::json(&serde_json::json!({ "id": id, "edited": tuple.is_some() }));
     } else {
         let done = if tuple.is_some() {
@@ -65,40 +64,52 @@ pub(super) async fn edit(session: &Session, edit: Edit) -> Result<()> {
 }
 
 fn assignments(session: &Session, record: &Record, edit: Edit) -> Result<Vec<Assignment>> {
-    let mut assignments: Vec<Assignment> =
-        edit.null.into_iter().map(|column| (column, None)).collect();
+    let mut assignments = Vec::new();
+    for column in edit.null {
+        assignments.push(Assignment {
+            column,
+            value: None,
+        });
+    }
     for pair in &edit.set {
         let Some((column, value)) = pair.split_once('=') else {
             usage_error("--set takes COLUMN=VALUE")
         };
-        assignments.push((column.into(), Some(value.into())));
+        assignments.push(Assignment {
+            column: column.into(),
+            value: Some(value.into()),
+        });
     }
-    if let Some(payload) = edit
-        .payload
-        .map(|text| Ok(text.into_bytes()))
-        .or(edit.payload_file.as_deref().map(read))
-        .transpose()?
-    {
+    let payload = match &edit.payload_file {
+        Some(path) => Some(read(path)?),
+        None => edit.payload.map(String::into_bytes),
+    };
+    if let Some(payload) = payload {
         let binding = session.dispatcher().binding(record)?;
-        let name = binding.column_name(Field::Payload).unwrap_or_default();
-        let stored = match record
-            .relation
-            .column(name)
-            .map(|column| record.relation.columns[column].kind)
-        {
-            Some(ColumnKind::Bytea) => format!("\\x{}", const_hex::encode(payload)).into_bytes(),
-            _ => payload
-                .strip_prefix("\u{feff}".as_bytes())
-                .unwrap_or(&payload)
-                .to_vec(),
+        let column = binding.column_name(Field::Payload).unwrap_or_default();
+        let stored = if kind_of(record, column) == ColumnKind::Bytea {
+            format!("\\x{}", const_hex::encode(payload)).into_bytes()
+        } else {
+            let without_mark = payload.strip_prefix("\u{feff}".as_bytes());
+            without_mark.unwrap_or(&payload).to_vec()
         };
-        assignments.push((name.into(), Some(stored)));
+        assignments.push(Assignment {
+            column: column.into(),
+            value: Some(stored),
+        });
     }
     if assignments.is_empty() {
         in_editor(record)
     } else {
         Ok(assignments)
     }
+}
+
+fn kind_of(record: &Record, column: &str) -> ColumnKind {
+    let relation = &record.relation;
+    relation
+        .column(column)
+        .map_or(ColumnKind::Text, |place| relation.columns[place].kind)
 }
 
 fn read(path: &Path) -> Result<Vec<u8>> {
@@ -139,31 +150,28 @@ fn in_editor(record: &Record) -> Result<Vec<Assignment>> {
     let text = text.ok_or_else(|| refused("the editor failed".into()))?;
     let after: JsonRow = serde_json::from_str(text.trim_start_matches('\u{feff}'))
         .map_err(|error| refused(format!("the edited row is not a JSON object: {error}")))?;
-    let changed = after
-        .into_iter()
-        .filter(|(name, member)| before.get(name).is_none_or(|old| old.get() != member.get()));
-    let kind = |name: &str| {
-        record
-            .relation
-            .column(name)
-            .map_or(ColumnKind::Text, |column| {
-                record.relation.columns[column].kind
-            })
-    };
-    Ok(changed
-        .map(|(name, member)| {
-            (
-                name.clone(),
-                rows::column_text(kind(&name), &member).map(String::into_bytes),
-            )
-        })
-        .collect())
+    let mut assignments = Vec::new();
+    for (column, member) in after {
+        if before
+            .get(&column)
+            .is_some_and(|old| old.get() == member.get())
+        {
+            continue;
+        }
+        let value = rows::column_text(kind_of(record, &column), &member).map(String::into_bytes);
+        assignments.push(Assignment { column, value });
+    }
+    Ok(assignments)
 }
 
-fn apply(record: &Record, assignments: Vec<Assignment>) -> Result<Tuple> {
+fn apply(record: &Record, assignments: &[Assignment]) -> Result<Tuple> {
     let columns = &record.relation.columns;
     let mut values: Vec<Cell<'_>> = record.tuple.cells().collect();
-    for (name, value) in &assignments {
+    for Assignment {
+        column: name,
+        value,
+    } in assignments
+    {
         let found = record.relation.column(name).or_else(|| {
             columns
                 .iter()

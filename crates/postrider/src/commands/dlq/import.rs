@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use postrider_delivery::{Broker, Rejected};
 use postrider_event::{
-    Failure, Fault, LetterState, NewLetter, Position, Reason, Record, Result, Verdict,
+    Failure, Fault, FaultKind, LetterState, NewLetter, Position, Reason, Record, Result, Verdict,
 };
 use postrider_routing::imported::{self, IMPORTED};
 use postrider_store::leader;
 
-use super::Session;
-use crate::output;
+use super::session::Session;
+use crate::{output, progress};
 
 pub(super) async fn import(session: &Session, queue: &str) -> Result<()> {
     let Session {
@@ -18,14 +18,11 @@ pub(super) async fn import(session: &Session, queue: &str) -> Result<()> {
     } = session;
     let broker = Broker::connect(&relay.delivery.nodes).await?;
     let mut messages = broker.rejected_messages(queue).await?;
-    let (bar, relations) = (
-        output::progress_bar(messages.left().into()),
-        [false, true].map(imported::relation),
-    );
-    let (mut dispatcher, mut position) = (
-        session.dispatcher(),
-        Position::before(connection.end_of_wal().await?),
-    );
+    let bar = progress::bar(messages.left().into());
+    let text_relation = imported::relation(true);
+    let binary_relation = imported::relation(false);
+    let mut dispatcher = session.dispatcher();
+    let mut position = Position::before(connection.end_of_wal().await?);
     let committed_at = std::time::UNIX_EPOCH
         .elapsed()
         .unwrap_or_default()
@@ -40,21 +37,27 @@ pub(super) async fn import(session: &Session, queue: &str) -> Result<()> {
         {
             let origin = origin.as_deref().ok_or_else(|| {
                 let what = format!(
-                    "after {} imports, {queue:?} has a message that does not say which queue rejected it",
+                    "after {} imports, {queue:?} has a message \
+                    that does not say which queue rejected it",
                     bar.position()
                 );
-                Fault::transient(what).with_fix(
+                Fault::new(FaultKind::Refused, what).with_fix(
                     "It is still there. Name a dead-letter queue, not the queue that consumers read.",
                 )
             })?;
             let (tuple, is_text) = imported::tuple(origin, message);
+            let relation = if is_text {
+                &text_relation
+            } else {
+                &binary_relation
+            };
             let failure = Failure::new(
                 Reason::Rejected,
                 format!("queue {origin:?} gave up on it: {error}"),
             );
             letters.push(NewLetter {
                 record: Arc::new(Record {
-                    relation: relations[usize::from(is_text)].clone(),
+                    relation: Arc::clone(relation),
                     position,
                     committed_at,
                     xid: None,
@@ -87,7 +90,7 @@ pub(super) async fn import(session: &Session, queue: &str) -> Result<()> {
     }
     messages.close().await?;
     broker.close().await;
-    if session.json {
+    if session.wants_json() {
         output::json(&serde_json::json!({ "imported": bar.position() }));
     } else {
         output::line(format!(

@@ -7,35 +7,56 @@ use std::{
     time::{Duration, Instant},
 };
 
-use postrider_admin::operator::{self, Action, Filter, Outcome, Requested};
+use postrider_admin::operator::{self, Action, Outcome, Requested};
 use postrider_event::{LetterId, Result};
 use postrider_replication::slot::Slot;
+use serde::Serialize;
 use serde_json::json;
 
-use super::{Session, WHILE_BEING_SENT};
-use crate::output;
+use super::session::{Session, WHILE_BEING_SENT};
+use crate::{cli::Selection, output, progress};
 
-/// With no progress for this long, beyond what `--rate` explains, the request is left queued.
+/// With no progress for this long, the request is left queued.
 const PATIENCE: Duration = Duration::from_secs(15);
-const REHEARSAL_PAGE: u64 = 500;
+const SHORTEST_POLL: Duration = Duration::from_millis(100);
+const LONGEST_POLL: Duration = Duration::from_secs(5);
+const DRY_RUN_PAGE: u64 = 500;
+
+/// Whether to wait for the leader to carry a request out.
+#[derive(Clone, Copy)]
+pub(super) enum Waiting {
+    Yes,
+    No,
+}
+
+/// Where a request stood when the command stopped watching.
+struct Watched {
+    outcome: Outcome,
+    /// Why any letters are still pending.
+    why_queued: &'static str,
+}
 
 pub(super) async fn request(
     session: &Session,
-    filter: &Filter,
+    selection: &Selection,
     action: Action,
-    wait: bool,
+    waiting: Waiting,
 ) -> Result<ExitCode> {
-    let letters = operator::request(&session.connection, filter, action).await?;
+    let filter = session.filter(selection).await?;
+    let letters = operator::request(&session.connection, &filter, action).await?;
     let requested = letters.count;
-    let (outcome, why_queued) = match wait {
-        true => watch(session, &letters).await?,
-        false => (
-            Outcome {
+    let Watched {
+        outcome,
+        why_queued,
+    } = match waiting {
+        Waiting::Yes => watch(session, &letters).await?,
+        Waiting::No => Watched {
+            outcome: Outcome {
                 pending: requested,
                 ..Outcome::default()
             },
-            "the relay carries it out in the background",
-        ),
+            why_queued: "the relay carries it out in the background",
+        },
     };
     let Outcome {
         pending,
@@ -45,63 +66,72 @@ pub(super) async fn request(
     } = outcome;
     let done = requested - pending - failed - held - discarded;
     let refused = letters.refused + discarded;
-    let why_refused = match action {
-        Action::Discard => {
-            format!(
-                "{refused} were not discarded, because the relay is sending them. {WHILE_BEING_SENT}"
-            )
-        }
-        Action::Replay(_) => format!("{refused} were not replayed, because they are discarded."),
+    let verb = match action {
+        Action::Discard => "Discarded",
+        Action::Replay(_) => "Delivered",
     };
-    let (verb, name) = if action == Action::Discard {
-        ("Discarded", "discarded")
-    } else {
-        ("Delivered", "delivered")
-    };
-    if session.json {
-        output::json(
-            &json!({ "requested": requested, name: done, "failed": failed, "held": held, "queued": pending, "refused": refused }),
-        );
+    if session.wants_json() {
+        output::json(&json!({
+            "requested": requested,
+            verb.to_lowercase(): done,
+            "failed": failed,
+            "held": held,
+            "queued": pending,
+            "refused": refused,
+        }));
     } else if requested + refused == 0 {
         output::line("No dead letters match.");
     } else {
-        let lines = [
-            (done, format!("{verb} {done} of {requested}.")),
-            (
-                failed,
-                format!("{failed} failed again: see `postrider dlq summary`."),
-            ),
-            (
-                held,
-                format!("{held} are still held behind an earlier dead letter of their key."),
-            ),
-            (refused, why_refused),
-            (
-                pending,
-                format!("The request for {pending} is queued: {why_queued}."),
-            ),
-        ];
-        lines
-            .iter()
-            .filter(|(count, _)| *count > 0)
-            .for_each(|(_, line)| output::line(line));
+        if done > 0 {
+            output::line(format!("{verb} {done} of {requested}."));
+        }
+        if failed > 0 {
+            output::line(format!(
+                "{failed} failed again: see `postrider dlq summary`."
+            ));
+        }
+        if held > 0 {
+            output::line(format!(
+                "{held} are still held behind an earlier dead letter of their key."
+            ));
+        }
+        if refused > 0 {
+            output::line(why_refused(action, refused));
+        }
+        if pending > 0 {
+            output::line(format!(
+                "The request for {pending} is queued: {why_queued}."
+            ));
+        }
     }
-    Ok(if failed + held + refused > 0 {
-        ExitCode::FAILURE
-    } else {
-        ExitCode::SUCCESS
-    })
+    if failed + held + refused > 0 {
+        return Ok(ExitCode::FAILURE);
+    }
+    Ok(ExitCode::SUCCESS)
 }
 
-async fn watch(session: &Session, letters: &Requested) -> Result<(Outcome, &'static str)> {
-    let Session {
-        connection, relay, ..
-    } = session;
-    let bar = output::progress_bar(letters.count);
+fn why_refused(action: Action, count: u64) -> String {
+    match action {
+        Action::Discard => format!(
+            "{count} were not discarded, because the relay is sending them. {WHILE_BEING_SENT}"
+        ),
+        Action::Replay(_) => format!("{count} were not replayed, because they are discarded."),
+    }
+}
+
+async fn watch(session: &Session, letters: &Requested) -> Result<Watched> {
+    let connection = &session.connection;
+    let bar = progress::bar(letters.count);
     let mut last_progress = Instant::now();
     loop {
         let asked = Instant::now();
-        let outcome = operator::outcome(connection, &relay.source.slot, letters).await?;
+        let outcome = operator::outcome(connection, session.slot(), letters).await?;
+        let stop = |why_queued| {
+            Ok(Watched {
+                outcome,
+                why_queued,
+            })
+        };
         let finished = letters.count - outcome.pending;
         if finished != bar.position() {
             last_progress = asked;
@@ -109,75 +139,82 @@ async fn watch(session: &Session, letters: &Requested) -> Result<(Outcome, &'sta
         bar.set_position(finished);
         bar.set_message(format!("{finished} of {}", letters.count));
         if outcome.pending == 0 {
-            return Ok((outcome, ""));
-        } else if Slot::find(connection, &relay.source.slot)
-            .await?
-            .is_none_or(|slot| slot.active_pid.is_none())
-        {
-            return Ok((
-                outcome,
-                "no relay is running, and the next one to start carries it out",
-            ));
-        } else if asked - last_progress > PATIENCE {
-            return Ok((
-                outcome,
-                "the relay is not getting on with it now, and its status page says why",
-            ));
+            return stop("");
+        }
+        let slot = Slot::find(connection, session.slot()).await?;
+        if slot.is_none_or(|slot| slot.active_pid.is_none()) {
+            return stop("no relay is running, and the next one to start carries it out");
+        }
+        if asked - last_progress > PATIENCE {
+            return stop("the relay is not getting on with it now, and its status page says why");
         }
         // Counting a great many letters takes long, and should not slow the relay down.
-        tokio::time::sleep(
-            (asked.elapsed() * 10).clamp(Duration::from_millis(100), Duration::from_secs(5)),
-        )
-        .await;
+        let pause = (asked.elapsed() * 10).clamp(SHORTEST_POLL, LONGEST_POLL);
+        tokio::time::sleep(pause).await;
     }
 }
 
+/// The messages of one route to which a replay would do the same.
+#[derive(Serialize)]
+struct Forecast {
+    count: u64,
+    first_id: LetterId,
+    outcome: &'static str,
+    route: String,
+}
+
 /// Routes the letters as a replay would, and counts what would come of them.
-pub(super) async fn rehearse_replay(session: &Session, filter: &Filter) -> Result<()> {
-    let (mut dispatcher, mut after, mut letters) = (session.dispatcher(), 0, 0_u64);
-    let mut outcomes = BTreeMap::<(String, &str), (u64, LetterId)>::new();
+pub(super) async fn dry_run_replay(session: &Session, selection: &Selection) -> Result<()> {
+    let filter = session.filter(selection).await?;
+    let mut dispatcher = session.dispatcher();
+    let mut forecasts = BTreeMap::new();
+    let mut letters = 0;
+    let mut after = 0;
     loop {
-        let page = operator::records(&session.connection, filter, after, REHEARSAL_PAGE).await?;
+        let page = operator::records(&session.connection, &filter, after, DRY_RUN_PAGE).await?;
         let Some(last) = page.last() else { break };
-        (after, letters) = (last.id, letters + page.len() as u64);
+        after = last.id;
+        letters += page.len();
         for stored in page {
-            for dispatch in dispatcher.replay(
-                &Arc::new(stored.record),
-                &stored.route,
-                &stored.other_routes,
-            ) {
-                let outcome = dispatch
-                    .message
-                    .as_ref()
-                    .map_or_else(|failure| failure.reason.name(), |_| "would be published");
-                outcomes
-                    .entry((dispatch.route.name.clone(), outcome))
-                    .or_insert((0, stored.id))
-                    .0 += 1;
+            let record = Arc::new(stored.record);
+            for dispatch in dispatcher.replay(&record, &stored.route, &stored.other_routes) {
+                let route = &dispatch.route.name;
+                let outcome = match &dispatch.message {
+                    Ok(_) => "would be published",
+                    Err(failure) => failure.reason.name(),
+                };
+                let first = || Forecast {
+                    count: 0,
+                    first_id: stored.id,
+                    outcome,
+                    route: route.clone(),
+                };
+                let forecast = forecasts
+                    .entry((route.clone(), outcome))
+                    .or_insert_with(first);
+                forecast.count += 1;
             }
         }
     }
-    if session.json {
-        let shown = outcomes.iter().map(|((route, outcome), (count, first))| json!({ "route": route, "outcome": outcome, "count": count, "first_id": first }));
-        output::json(
-            &json!({ "dry_run": true, "matched": letters, "outcomes": shown.collect::<Vec<_>>() }),
-        );
+    let forecasts: Vec<Forecast> = forecasts.into_values().collect();
+    if session.wants_json() {
+        output::json(&json!({ "dry_run": true, "matched": letters, "outcomes": forecasts }));
         return Ok(());
     }
     output::line(format!(
         "Would replay {letters} dead letters. Nothing was changed."
     ));
     if letters > 0 {
-        let rows = outcomes
-            .into_iter()
-            .map(|((route, outcome), (count, first))| {
-                [count.to_string(), route, outcome.into(), first.to_string()]
-            });
-        output::table(
-            [["COUNT", "ROUTE", "OUTCOME", "FIRST ID"].map(String::from)]
-                .into_iter()
-                .chain(rows),
-        );
+        let mut rows = vec![["COUNT", "ROUTE", "OUTCOME", "FIRST ID"].map(String::from)];
+        for forecast in forecasts {
+            rows.push([
+                forecast.count.to_string(),
+                forecast.route,
+                forecast.outcome.into(),
+                forecast.first_id.to_string(),
+            ]);
+        }
+        output::table(rows);
     }
     Ok(())
 }

@@ -1,0 +1,182 @@
+//! The checks of one relay's tables, role, publication and slot.
+
+use postrider_checkpoint::{Checkpoint, Phase};
+use postrider_event::{Fault, FaultKind, Result};
+use postrider_outbox::{Plan, Table};
+use postrider_postgres::{Connection, quote_identifier, schema};
+use postrider_replication::{
+    publication::{self, Fingerprint},
+    slot::Slot,
+};
+use tokio_postgres::types::Type;
+
+use super::findings::Findings;
+use crate::{
+    Purpose, SourceConfig, can_run, readiness::require_coverage, setup::first_run::FirstRun,
+};
+
+pub(super) async fn check(
+    connection: &Connection,
+    config: &SourceConfig,
+    slot: Option<&Slot>,
+    findings: &mut Findings,
+) -> Result<()> {
+    let plan = match config.plan(connection).await {
+        Ok(plan) => plan,
+        Err(fault) => {
+            findings.fail("tables", fault);
+            return Ok(());
+        }
+    };
+    let names: Vec<&str> = plan.tables().map(Table::name).collect();
+    if names.is_empty() {
+        findings.ok("tables", "there are none, only postrider.emit");
+    } else {
+        findings.ok("tables", format!("the config fits {}", names.join(", ")));
+    }
+
+    let privileges = require_privileges(connection, &plan).await;
+    findings.record(
+        "privileges",
+        privileges,
+        "the role may do all that the relay needs",
+    );
+    for table in plan.tables().filter(|table| table.is_partitioned) {
+        unreadable_partitions(connection, table, findings).await?;
+    }
+
+    let checkpoint = Checkpoint::load(connection, &plan.slot).await?;
+    let mut coverage = Ok(());
+    if publication::exists(connection, &plan.publication).await? {
+        let fingerprint = Fingerprint::take(connection, &plan).await?;
+        coverage = require_coverage(&plan, &fingerprint, checkpoint.as_ref());
+        let message = format!("{} carries the inserts of every table", plan.publication);
+        findings.record("publication", coverage.clone(), &message);
+        filters(connection, &plan, findings).await?;
+    }
+
+    match checkpoint.map(|checkpoint| checkpoint.phase) {
+        None => first_run(connection, &plan, slot, findings).await,
+        Some(Phase::Creating) => findings.ok("slot", "the first run completes its set-up"),
+        Some(Phase::Backfilling | Phase::Streaming) => {
+            match can_run(connection, &plan, Purpose::Report).await {
+                // Coverage is the last thing that it looks at, and has its own finding.
+                Err(fault) if coverage.as_ref().err() != Some(&fault) => {
+                    findings.fail("slot", fault)
+                }
+                _ => {
+                    let lag = slot.map_or(0, |slot| slot.lag_bytes);
+                    findings.ok(
+                        "slot",
+                        format!("there is no hole, and it is {lag} bytes behind"),
+                    );
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+async fn first_run(
+    connection: &Connection,
+    plan: &Plan,
+    slot: Option<&Slot>,
+    findings: &mut Findings,
+) {
+    match (FirstRun::decide(connection, plan, None).await, slot) {
+        (Ok(_), Some(_)) => findings.ok("slot", "the first run adopts it where it stands"),
+        (Ok(_), None) => findings.ok("slot", "the first run creates it"),
+        (Err(fault), Some(_)) => findings.fail("slot", fault),
+        // The first run may be given `--existing-rows`, which `check` does not take.
+        (Err(fault), None) => findings.warn_of("slot", fault),
+    }
+}
+
+async fn require_privileges(connection: &Connection, plan: &Plan) -> Result<()> {
+    let sql = "SELECT has_database_privilege(current_database(), 'CREATE') AS may_create,
+        (SELECT coalesce(bool_and(pg_has_role(relowner, 'USAGE')), true)
+            FROM pg_class WHERE oid = ANY ($1)) AS owns_tables,
+        (SELECT coalesce(bool_and(has_table_privilege(oid, privilege)), true)
+            FROM pg_class, unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) privilege
+            WHERE relnamespace = to_regnamespace('postrider')
+                AND relname IN ('checkpoints', 'dead_letters', 'existing_rows', 'emit_keys')
+        ) AS may_save";
+    let oids: Vec<u32> = plan.tables().map(|table| table.oid).collect();
+    let row = connection.row(sql, &[(&oids, Type::OID_ARRAY)]).await?;
+    let may_save: bool = row.get("may_save");
+    let may_create: bool = row.get("may_create");
+    let may_publish = may_create && row.get("owns_tables");
+    let lacks = if !may_save {
+        "write to the tables in the postrider schema"
+    } else if !may_create && schema::require(connection).await.is_err() {
+        "create the postrider schema"
+    } else if !may_publish && !publication::exists(connection, &plan.publication).await? {
+        "create the publication"
+    } else {
+        return Ok(());
+    };
+    let role = connection.target().user();
+    let fix = format!(
+        "Have an administrator run the SQL that `postrider setup --print-sql --role {role}` prints."
+    );
+    Err(Fault::new(FaultKind::Privilege, format!("role {role} may not {lacks}")).with_fix(fix))
+}
+
+/// A grant on a table does not reach its partitions.
+async fn unreadable_partitions(
+    connection: &Connection,
+    table: &Table,
+    findings: &mut Findings,
+) -> Result<()> {
+    let mut partitions = table.partitions(connection).await?;
+    partitions.retain(|partition| !partition.is_readable);
+    if partitions.is_empty() {
+        return Ok(());
+    }
+    let role = connection.target().user();
+    let message = format!(
+        "role {role} may not read every partition of {}, \
+        so it may miss rows that a concurrent detach makes Postgres skip",
+        table.name()
+    );
+    let role = quote_identifier(role);
+    let names: Vec<&str> = partitions
+        .iter()
+        .map(|partition| &*partition.sql_name)
+        .collect();
+    let mut fix = format!("Run: GRANT SELECT ON {} TO {role};", names.join(", "));
+    let mut schemas: Vec<&str> = partitions
+        .iter()
+        .map(|partition| &*partition.sql_schema)
+        .collect();
+    schemas.dedup();
+    for schema in schemas
+        .into_iter()
+        .filter(|schema| *schema != table.sql_schema)
+    {
+        fix += &format!(" GRANT USAGE ON SCHEMA {schema} TO {role};");
+    }
+    findings.warn("privileges", message, fix);
+    Ok(())
+}
+
+async fn filters(connection: &Connection, plan: &Plan, findings: &mut Findings) -> Result<()> {
+    let name = &plan.publication;
+    for table in plan.tables() {
+        if !publication::filters(connection, name, table).await? {
+            continue;
+        }
+        let message = format!(
+            "{name} filters the rows or columns of {}, and the relay never sees what it leaves out",
+            table.name()
+        );
+        let fix = format!(
+            "Unless that is meant: ALTER PUBLICATION {} DROP TABLE {}; {}",
+            quote_identifier(name),
+            table.sql_name,
+            publication::add_table_sql(name, table)
+        );
+        findings.warn("publication", message, fix);
+    }
+    Ok(())
+}

@@ -1,0 +1,75 @@
+//! What the config asks of the brokers.
+
+use postrider_delivery::{Node, QueueConfig, Settings, StreamRoute};
+use postrider_event::{Result, Sink};
+use postrider_routing::{Router, Target};
+
+use super::file::{ConfigFile, Urls, invalid};
+use crate::cli::Global;
+
+/// RabbitMQ's default `stream.frame_max`.
+const DEFAULT_STREAM_FRAME_MAX: u32 = 1 << 20;
+
+pub(super) fn settings(global: &Global, file: &ConfigFile, router: &Router) -> Result<Settings> {
+    let rabbitmq = &file.rabbitmq;
+    let from_flag = global.amqp.clone().map(Urls::One);
+    let has_amqp_route = router.routes().any(|(route, _)| route.sink == Sink::Amqp);
+    let mut settings = Settings {
+        nodes: nodes(from_flag.as_ref().or(rabbitmq.url.as_ref()), Sink::Amqp)?,
+        stream_nodes: nodes(rabbitmq.stream_url.as_ref(), Sink::Stream)?,
+        stream_frame_max: rabbitmq
+            .stream_frame_max
+            .unwrap_or(DEFAULT_STREAM_FRAME_MAX),
+        uses_amqp: has_amqp_route || !file.queue.is_empty(),
+        queues: file.queue.clone(),
+        ..Default::default()
+    };
+    if settings.stream_nodes.is_empty() {
+        settings.stream_nodes = settings.nodes.iter().map(Node::stream_listener).collect();
+    }
+    for (_, target) in router.routes() {
+        match target.clone() {
+            Target::Exchange(name, kind) => {
+                let kind = kind.map(|kind| kind.name());
+                let first_kind = *settings.exchanges.entry(name.clone()).or_insert(kind);
+                if kind != first_kind {
+                    return Err(invalid(format!(
+                        "the routes to exchange {name:?} differ in `exchange_type` or `declare`"
+                    )));
+                }
+            }
+            Target::Stream {
+                name,
+                partitions,
+                declare,
+            } => settings.streams.push(StreamRoute {
+                name,
+                partitions,
+                declare,
+            }),
+            Target::Templated(_) => {}
+        }
+    }
+    require_distinct_names(&file.queue)?;
+    Ok(settings)
+}
+
+fn nodes(urls: Option<&Urls>, sink: Sink) -> Result<Vec<Node>> {
+    let mut nodes = Vec::new();
+    for url in urls.map(Urls::all).unwrap_or_default() {
+        nodes.extend(Node::parse(url, sink)?);
+    }
+    Ok(nodes)
+}
+
+fn require_distinct_names(queues: &[QueueConfig]) -> Result<()> {
+    for (place, queue) in queues.iter().enumerate() {
+        let name = &queue.name;
+        if name.is_empty() || queues[..place].iter().any(|other| other.name == *name) {
+            return Err(invalid(format!(
+                "the [[queue]] name {name:?} is empty or is used twice"
+            )));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,115 @@
+use postrider_event::{FaultKind, Result};
+
+use super::Config;
+use crate::cli::{Global, LogFormat};
+
+/// No flags, whatever the environment has.
+fn no_flags() -> Global {
+    Global {
+        config: None,
+        postgres: None,
+        amqp: None,
+        table: None,
+        no_table: false,
+        slot: None,
+        publication: None,
+        listen: None,
+        log_format: LogFormat::Text,
+        log_level: tracing::Level::INFO,
+        json: false,
+    }
+}
+
+fn load_with(flags: Global, text: &str) -> Result<Config> {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("postrider.toml");
+    std::fs::write(&path, text).unwrap();
+    Config::load(&Global {
+        config: Some(path),
+        ..flags
+    })
+}
+
+fn load(text: &str) -> Config {
+    load_with(no_flags(), text).unwrap()
+}
+
+fn refusal(text: &str) -> String {
+    let fault = load_with(no_flags(), text).err().unwrap();
+    assert_eq!(fault.kind, FaultKind::Config);
+    fault.what
+}
+
+fn tables(config: &Config) -> Vec<&str> {
+    config
+        .outboxes
+        .iter()
+        .map(|outbox| &*outbox.table)
+        .collect()
+}
+
+#[test]
+fn an_empty_file_means_the_default_table_and_an_empty_list_means_none() {
+    assert_eq!(tables(&load("")), ["public.outbox"]);
+    assert!(load("outbox = []").outboxes.is_empty());
+}
+
+#[test]
+fn a_flag_wins_over_the_file_whose_url_is_then_not_resolved() {
+    let flags = Global {
+        slot: Some("flag".into()),
+        amqp: Some("amqp://localhost".into()),
+        ..no_flags()
+    };
+    let text = "postgres.slot = 'file'\nrabbitmq.url = '${NOT_SET_ANYWHERE}'";
+    assert_eq!(load_with(flags, text).unwrap().slot, "flag");
+}
+
+#[test]
+fn the_table_flag_renames_an_only_table_and_chooses_among_several() {
+    let with_table = |text| {
+        load_with(
+            Global {
+                table: Some("b".into()),
+                ..no_flags()
+            },
+            text,
+        )
+    };
+    assert_eq!(
+        tables(&with_table("outbox = [{ table = 'a' }]").unwrap()),
+        ["b"]
+    );
+    assert_eq!(
+        tables(&with_table("outbox = [{ table = 'a' }, { table = 'b' }]").unwrap()),
+        ["b"]
+    );
+    assert!(with_table("outbox = [{ table = 'a' }, { table = 'c' }]").is_err());
+}
+
+#[test]
+fn a_mistake_is_given_with_its_line_and_without_its_url() {
+    let what = refusal("[relay]\nmax_held = 'amqp://me:hunter2@host'");
+    assert!(what.contains("postrider.toml:2:"), "{what}");
+    assert!(!what.contains("hunter2"), "{what}");
+}
+
+#[test]
+fn values_that_break_a_rule_are_refused_by_name() {
+    assert!(refusal("postgres.slot = 'Orders'").contains("as a slot's name"));
+    assert!(refusal("relay.window_events = 0").contains("`window_events`"));
+    assert!(refusal("outbox = [{ retention = '7d' }]").contains("`retention` needs"));
+}
+
+#[test]
+fn the_hash_ignores_urls_and_only_routing_changes_the_routing_hash() {
+    let plain = load("");
+    assert_eq!(load("rabbitmq.url = 'amqp://localhost'").hash, plain.hash);
+    let limited = load("relay.max_held = 7");
+    assert_ne!(limited.hash, plain.hash);
+    assert_eq!(limited.routing_hash, plain.routing_hash);
+    assert_ne!(
+        load("outbox = [{ source = 'shop' }]").routing_hash,
+        plain.routing_hash
+    );
+}
