@@ -12,6 +12,7 @@ mod holes;
 mod imports;
 mod key_order;
 mod large_rows;
+mod maintenance;
 mod mistakes;
 mod observability;
 mod outages;

@@ -55,9 +55,9 @@ async fn main() -> Result<()> {
             Suite::Latency => panels.extend(latency::compare(&mut servers, &options).await?),
             Suite::Emitting => emitting::compare(&mut servers, &options).await?,
             Suite::Libraries => {
-libraries::compare(&mut servers, &options).await?;
-readers::compare(options.rounds, options.scale).await?;
-}
+                libraries::compare(&mut servers, &options).await?;
+                readers::compare(options.rounds, options.scale).await?;
+            }
         }
     }
     if let Some(path) = &options.chart {
