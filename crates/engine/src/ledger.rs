@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use postrider_event::{Dispatch, Position, Progress, Record, RouteId};
 
-use crate::numbering::Numbering;
+use crate::{numbering::{Numbering}};
 
 /// Counts inserts and messages as they are read.
 pub(crate) type EntryId = u64;
@@ -295,7 +295,7 @@ mod tests {
     use postrider_event::Lsn;
 
     use super::*;
-    use crate::samples::{dispatch, record};
+    use crate::{samples::{dispatch, record}};
 
     fn at(ordinal: u64) -> Position {
         Position {

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use postrider_event::{Fetch, KeyId, Letter, LetterId, RouteId, Verdict};
+use postrider_event::{Fetch, KeyId, Letter, LetterId, Revision, RouteId, Verdict};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::{Limits, Time, keys::Keys};
+use crate::{limits::{Limits, Time}, keys::{Keys}};
 
 /// How long to wait for the budget to be half free, before fetching for what room there is.
 const FETCH_PATIENCE: Duration = Duration::from_millis(100);
@@ -68,6 +68,14 @@ impl Replays {
 
     pub(crate) fn loaded_ids(&self) -> Vec<LetterId> {
         self.loaded.keys().copied().collect()
+    }
+
+    /// For each loaded letter, the routes that have taken it so far.
+    pub(crate) fn take_reached_routes(&mut self) -> Vec<(Revision, Vec<RouteId>)> {
+        let take = |replay: &mut Replay| {
+            (replay.letter.revision, std::mem::take(&mut replay.delivered_to))
+        };
+        self.loaded.values_mut().map(take).collect()
     }
 
     pub(crate) fn bytes(&self) -> usize {

@@ -70,10 +70,12 @@ impl Routes {
         dispatches: Vec<Dispatch>,
     ) -> Vec<Dispatch> {
         let certainly_own = self.unchanged(own).filter(|_| own.traits().is_some());
-        let successors = others.iter().filter_map(|other| self.successor(other));
-        let served: Vec<_> = successors
-            .filter(|&route| Some(route) != certainly_own)
-            .collect();
+        let serving = |other: &RouteId| match self.unchanged(other) {
+            Some(route) if other.traits().is_some() => Some(route),
+            // A match by name or by destination is a guess, which must not cost the letter its own route.
+            _ => self.successor(other).filter(|&route| Some(route) != certainly_own),
+        };
+        let served: Vec<_> = others.iter().filter_map(serving).collect();
         // An event that could not be routed has one letter in each sink, which stands for all its routes.
         let mut other_sinks = others.iter().filter_map(|other| self.sink(other));
         let only_sink = self

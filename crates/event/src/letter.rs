@@ -67,8 +67,10 @@ pub enum Change {
     Remove,
     /// It is to be sent as soon as the letters before it are out of the way.
     Queue,
-    /// It failed again, though these routes took it.
-    Fail(Verdict, Vec<RouteId>),
+    /// These routes have taken it, and others have yet to.
+    ReachRoutes(Vec<RouteId>),
+    /// It failed again.
+    Fail(Verdict),
 }
 
 /// Which version of which letter the leader acted on.

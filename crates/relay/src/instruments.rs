@@ -179,7 +179,7 @@ impl Instruments {
             );
         }
         for (_, change) in &save.changes {
-            if let Change::Fail(verdict, _) = change
+            if let Change::Fail(verdict) = change
                 && verdict.state == LetterState::Retrying
             {
                 retries(verdict.failure.reason).increment(1);

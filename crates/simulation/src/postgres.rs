@@ -242,11 +242,11 @@ impl Postgres {
                     row.due_at = None;
                 }
             }
-            Change::Fail(verdict, delivered_to) => {
+            Change::ReachRoutes(routes) => row.letter.other_routes.extend_from_slice(routes),
+            Change::Fail(verdict) => {
                 row.state = verdict.state;
                 row.letter.attempts = verdict.attempts;
                 row.letter.holds = verdict.holds;
-                row.letter.other_routes.extend_from_slice(delivered_to);
                 if is_unchanged {
                     row.letter.request = None;
                     row.due_at = retry_at(verdict, now);

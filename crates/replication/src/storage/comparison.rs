@@ -262,7 +262,7 @@ async fn find_in_slot(
             Some(Message::Relation { oid, columns })
                 if oid == partition || oid == outbox.table.oid =>
             {
-                let names: Vec<&[u8]> = columns.iter().map(|column| &column.0[..]).collect();
+                let names: Vec<&[u8]> = columns.iter().map(|column| &column.name[..]).collect();
                 places_by_oid.insert(oid, key_places(&outbox.table.row_key, &names));
             }
             Some(Message::Insert { oid, tuple }) => {

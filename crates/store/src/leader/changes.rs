@@ -27,15 +27,19 @@ pub async fn apply(connection: &Connection, changes: &[(Revision, Change)]) -> R
     let mut queued = Revisions::default();
     let mut failed = Revisions::default();
     let mut verdicts = VerdictColumns::default();
+    let mut partly_delivered = Vec::new();
     let mut taken_by = Vec::new();
     for (revision, change) in changes {
         match change {
             Change::Remove => removed.push(revision.id),
             Change::Queue => queued.push(revision),
-            Change::Fail(verdict, routes) => {
+            Change::ReachRoutes(routes) => {
+                partly_delivered.push(revision.id);
+                taken_by.push(to_json(routes));
+            }
+            Change::Fail(verdict) => {
                 failed.push(revision);
                 verdicts.push(verdict);
-                taken_by.push(to_json(routes));
             }
         }
     }
@@ -56,16 +60,24 @@ pub async fn apply(connection: &Connection, changes: &[(Revision, Change)]) -> R
         ];
         connection.rows(sql, &parameters).await?;
     }
+    if !partly_delivered.is_empty() {
+        let sql = "UPDATE postrider.dead_letters d
+            SET other_routes = other_routes || ARRAY(SELECT json_array_elements_text(taken_by::json))
+            FROM unnest($1, $2) AS change(id, taken_by) WHERE d.id = change.id";
+        let parameters = [
+            (&partly_delivered as _, Type::INT8_ARRAY),
+            (&taken_by as _, Type::TEXT_ARRAY),
+        ];
+        connection.rows(sql, &parameters).await?;
+    }
     if !failed.ids.is_empty() {
         let sql = format!(
             "UPDATE postrider.dead_letters d SET state = c.state, reason = c.reason,
                 error = c.error, attempts = c.attempts, lane = c.lane, updated_at = now(),
-                other_routes = other_routes
-                    || ARRAY(SELECT json_array_elements_text(taken_by::json)),
                 request = CASE WHEN d.revision <> seen THEN request END,
                 due_at = CASE WHEN d.revision <> seen THEN due_at
                     ELSE now() + retry_seconds * interval '1 second' END
-            FROM unnest($1, $2, $3, $4, $5, $6, $7, $8, $9) AS c({}, id, seen, taken_by)
+            FROM unnest($1, $2, $3, $4, $5, $6, $7, $8) AS c({}, id, seen)
             WHERE d.id = c.id",
             VerdictColumns::NAMES
         );
@@ -73,7 +85,6 @@ pub async fn apply(connection: &Connection, changes: &[(Revision, Change)]) -> R
         parameters.extend([
             (&failed.ids as _, Type::INT8_ARRAY),
             (&failed.numbers as _, Type::INT4_ARRAY),
-            (&taken_by as _, Type::TEXT_ARRAY),
         ]);
         connection.rows(&sql, &parameters).await?;
     }

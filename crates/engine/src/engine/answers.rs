@@ -1,0 +1,93 @@
+//! What the engine does with Postgres' answers.
+
+use std::{sync::Arc, time::Duration};
+
+use postrider_event::{
+    Dispatch, Fault, FaultKind, Letter, LetterId, Lsn, Outcome, Position, Publish, ReadFailure,
+    Record, Sink, SinkState, StreamAhead, Ticket,
+};
+
+use crate::{window::{Confirmed, Window}, database::{DatabaseFailure, DatabaseRequest, Probe, Probed, Pending}, phase::{End, Phase}, start::{Goal, Source, Start}, notes::{Happening, Note}, health::{Health, Load, Symptoms}, limits::{Time}, acknowledger::{Acknowledger}, replays::{Scope}, sinks::{Sinks}};
+use super::Engine;
+
+/// The letters that are due may all be ones that are already loaded, so the next look must not follow at once.
+const DUE_RECHECK: Duration = Duration::from_millis(100);
+
+/// How long a request to Postgres may keep failing while someone waits for the result.
+const FAILURE_LIMIT: Duration = Duration::from_secs(30);
+
+impl Engine {
+    pub(super) fn finish_request(&mut self) -> DatabaseRequest {
+        self.request
+            .take()
+            .expect("only a request is answered")
+            .into_request()
+    }
+
+    /// The answer to a [`DatabaseRequest::Save`], with the ids of its new letters in their order.
+    pub fn handle_saved(&mut self, ids: &[LetterId]) {
+        let DatabaseRequest::Save(save) = self.finish_request() else {
+            panic!("the request was no save")
+        };
+        self.window.saved(ids);
+        self.acknowledger.saved(save.progress.watermark.lsn);
+    }
+
+    /// The answer to a [`DatabaseRequest::Fetch`]: the letters, oldest first, each with all that today's
+    /// routes make of its event; those that are not in the table; and how long until the next one is due.
+    pub fn handle_fetched(
+        &mut self,
+        letters: Vec<(Letter, Vec<Dispatch>)>,
+        missing: &[LetterId],
+        next_due: Option<Duration>,
+    ) {
+        self.finish_request();
+        self.window.add_letters(letters, missing);
+        if let Some(wait) = next_due {
+            self.window
+                .replays
+                .expect_due(self.now() + wait.max(DUE_RECHECK));
+        }
+    }
+
+    /// The answer to a [`DatabaseRequest::Probe`].
+    pub fn handle_probed(&mut self, probed: Probed) {
+        self.finish_request();
+        self.acknowledger.probed(probed.standbys);
+        self.window.forget_deleted(probed.deleted);
+        if let Some(wait) = probed.next_due {
+            self.window.replays.expect_due(self.now() + wait);
+        }
+        if !probed.holds_slot && self.phase == Phase::Reading {
+            // What has already arrived is read first, since it may end in Postgres' own reason.
+            let has_stood_still = self.slot_lost_at == Some(self.frontier());
+            self.slot_lost_at = Some(self.frontier());
+            if has_stood_still {
+                let what = "the replication connection no longer holds the slot";
+                self.stop_publishing(End::Failed(Fault::new(FaultKind::ConnectionLost, what)));
+            }
+        }
+    }
+
+    /// The answer to a [`DatabaseRequest::ServeSource`].
+    pub fn handle_source_served(&mut self) {
+        self.finish_request();
+        self.source_needs_database = false;
+    }
+
+    /// The answer to any request that did not succeed.
+    pub fn handle_database_failure(&mut self, failure: DatabaseFailure) {
+        let now = self.now();
+        let request = self.request.as_mut().expect("only a request can fail");
+        if failure.ends_term() {
+            self.phase = Phase::Ended(End::Failed(failure.into_fault()));
+        } else if self.goal != Goal::Forever && now > request.since + FAILURE_LIMIT {
+            self.phase = Phase::Ended(End::Failed(Fault {
+                kind: FaultKind::Setup,
+                ..failure.into_fault()
+            }));
+        } else {
+            request.failed(failure.into_fault(), now);
+        }
+    }
+}

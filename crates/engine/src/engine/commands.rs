@@ -1,0 +1,127 @@
+//! When the engine changes its phase, and which request to Postgres comes next.
+
+use std::{sync::Arc, time::Duration};
+
+use postrider_event::{
+    Dispatch, Fault, FaultKind, Letter, LetterId, Lsn, Outcome, Position, Publish, ReadFailure,
+    Record, Sink, SinkState, StreamAhead, Ticket,
+};
+
+use crate::{window::{Confirmed, Window}, database::{DatabaseFailure, DatabaseRequest, Probe, Probed, Pending}, phase::{End, Phase}, start::{Goal, Source, Start}, notes::{Happening, Note}, health::{Health, Load, Symptoms}, limits::{Time}, acknowledger::{Acknowledger}, replays::{Scope}, sinks::{Sinks}};
+use super::{Command, Engine};
+
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+
+/// How many held keys have their letter looked for in one probe.
+const AWAITED_PER_PROBE: usize = 1000;
+
+impl Engine {
+    /// The next command.
+    pub fn poll_command(&mut self) -> Option<Command> {
+        if let Some(lsn) = self.acknowledger.poll() {
+            self.has_acknowledged_since_probe = true;
+            return Some(Command::Acknowledge(lsn));
+        }
+        self.next_phase()
+            .or_else(|| self.poll_database().map(Command::Database))
+    }
+
+    /// Leaves the phase if its work is done, and gives the command that goes with that.
+    pub(super) fn next_phase(&mut self) -> Option<Command> {
+        if !self.is_reading() {
+            self.stop_reading(End::Finished);
+        }
+        let now = self.now();
+        let is_quiet = self.request.is_none();
+        let end = match &self.phase {
+            Phase::Ended(end) => end.clone(),
+            _ if self.stop_by.is_some_and(|limit| now >= limit) => End::StoppedUnsaved,
+            // The first probe finds the requests that were waiting for a leader.
+            Phase::Draining(end)
+                if self.window.is_idle() && is_quiet && self.probe_due() != Some(Time::ZERO) =>
+            {
+                self.phase = Phase::ClosingSinks(end.clone());
+                return Some(Command::CloseSinks);
+            }
+            Phase::AwaitingAnswers { end, until }
+                if now >= *until || !self.sinks.may_still_answer() =>
+            {
+                self.phase = Phase::ClosingSinks(end.clone());
+                return Some(Command::CloseSinks);
+            }
+            Phase::LastSave(end) if self.window.is_all_saved() && is_quiet => end.clone(),
+            _ => return None,
+        };
+        self.phase = Phase::Ended(end.clone());
+        Some(Command::End(end))
+    }
+
+    pub(super) fn poll_database(&mut self) -> Option<DatabaseRequest> {
+        let now = self.now();
+        if self.request.is_none() {
+            self.request = Some(Pending::new(self.next_request()?, now));
+        }
+        self.request.as_mut()?.poll(now)
+    }
+
+    pub(super) fn next_request(&mut self) -> Option<DatabaseRequest> {
+        if self.probe_due().is_some_and(|due| due <= self.now()) {
+            self.last_probe = Some(self.now());
+            return Some(DatabaseRequest::Probe(Probe {
+                has_acknowledged: std::mem::take(&mut self.has_acknowledged_since_probe),
+                awaited: self.window.keys.next_unreleased(AWAITED_PER_PROBE),
+            }));
+        }
+        if !self.phase.publishes() {
+            self.window.unsaved.make_urgent();
+        }
+        if let Some(save) = self.window.poll_save() {
+            return Some(DatabaseRequest::Save(Arc::new(save)));
+        }
+        if self.source_needs_database && self.is_reading() {
+            return Some(DatabaseRequest::ServeSource);
+        }
+        self.window
+            .poll_fetch(self.fetch_scope()?)
+            .map(DatabaseRequest::Fetch)
+    }
+
+    pub(super) fn probe_due(&self) -> Option<Time> {
+        let due = self
+            .last_probe
+            .map_or(Time::ZERO, |last| last + PROBE_INTERVAL);
+        (self.source != Source::Scan && self.phase.publishes()).then_some(due)
+    }
+
+    pub(super) fn fetch_scope(&self) -> Option<Scope> {
+        let scope = if self.sinks.are_all_up() {
+            Scope::All
+        } else {
+            Scope::OnlyDiscards
+        };
+        self.phase.publishes().then_some(scope)
+    }
+
+    /// When the `poll_*` methods or [`Self::health`] may have something new, even if nothing happens.
+    pub fn next_deadline(&self) -> Time {
+        let for_database = match &self.request {
+            Some(request) => [request.next_try, None, None],
+            None => [
+                self.probe_due(),
+                self.window.save_due(),
+                self.fetch_scope()
+                    .and_then(|scope| self.window.fetch_due(scope)),
+            ],
+        };
+        let for_phase = match self.phase {
+            Phase::Reading | Phase::Draining(_) => self.window.outgoing.refused.next_due(),
+            Phase::AwaitingAnswers { until, .. } => Some(until),
+            Phase::ClosingSinks(_) | Phase::LastSave(_) | Phase::Ended(_) => None,
+        };
+        let deadlines = for_database
+            .into_iter()
+            .chain([for_phase, self.stop_by])
+            .flatten();
+        deadlines.fold(self.now() + PROBE_INTERVAL, Time::min)
+    }
+}

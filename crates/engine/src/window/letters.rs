@@ -1,0 +1,218 @@
+//! Replays and discards stored letters.
+
+use std::{collections::VecDeque, sync::Arc};
+
+use postrider_event::{
+    Change, Discipline, Dispatch, Failure, Fetch, KeyId, Letter, LetterId, LetterState, NewLetter,
+    Outcome, Publish, Reason, Record, Revision, RouteId, Save, Sink, Ticket, Unroutable, Verdict,
+};
+use rustc_hash::FxHashSet;
+use slab::Slab;
+
+use crate::{notes::{Happening, Note, Notes}, limits::{Limits, Time}, routes::{Routes}, start::{Source, Start}, flight::{Flight, LineId, Origin}, key::{Candidate, Key, Step}, keys::{Keys}, ledger::{self, Ledger}, letter_line::{LetterLine, WaitsFor}, outgoing::{Outgoing}, replays::{Replay, Replays, Scope}, requests::{self, Intent}, unsaved::{Unsaved}, verdict};
+use super::Window;
+
+impl Window {
+    pub(crate) fn fetch_due(&self, scope: Scope) -> Option<Time> {
+        self.replays.fetch_due(scope, &self.keys, &self.limits)
+    }
+
+    pub(crate) fn poll_fetch(&mut self, scope: Scope) -> Option<Fetch> {
+        self.replays
+            .poll_fetch(scope, &mut self.keys, &self.limits, self.now)
+    }
+
+    /// Takes fetched letters, oldest first, each with all that today's routes make of its event.
+    pub(crate) fn add_letters(
+        &mut self,
+        letters: Vec<(Letter, Vec<Dispatch>)>,
+        missing: &[LetterId],
+    ) {
+        let deleted = self.replays.finish_fetch(missing);
+        self.forget_deleted(deleted);
+        let mut keys_with_messages = Vec::new();
+        for (mut letter, dispatches) in letters {
+            // The fetch has listed the letter as being sent. If it is not, the next save corrects that.
+            self.unsaved.touch(self.now);
+            let intent = requests::intent(&letter);
+            if matches!(intent, Intent::Release | Intent::Discard) {
+                // The fetch may have had no room for more that are due.
+                self.replays.expect_due(self.now);
+            }
+            let id = letter.revision.id;
+            if self.replays.is_busy(id) {
+                continue;
+            }
+            letter.holds = letter.holds.filter(|&key| self.is_awaited(id, key));
+            if self.should_send(&letter, intent) {
+                keys_with_messages.extend(letter.holds);
+                self.load(letter, dispatches);
+            }
+        }
+        for key in keys_with_messages {
+            self.advance(LineId::Main(key));
+        }
+        self.advance_after_letters();
+    }
+
+    pub(super) fn is_awaited(&self, id: LetterId, key: KeyId) -> bool {
+        self.keys
+            .letters(key)
+            .is_some_and(|letters| letters.contains(id))
+    }
+
+    /// Does all with a fetched letter but send it.
+    pub(super) fn should_send(&mut self, letter: &Letter, intent: Intent) -> bool {
+        let id = letter.revision.id;
+        match (intent, letter.holds) {
+            (Intent::Discard, key) => {
+                self.note_event(Happening::Discarded, &letter.record, Some(id));
+                self.record_change(letter.revision, key, Change::Remove);
+                false
+            }
+            (Intent::Release, None) => true,
+            (Intent::Postpone | Intent::FollowOn, None) => false,
+            (Intent::Postpone, Some(key)) => {
+                self.keys
+                    .change_letters(key, |letters| letters.set_waits_for(id, WaitsFor::Release));
+                false
+            }
+            (Intent::FollowOn, Some(key)) => self
+                .keys
+                .change_letters(key, |letters| letters.try_load(id)),
+            (Intent::Release, Some(key)) => {
+                let is_next = self.keys.change_letters(key, |letters| {
+                    letters.set_waits_for(id, WaitsFor::ItsTurn);
+                    letters.try_load(id)
+                });
+                if !is_next {
+                    self.note_event(Happening::Queued, &letter.record, Some(id));
+                    self.record_change(letter.revision, Some(key), Change::Queue);
+                }
+                is_next
+            }
+        }
+    }
+
+    pub(super) fn load(&mut self, letter: Letter, dispatches: Vec<Dispatch>) {
+        let id = letter.revision.id;
+        let holds = letter.holds;
+        let dispatches = self
+            .routes
+            .still_owed(&letter.route, &letter.other_routes, dispatches);
+        self.note_event(Happening::Loaded, &letter.record, Some(id));
+        self.replays.insert(Replay {
+            bytes: ledger::size(&letter.record, &dispatches),
+            unfinished: dispatches.len(),
+            letter,
+            delivered_to: Vec::new(),
+            verdict: None,
+        });
+        for dispatch in dispatches {
+            let line = holds.map(LineId::Main).or(dispatch.key.map(LineId::Late));
+            let ticket = Ticket(self.flights.insert(Flight {
+                origin: Origin::Replay(id),
+                line,
+                dispatch,
+                nacks: 0,
+            }));
+            match holds {
+                Some(key) => self
+                    .keys
+                    .change_letters(key, |letters| letters.messages.push_back(ticket)),
+                None => self.line_up(ticket),
+            }
+        }
+    }
+
+    pub(super) fn finish_replay_message(
+        &mut self,
+        id: LetterId,
+        dispatch: &Dispatch,
+        verdict: Option<Verdict>,
+    ) {
+        let replay = self.replays.get_mut(id);
+        // Of several failures, one that holds the key counts.
+        let already_holds = replay
+            .verdict
+            .as_ref()
+            .is_some_and(|known| known.holds.is_some());
+        match verdict {
+            None => replay.delivered_to.push(dispatch.route.id.clone()),
+            Some(_) if already_holds => {}
+            Some(verdict) => replay.verdict = Some(verdict),
+        }
+        replay.unfinished -= 1;
+        if replay.unfinished == 0
+            && let Some(replay) = self.replays.remove(id)
+        {
+            self.finish_replay(replay);
+        }
+    }
+
+    pub(super) fn finish_replay(&mut self, replay: Replay) {
+        let letter = replay.letter;
+        let change = match replay.verdict {
+            Some(verdict) => {
+                self.record_reached_routes(letter.revision, replay.delivered_to);
+                Change::Fail(verdict)
+            }
+            None => {
+                if self.lists_delivered && !self.ledger.is_partly_settled(letter.record.position) {
+                    self.unsaved.add_delivered(letter.record, self.now);
+                }
+                Change::Remove
+            }
+        };
+        self.record_change(letter.revision, letter.holds, change);
+    }
+
+    pub(super) fn record_reached_routes(&mut self, revision: Revision, routes: Vec<RouteId>) {
+        if !routes.is_empty() {
+            self.record_change(revision, None, Change::ReachRoutes(routes));
+        }
+    }
+
+    /// For the end of a term, so that the next leader sends only the rest of each letter.
+    pub(crate) fn record_unfinished_replays(&mut self) {
+        for (revision, routes) in self.replays.take_reached_routes() {
+            self.record_reached_routes(revision, routes);
+        }
+    }
+
+    /// Changes a stored letter with the next save, and at once in the line of the `key` that it holds.
+    pub(super) fn record_change(&mut self, revision: Revision, key: Option<KeyId>, change: Change) {
+        let id = revision.id;
+        if let Some(key) = key {
+            let unsent = self.keys.change_letters(key, |letters| {
+                letters.change_made();
+                match &change {
+                    Change::Fail(Verdict { holds: Some(_), .. }) => {
+                        letters.set_waits_for(id, WaitsFor::Release);
+                        return std::mem::take(&mut letters.messages);
+                    }
+                    Change::Fail(_) | Change::Remove => letters.remove(id),
+                    Change::Queue | Change::ReachRoutes(_) => {}
+                }
+                VecDeque::new()
+            });
+            // The letters behind one that has failed again stay in the table.
+            for ticket in unsent {
+                if let Origin::Replay(follower) = self.flights.remove(ticket.0).origin {
+                    self.replays.remove(follower);
+                }
+            }
+        }
+        self.replays.change_made(id);
+        self.unsaved.add_change(revision, key, change, self.now);
+    }
+
+    /// Lets keys go on whose letters someone has deleted from the table.
+    pub(crate) fn forget_deleted(&mut self, letters: Vec<(LetterId, KeyId)>) {
+        for (id, key) in letters {
+            if !self.replays.is_busy(id) && self.is_awaited(id, key) {
+                self.record_change(Revision { id, number: 0 }, Some(key), Change::Remove);
+            }
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! Moves messages through their keys' lines.
+
+use std::{collections::VecDeque, sync::Arc};
+
+use postrider_event::{
+    Change, Discipline, Dispatch, Failure, Fetch, KeyId, Letter, LetterId, LetterState, NewLetter,
+    Outcome, Publish, Reason, Record, Revision, RouteId, Save, Sink, Ticket, Unroutable, Verdict,
+};
+use rustc_hash::FxHashSet;
+use slab::Slab;
+
+use crate::{notes::{Happening, Note, Notes}, limits::{Limits, Time}, routes::{Routes}, start::{Source, Start}, flight::{Flight, LineId, Origin}, key::{Candidate, Key, Step}, keys::{Keys}, ledger::{self, Ledger}, letter_line::{LetterLine, WaitsFor}, outgoing::{Outgoing}, replays::{Replay, Replays, Scope}, requests::{self, Intent}, unsaved::{Unsaved}, verdict};
+use super::Window;
+
+impl Window {
+    /// Puts a message at the back of its line, unless it can leave at once.
+    pub(super) fn line_up(&mut self, ticket: Ticket) {
+        let flight = &self.flights[ticket.0];
+        let line = flight.line;
+        let is_fifo = flight.discipline() == Discipline::Fifo;
+        let is_first = match line {
+            _ if is_fifo => self.fifo_line.is_empty(),
+            Some(line) => self.keys.get(line).is_none_or(|key| key.waiting.is_empty()),
+            None => true,
+        };
+        if is_first && self.try_to_leave(ticket) {
+            return;
+        }
+        self.waiting += 1;
+        match line {
+            Some(line) if !is_fifo => self.keys.get_mut(line).waiting.push_back(ticket),
+            _ => self.fifo_line.push_back(ticket),
+        }
+        let state = line.and_then(|line| self.keys.get(line)).map(Key::state);
+        self.note(Happening::Waits(state.unwrap_or_default()), ticket);
+    }
+
+    pub(super) fn step(&self, ticket: Ticket) -> Step {
+        let flight = &self.flights[ticket.0];
+        let candidate = Candidate {
+            is_awaited_letter: matches!(
+                (flight.origin, flight.line),
+                (Origin::Replay(_), Some(LineId::Main(_)))
+            ),
+            discipline: flight.discipline(),
+            has_failed: flight.dispatch.message.is_err(),
+        };
+        match flight.line.and_then(|line| self.keys.get(line)) {
+            Some(key) => key.step(candidate, self.limits.loaded_per_key()),
+            None => candidate.unhindered(),
+        }
+    }
+
+    /// Sends, fails or stores the message at the front of a line. Returns false if it must wait.
+    pub(super) fn try_to_leave(&mut self, ticket: Ticket) -> bool {
+        let flight = &self.flights[ticket.0];
+        let key = flight.dispatch.key;
+        let verdict = match (self.step(ticket), &flight.dispatch.message, key) {
+            (Step::Send, ..) => {
+                if let Some(line) = flight.line {
+                    self.keys.get_mut(line).sent(flight.discipline());
+                }
+                self.outgoing
+                    .push(ticket, flight.dispatch.route.discipline());
+                return true;
+            }
+            (Step::AwaitAnswer, ..) => return false,
+            (Step::AwaitLetters, _, Some(key)) => {
+                self.awaiting_letters.insert(key);
+                return false;
+            }
+            (Step::Store, _, Some(key)) => verdict::behind_letters(key),
+            (Step::Fail, Err(failure), _) => self.verdict(flight, failure.clone()),
+            (step, ..) => unreachable!("{step:?} does not fit this message"),
+        };
+        if let (Origin::Live { .. }, Some(key)) = (flight.origin, verdict.holds)
+            && !self.can_hold_more()
+        {
+            self.awaiting_letters.insert(key);
+            return false;
+        }
+        self.finish(ticket, Some(verdict));
+        true
+    }
+
+    pub(super) fn verdict(&self, flight: &Flight, failure: Failure) -> Verdict {
+        let (earlier_attempts, key) = match flight.origin {
+            Origin::Live { .. } => (0, flight.dispatch.key.filter(|_| self.limits.max_held > 0)),
+            Origin::Replay(id) => {
+                let letter = &self.replays.get(id).letter;
+                (letter.attempts, letter.holds)
+            }
+        };
+        verdict::after_failure(
+            failure,
+            &flight.dispatch.route,
+            earlier_attempts,
+            key,
+            &self.limits,
+        )
+    }
+
+    /// Lets messages leave a line until one must wait: first its letters' messages, and then its own.
+    pub(super) fn advance(&mut self, line: LineId) {
+        if let LineId::Main(key) = line {
+            while let Some(ticket) = self.next_replay_message(key) {
+                self.try_to_leave(ticket);
+            }
+        }
+        while let Some(&ticket) = self.keys.get(line).and_then(|key| key.waiting.front())
+            && self.try_to_leave(ticket)
+        {
+            self.keys.get_mut(line).waiting.pop_front();
+            self.waiting -= 1;
+        }
+        self.keys.forget_if_unused(line);
+    }
+
+    /// Takes the next message of the key's loaded letters, unless it must wait.
+    pub(super) fn next_replay_message(&mut self, key: KeyId) -> Option<Ticket> {
+        let &ticket = self.keys.letters(key)?.messages.front()?;
+        if self.step(ticket) == Step::AwaitAnswer {
+            return None;
+        }
+        self.keys
+            .change_letters(key, |letters| letters.messages.pop_front())
+    }
+
+    pub(super) fn advance_fifo_line(&mut self) {
+        while let Some(&ticket) = self.fifo_line.front()
+            && self.try_to_leave(ticket)
+        {
+            self.fifo_line.pop_front();
+            self.waiting -= 1;
+        }
+    }
+
+    /// Looks again at the messages that waited for letters to leave.
+    pub(super) fn advance_after_letters(&mut self) {
+        for key in std::mem::take(&mut self.awaiting_letters) {
+            self.advance(LineId::Main(key));
+        }
+        self.advance_fifo_line();
+    }
+}

@@ -1,0 +1,179 @@
+//! Hands messages to the sinks, and takes their outcomes.
+
+use std::{collections::VecDeque, sync::Arc};
+
+use postrider_event::{
+    Change, Discipline, Dispatch, Failure, Fetch, KeyId, Letter, LetterId, LetterState, NewLetter,
+    Outcome, Publish, Reason, Record, Revision, RouteId, Save, Sink, Ticket, Unroutable, Verdict,
+};
+use rustc_hash::FxHashSet;
+use slab::Slab;
+
+use crate::{notes::{Happening, Note, Notes}, limits::{Limits, Time}, routes::{Routes}, start::{Source, Start}, flight::{Flight, LineId, Origin}, key::{Candidate, Key, Step}, keys::{Keys}, ledger::{self, Ledger}, letter_line::{LetterLine, WaitsFor}, outgoing::{Outgoing}, replays::{Replay, Replays, Scope}, requests::{self, Intent}, unsaved::{Unsaved}, verdict};
+use super::{Confirmed, Window};
+
+impl Window {
+    /// The next message to publish, and its sink.
+    pub(crate) fn poll_publish(&mut self) -> Option<(Sink, Publish)> {
+        let room = self
+            .limits
+            .repeatable()
+            .saturating_sub(self.unsaved.repeatable());
+        let ticket = self
+            .outgoing
+            .pop(self.now, room, self.unsaved.last_durable())?;
+        self.note(Happening::Sent, ticket);
+        let Flight {
+            origin, dispatch, ..
+        } = &self.flights[ticket.0];
+        let publish = Publish {
+            ticket,
+            message: dispatch.message.clone().expect("a failure is never sent"),
+            sequence: match origin {
+                Origin::Live { sequence, .. } => *sequence,
+                Origin::Replay(_) => None,
+            },
+            has_key_to_itself: dispatch.key.is_some()
+                && dispatch.route.discipline() == Discipline::OneAtATime,
+        };
+        Some((dispatch.route.sink, publish))
+    }
+
+    pub(crate) fn sink_of(&self, ticket: Ticket) -> Sink {
+        self.flights[ticket.0].dispatch.route.sink
+    }
+
+    pub(crate) fn take_outcome(&mut self, ticket: Ticket, outcome: Outcome) -> Option<Confirmed> {
+        let flight = &mut self.flights[ticket.0];
+        let route = &flight.dispatch.route;
+        let message = flight
+            .dispatch
+            .message
+            .as_ref()
+            .expect("a failure is never sent");
+        self.outgoing.answered(route.discipline());
+        if outcome == Outcome::Nacked {
+            self.outgoing
+                .refused
+                .push(ticket, message, flight.nacks, self.now);
+            flight.nacks += 1;
+            self.note(Happening::Nacked, ticket);
+            return None;
+        }
+        if flight.nacks > 0 {
+            self.outgoing.refused.resolved(self.now);
+        }
+        let line = flight.line;
+        let discipline = flight.discipline();
+        if let Some(line) = line {
+            self.keys.get_mut(line).answered();
+        }
+        let mut confirmed = None;
+        match outcome {
+            Outcome::Failed(failure)
+                if failure.reason == Reason::Unroutable && route.unroutable == Unroutable::Drop =>
+            {
+                self.succeed(ticket, Happening::Dropped);
+            }
+            Outcome::Failed(failure) => self.take_failure(ticket, failure),
+            Outcome::Confirmed | Outcome::Nacked => {
+                let committed_at = match flight.origin {
+                    Origin::Live { entry, .. } => Some(self.ledger.record(entry).committed_at),
+                    Origin::Replay(_) => None,
+                };
+                confirmed = Some(Confirmed {
+                    route: route.index,
+                    bytes: message.body.len(),
+                    committed_at,
+                });
+                self.succeed(ticket, Happening::Confirmed);
+            }
+        }
+        if let Some(line) = line {
+            self.advance(line);
+        }
+        if discipline == Discipline::Fifo {
+            self.advance_fifo_line();
+        }
+        confirmed
+    }
+
+    pub(super) fn succeed(&mut self, ticket: Ticket, happening: Happening) {
+        self.note(happening, ticket);
+        let discipline = self.flights[ticket.0].dispatch.route.discipline();
+        self.unsaved.add_confirmed(discipline, self.now);
+        self.finish(ticket, None);
+    }
+
+    /// A live message that has failed goes back to its place in line, and is stored from there like any other.
+    pub(super) fn take_failure(&mut self, ticket: Ticket, failure: Failure) {
+        let flight = &self.flights[ticket.0];
+        let Origin::Live { entry, .. } = flight.origin else {
+            let verdict = self.verdict(flight, failure);
+            return self.finish(ticket, Some(verdict));
+        };
+        let own_line = flight
+            .line
+            .filter(|_| flight.discipline() != Discipline::Fifo);
+        self.flights[ticket.0].dispatch.message = Err(failure);
+        let Some(line) = own_line else {
+            return self.line_up(ticket);
+        };
+        // It goes behind its own event's other messages, which it must not hold.
+        let comes_first = |other: &Ticket| match self.flights[other.0].origin {
+            Origin::Live { entry: other, .. } => other <= entry,
+            Origin::Replay(_) => true,
+        };
+        let waiting = &mut self.keys.get_mut(line).waiting;
+        waiting.insert(waiting.partition_point(comes_first), ticket);
+        self.waiting += 1;
+    }
+
+    /// Ends a message's flight. It has a verdict unless it was delivered.
+    pub(super) fn finish(&mut self, ticket: Ticket, verdict: Option<Verdict>) {
+        if let Some(verdict) = &verdict {
+            self.note(
+                Happening::Stored(verdict.state, verdict.failure.reason),
+                ticket,
+            );
+        }
+        let Flight {
+            origin, dispatch, ..
+        } = self.flights.remove(ticket.0);
+        match origin {
+            Origin::Live { entry, .. } => self.settle(entry, &dispatch, verdict),
+            Origin::Replay(id) => self.finish_replay_message(id, &dispatch, verdict),
+        }
+    }
+
+    pub(super) fn settle(&mut self, entry: ledger::EntryId, dispatch: &Dispatch, verdict: Option<Verdict>) {
+        let route = &dispatch.route;
+        if let Some(verdict) = verdict {
+            if route.discipline() == Discipline::Fifo {
+                // If a crash undid this letter, the message might be sent after all, behind a higher number.
+                self.outgoing.hold_fifo_until(self.unsaved.next_number());
+            }
+            if let Some(key) = verdict.holds {
+                let waits_for = if verdict.state == LetterState::Held {
+                    WaitsFor::ItsTurn
+                } else {
+                    WaitsFor::Release
+                };
+                self.keys
+                    .change_letters(key, |letters| letters.push(None, waits_for));
+            }
+            let letter = NewLetter {
+                record: self.ledger.record(entry).clone(),
+                route: route.id.clone(),
+                other_routes: self.ledger.other_routes(entry, &route.id),
+                verdict,
+            };
+            self.unsaved.add_letter(letter, self.now);
+        }
+        if let Some(record) = self.ledger.settle(entry, &route.id)
+            && self.lists_delivered
+        {
+            self.unsaved.add_delivered(record, self.now);
+        }
+    }
+}
