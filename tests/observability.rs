@@ -94,8 +94,7 @@ async fn counters_equal_the_audit_and_100000_keys_and_errors_add_no_series_and_f
 -> Result<()> {
     let stack = stack().await?;
     stack.configure("[[route]]\nname = 'good'\nwhen = \"aggregate == 'order'\"")?;
-    let relay =
-        Relay::spawn(stack.command(&["run", "--log-format", "json"]))?;
+    let relay = Relay::spawn(stack.command(&["run", "--log-format", "json"]))?;
     relay.reaches("streaming").await?;
     let at_start = series(&relay)?;
     assert_eq!(

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 
 use postrider_event::Lsn;
 
-use crate::{database::{Standbys}};
+use crate::database::Standbys;
 
 /// While a standby lags this many probes behind, further ones are left out. That only delays their saves'
 /// acknowledgement.

@@ -6,7 +6,7 @@ use std::{sync::Arc, time::Duration};
 
 use postrider_event::{Fault, FaultKind, Fetch, KeyId, LetterId, Lsn, Save};
 
-use crate::{limits::{Time}, pause::{pause_after}};
+use crate::{limits::Time, pause::pause_after};
 
 /// What the engine asks of Postgres.
 #[derive(Clone, Debug)]

@@ -7,11 +7,20 @@ mod source;
 use std::{sync::Arc, time::Duration};
 
 use postrider_event::{
-    Dispatch, Fault, FaultKind, Letter, LetterId, Lsn, Outcome, Position, Publish, ReadFailure,
-    Record, Sink, SinkState, StreamAhead, Ticket,
+    Dispatch, Fault, Lsn, Outcome, Position, Publish, Record, Sink, SinkState, StreamAhead, Ticket,
 };
 
-use crate::{window::{Confirmed, Window}, database::{DatabaseFailure, DatabaseRequest, Probe, Probed, Pending}, phase::{End, Phase}, start::{Goal, Source, Start}, notes::{Happening, Note}, health::{Health, Load, Symptoms}, limits::{Time}, acknowledger::{Acknowledger}, replays::{Scope}, sinks::{Sinks}};
+use crate::{
+    acknowledger::Acknowledger,
+    database::{DatabaseRequest, Pending},
+    health::{Health, Load, Symptoms},
+    limits::Time,
+    notes::Note,
+    phase::{End, Phase},
+    sinks::Sinks,
+    start::{Goal, Source, Start},
+    window::{Confirmed, Window},
+};
 
 /// How long a term that is ending waits for the broker's answers.
 const ANSWER_LIMIT: Duration = Duration::from_secs(5);
@@ -125,7 +134,6 @@ impl Engine {
     }
 }
 
-
 /// What the sinks are given, and what they report.
 impl Engine {
     /// The next message to publish.
@@ -166,12 +174,10 @@ impl Engine {
     pub fn handle_sinks_closed(&mut self) {
         if let Phase::ClosingSinks(end) = &self.phase {
             self.phase = Phase::LastSave(end.clone());
-self.window.record_unfinished_replays();
+            self.window.record_unfinished_replays();
         }
     }
 }
-
-
 
 /// What there is to know.
 impl Engine {

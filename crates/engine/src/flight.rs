@@ -2,7 +2,7 @@
 
 use postrider_event::{Discipline, Dispatch, KeyId, LetterId};
 
-use crate::{ledger::{EntryId}};
+use crate::ledger::EntryId;
 
 /// Where a message comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use postrider_event::{Fault, FaultKind, SinkState};
 
-use crate::{limits::{Time}, database::{Pending}, sinks::{Sinks}};
+use crate::{database::Pending, limits::Time, sinks::Sinks};
 
 /// How long messages are nacked, or a request to Postgres takes, before that counts as being blocked.
 const PATIENCE: Duration = Duration::from_secs(3);

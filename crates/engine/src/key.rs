@@ -15,7 +15,7 @@ use std::collections::VecDeque;
 
 use postrider_event::{Discipline, Ticket};
 
-use crate::{letter_line::{LetterLine, WaitsFor}};
+use crate::letter_line::{LetterLine, WaitsFor};
 
 /// What a key is doing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -5,7 +5,11 @@ use std::{collections::BTreeSet, ops::Bound};
 use postrider_event::{Hold, KeyId, LetterId};
 use rustc_hash::FxHashMap;
 
-use crate::{flight::{LineId}, key::{Key}, letter_line::{LetterLine, WaitsFor}};
+use crate::{
+    flight::LineId,
+    key::Key,
+    letter_line::{LetterLine, WaitsFor},
+};
 
 #[derive(Default)]
 pub(crate) struct Keys {

@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use postrider_event::{Dispatch, Position, Progress, Record, RouteId};
 
-use crate::{numbering::{Numbering}};
+use crate::numbering::Numbering;
 
 /// Counts inserts and messages as they are read.
 pub(crate) type EntryId = u64;
@@ -242,7 +242,9 @@ impl Ledger {
             }
             let settled = entry.routes.iter().filter(|route| route.is_settled);
             let settled: Vec<_> = settled.map(|route| route.id.clone()).collect();
-            if !settled.is_empty() {
+            // An event stays listed after its settled routes were edited, since it may still have letters
+            // of theirs. Delivering those must not count as delivering the event.
+            if !settled.is_empty() || self.inherited_routes(position).is_some() {
                 progress.partly_settled.push((position, settled));
             }
         }
@@ -295,7 +297,7 @@ mod tests {
     use postrider_event::Lsn;
 
     use super::*;
-    use crate::{samples::{dispatch, record}};
+    use crate::samples::{dispatch, record};
 
     fn at(ordinal: u64) -> Position {
         Position {

@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use postrider_event::{LetterId, LetterState, Reason, Record, RoutePolicy};
 
-use crate::{key::{KeyState}};
+use crate::key::KeyState;
 
 /// What happened to an event or to one of its messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

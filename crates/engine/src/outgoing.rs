@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use postrider_event::{Discipline, Ticket};
 
-use crate::{limits::{Time}, refused::{Refused}, unsaved::{SaveNumber}};
+use crate::{limits::Time, refused::Refused, unsaved::SaveNumber};
 
 #[derive(Default)]
 pub(crate) struct Outgoing {

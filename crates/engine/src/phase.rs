@@ -10,7 +10,7 @@
 
 use postrider_event::{Fault, Lsn, StreamAhead};
 
-use crate::{limits::{Time}};
+use crate::limits::Time;
 
 /// Why a term ends, which says what the driver does next.
 #[derive(Clone, Debug, PartialEq, Eq)]

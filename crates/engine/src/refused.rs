@@ -12,7 +12,7 @@ use std::{
 
 use postrider_event::{Message, Ticket};
 
-use crate::{limits::{Time}};
+use crate::limits::Time;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const QUICK_RETRIES: u32 = 4;

@@ -5,7 +5,10 @@ use std::time::Duration;
 use postrider_event::{Fetch, KeyId, Letter, LetterId, Revision, RouteId, Verdict};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::{limits::{Limits, Time}, keys::{Keys}};
+use crate::{
+    keys::Keys,
+    limits::{Limits, Time},
+};
 
 /// How long to wait for the budget to be half free, before fetching for what room there is.
 const FETCH_PATIENCE: Duration = Duration::from_millis(100);
@@ -73,7 +76,10 @@ impl Replays {
     /// For each loaded letter, the routes that have taken it so far.
     pub(crate) fn take_reached_routes(&mut self) -> Vec<(Revision, Vec<RouteId>)> {
         let take = |replay: &mut Replay| {
-            (replay.letter.revision, std::mem::take(&mut replay.delivered_to))
+            (
+                replay.letter.revision,
+                std::mem::take(&mut replay.delivered_to),
+            )
         };
         self.loaded.values_mut().map(take).collect()
     }

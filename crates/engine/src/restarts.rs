@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use postrider_event::{Fault, FaultKind, Retry};
 
-use crate::{pause::{pause_after}};
+use crate::pause::pause_after;
 
 /// How often a halted relay looks whether a person has acted.
 const HALT_POLL: Duration = Duration::from_secs(1);

@@ -73,7 +73,9 @@ impl Routes {
         let serving = |other: &RouteId| match self.unchanged(other) {
             Some(route) if other.traits().is_some() => Some(route),
             // A match by name or by destination is a guess, which must not cost the letter its own route.
-            _ => self.successor(other).filter(|&route| Some(route) != certainly_own),
+            _ => self
+                .successor(other)
+                .filter(|&route| Some(route) != certainly_own),
         };
         let served: Vec<_> = others.iter().filter_map(serving).collect();
         // An event that could not be routed has one letter in each sink, which stands for all its routes.

@@ -2,7 +2,7 @@
 
 use postrider_event::{Hold, Lsn, Progress, Sink};
 
-use crate::{limits::{Limits}, routes::{Routes}};
+use crate::{limits::Limits, routes::Routes};
 
 /// Where the events come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

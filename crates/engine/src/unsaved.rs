@@ -6,7 +6,7 @@ use postrider_event::{
     Change, Discipline, KeyId, LetterId, NewLetter, Progress, Record, Revision, Save,
 };
 
-use crate::{limits::{Limits, Time}};
+use crate::limits::{Limits, Time};
 
 /// Keys and streams can be waiting for letters to be saved.
 const LETTER_DELAY: Duration = Duration::from_millis(10);

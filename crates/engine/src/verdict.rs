@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use postrider_event::{Failure, KeyId, LetterState, Reason, RoutePolicy, Unroutable, Verdict};
 
-use crate::{limits::{Limits}};
+use crate::limits::Limits;
 
 const LONGEST_RETRY_DELAY: Duration = Duration::from_secs(300);
 

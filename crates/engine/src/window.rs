@@ -14,14 +14,23 @@ mod outcomes;
 
 use std::{collections::VecDeque, sync::Arc};
 
-use postrider_event::{
-    Change, Discipline, Dispatch, Failure, Fetch, KeyId, Letter, LetterId, LetterState, NewLetter,
-    Outcome, Publish, Reason, Record, Revision, RouteId, Save, Sink, Ticket, Unroutable, Verdict,
-};
+use postrider_event::{Dispatch, KeyId, LetterId, Record, Save, Ticket};
 use rustc_hash::FxHashSet;
 use slab::Slab;
 
-use crate::{notes::{Happening, Note, Notes}, limits::{Limits, Time}, routes::{Routes}, start::{Source, Start}, flight::{Flight, LineId, Origin}, key::{Candidate, Key, Step}, keys::{Keys}, ledger::{self, Ledger}, letter_line::{LetterLine, WaitsFor}, outgoing::{Outgoing}, replays::{Replay, Replays, Scope}, requests::{self, Intent}, unsaved::{Unsaved}, verdict};
+use crate::{
+    flight::{Flight, LineId, Origin},
+    keys::Keys,
+    ledger::Ledger,
+    letter_line::LetterLine,
+    limits::{Limits, Time},
+    notes::{Happening, Note, Notes},
+    outgoing::Outgoing,
+    replays::Replays,
+    routes::Routes,
+    start::{Source, Start},
+    unsaved::Unsaved,
+};
 
 /// A message that the broker has confirmed.
 #[derive(Clone, Copy, Debug)]
@@ -176,9 +185,6 @@ impl Window {
         });
     }
 }
-
-
-
 
 /// Saving.
 impl Window {

@@ -219,6 +219,7 @@ impl Schedule {
         if self.launch.config.number != self.last_config.number {
             // An edited route sends again what it had settled, and a stream's producer gets a new name.
             allow_repeats_of_unsettled(&Target::ALL, world);
+            allow_repeats_of_partly_replayed(world);
             self.launch.recognised_id = 0;
             self.last_config = self.launch.config;
         }
@@ -376,6 +377,17 @@ fn allow_repeats_of_unsettled(targets: &[Target], world: &mut World) {
         if !world.postgres.progress.is_settled(event.record.position) {
             for &target in targets {
                 world.audit.allow_repeat(number, target);
+            }
+        }
+    }
+}
+
+/// In doubt about an edited route, a letter goes again to the route that it failed on.
+fn allow_repeats_of_partly_replayed(world: &mut World) {
+    for row in world.postgres.rows.values() {
+        for &target in &row.stands_for {
+            if world.audit.is_done(row.event, target) {
+                world.audit.allow_repeat(row.event, target);
             }
         }
     }

@@ -9,6 +9,7 @@ use crate::{
     amqp_sink::{Activity, AmqpSink},
     label::Label,
     nack_budget::NackBudget,
+    routes::Target,
     stream_sink::StreamSink,
     wal::Flaw,
     world::World,
@@ -37,6 +38,8 @@ pub(crate) struct Sinks {
     amqp_link: Link,
     stream_link: Link,
     unanswered: BTreeMap<Ticket, Label>,
+    /// Those that the engine has yet to get.
+    outcomes: Vec<(Ticket, Outcome)>,
     nack_budget: NackBudget,
     /// The messages of this leader that have reached their queues, and have not failed since.
     pub arrivals: BTreeSet<Label>,
@@ -50,6 +53,7 @@ impl Sinks {
             amqp_link: Link::Down,
             stream_link: Link::Down,
             unanswered: BTreeMap::new(),
+            outcomes: Vec::new(),
             nack_budget: NackBudget::default(),
             arrivals: BTreeSet::new(),
         }
@@ -87,6 +91,7 @@ impl Sinks {
             SinkStep::Hear(Sink::Stream) => self.stream.hear(),
             SinkStep::Send | SinkStep::ReachBroker(_) => Activity::None,
         };
+        self.collect_outcomes(world);
         match activity {
             Activity::Arrival(label) => {
                 self.arrivals.insert(label);
@@ -136,9 +141,21 @@ impl Sinks {
         self.report(engine, world);
     }
 
+    fn collect_outcomes(&mut self, world: &mut World) {
+        for (ticket, outcome) in self.amqp.take_outcomes() {
+            // The resender can fail a message without the broker, which a pipelined route may then pass.
+            let label = self.unanswered[&ticket];
+            if label.target == Target::Clicks && outcome != Outcome::Confirmed {
+                world.audit.allow_overtaking(label);
+            }
+            self.outcomes.push((ticket, outcome));
+        }
+        self.outcomes.extend(self.stream.take_outcomes());
+    }
+
     fn report(&mut self, engine: &mut Engine, world: &mut World) -> bool {
-        let mut outcomes = self.amqp.take_outcomes();
-        outcomes.extend(self.stream.take_outcomes());
+        self.collect_outcomes(world);
+        let outcomes = std::mem::take(&mut self.outcomes);
         let has_news = !outcomes.is_empty();
         for (ticket, outcome) in outcomes {
             let label = self.unanswered.remove(&ticket);

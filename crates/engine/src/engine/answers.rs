@@ -1,14 +1,15 @@
 //! What the engine does with Postgres' answers.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
-use postrider_event::{
-    Dispatch, Fault, FaultKind, Letter, LetterId, Lsn, Outcome, Position, Publish, ReadFailure,
-    Record, Sink, SinkState, StreamAhead, Ticket,
-};
+use postrider_event::{Dispatch, Fault, FaultKind, Letter, LetterId};
 
-use crate::{window::{Confirmed, Window}, database::{DatabaseFailure, DatabaseRequest, Probe, Probed, Pending}, phase::{End, Phase}, start::{Goal, Source, Start}, notes::{Happening, Note}, health::{Health, Load, Symptoms}, limits::{Time}, acknowledger::{Acknowledger}, replays::{Scope}, sinks::{Sinks}};
 use super::Engine;
+use crate::{
+    database::{DatabaseFailure, DatabaseRequest, Probed},
+    phase::{End, Phase},
+    start::Goal,
+};
 
 /// The letters that are due may all be ones that are already loaded, so the next look must not follow at once.
 const DUE_RECHECK: Duration = Duration::from_millis(100);

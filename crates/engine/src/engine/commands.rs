@@ -2,13 +2,14 @@
 
 use std::{sync::Arc, time::Duration};
 
-use postrider_event::{
-    Dispatch, Fault, FaultKind, Letter, LetterId, Lsn, Outcome, Position, Publish, ReadFailure,
-    Record, Sink, SinkState, StreamAhead, Ticket,
-};
-
-use crate::{window::{Confirmed, Window}, database::{DatabaseFailure, DatabaseRequest, Probe, Probed, Pending}, phase::{End, Phase}, start::{Goal, Source, Start}, notes::{Happening, Note}, health::{Health, Load, Symptoms}, limits::{Time}, acknowledger::{Acknowledger}, replays::{Scope}, sinks::{Sinks}};
 use super::{Command, Engine};
+use crate::{
+    database::{DatabaseRequest, Pending, Probe},
+    limits::Time,
+    phase::{End, Phase},
+    replays::Scope,
+    start::Source,
+};
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 

@@ -1,14 +1,15 @@
 //! What the engine does with the source's events and failures.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use postrider_event::{
-    Dispatch, Fault, FaultKind, Letter, LetterId, Lsn, Outcome, Position, Publish, ReadFailure,
-    Record, Sink, SinkState, StreamAhead, Ticket,
-};
+use postrider_event::{Dispatch, Fault, Lsn, Position, ReadFailure, Record};
 
-use crate::{window::{Confirmed, Window}, database::{DatabaseFailure, DatabaseRequest, Probe, Probed, Pending}, phase::{End, Phase}, start::{Goal, Source, Start}, notes::{Happening, Note}, health::{Health, Load, Symptoms}, limits::{Time}, acknowledger::{Acknowledger}, replays::{Scope}, sinks::{Sinks}};
 use super::{Engine, UnfitRow};
+use crate::{
+    notes::Happening,
+    phase::{End, Phase},
+    start::{Goal, Source},
+};
 
 impl Engine {
     /// Whether anything more is to be read in this term, now or once there is room.
@@ -53,8 +54,11 @@ impl Engine {
 
     /// Takes note that every transaction that commits before `lsn` has been handed in.
     pub fn handle_boundary(&mut self, lsn: Lsn) {
-        if let Source::Slot { start_lsn, .. } = self.source && self.frontier().lsn < start_lsn && lsn >= start_lsn {
-// The existing rows end here, and the next save lets their copy be deleted.
+        if let Source::Slot { start_lsn, .. } = self.source
+            && self.frontier().lsn < start_lsn
+            && lsn >= start_lsn
+        {
+            // The existing rows end here, and the next save lets their copy be deleted.
             self.window.unsaved.make_urgent();
         }
         self.window.ledger.reach(Position::at(lsn));

@@ -1,16 +1,21 @@
 //! Replays and discards stored letters.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::collections::VecDeque;
 
 use postrider_event::{
-    Change, Discipline, Dispatch, Failure, Fetch, KeyId, Letter, LetterId, LetterState, NewLetter,
-    Outcome, Publish, Reason, Record, Revision, RouteId, Save, Sink, Ticket, Unroutable, Verdict,
+    Change, Dispatch, Fetch, KeyId, Letter, LetterId, Revision, RouteId, Ticket, Verdict,
 };
-use rustc_hash::FxHashSet;
-use slab::Slab;
 
-use crate::{notes::{Happening, Note, Notes}, limits::{Limits, Time}, routes::{Routes}, start::{Source, Start}, flight::{Flight, LineId, Origin}, key::{Candidate, Key, Step}, keys::{Keys}, ledger::{self, Ledger}, letter_line::{LetterLine, WaitsFor}, outgoing::{Outgoing}, replays::{Replay, Replays, Scope}, requests::{self, Intent}, unsaved::{Unsaved}, verdict};
 use super::Window;
+use crate::{
+    flight::{Flight, LineId, Origin},
+    ledger::{self},
+    letter_line::WaitsFor,
+    limits::Time,
+    notes::Happening,
+    replays::{Replay, Scope},
+    requests::{self, Intent},
+};
 
 impl Window {
     pub(crate) fn fetch_due(&self, scope: Scope) -> Option<Time> {

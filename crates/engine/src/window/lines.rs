@@ -1,16 +1,14 @@
 //! Moves messages through their keys' lines.
 
-use std::{collections::VecDeque, sync::Arc};
+use postrider_event::{Discipline, Failure, KeyId, Ticket, Verdict};
 
-use postrider_event::{
-    Change, Discipline, Dispatch, Failure, Fetch, KeyId, Letter, LetterId, LetterState, NewLetter,
-    Outcome, Publish, Reason, Record, Revision, RouteId, Save, Sink, Ticket, Unroutable, Verdict,
-};
-use rustc_hash::FxHashSet;
-use slab::Slab;
-
-use crate::{notes::{Happening, Note, Notes}, limits::{Limits, Time}, routes::{Routes}, start::{Source, Start}, flight::{Flight, LineId, Origin}, key::{Candidate, Key, Step}, keys::{Keys}, ledger::{self, Ledger}, letter_line::{LetterLine, WaitsFor}, outgoing::{Outgoing}, replays::{Replay, Replays, Scope}, requests::{self, Intent}, unsaved::{Unsaved}, verdict};
 use super::Window;
+use crate::{
+    flight::{Flight, LineId, Origin},
+    key::{Candidate, Key, Step},
+    notes::Happening,
+    verdict,
+};
 
 impl Window {
     /// Puts a message at the back of its line, unless it can leave at once.

@@ -1,16 +1,17 @@
 //! Hands messages to the sinks, and takes their outcomes.
 
-use std::{collections::VecDeque, sync::Arc};
-
 use postrider_event::{
-    Change, Discipline, Dispatch, Failure, Fetch, KeyId, Letter, LetterId, LetterState, NewLetter,
-    Outcome, Publish, Reason, Record, Revision, RouteId, Save, Sink, Ticket, Unroutable, Verdict,
+    Discipline, Dispatch, Failure, LetterState, NewLetter, Outcome, Publish, Reason, Sink, Ticket,
+    Unroutable, Verdict,
 };
-use rustc_hash::FxHashSet;
-use slab::Slab;
 
-use crate::{notes::{Happening, Note, Notes}, limits::{Limits, Time}, routes::{Routes}, start::{Source, Start}, flight::{Flight, LineId, Origin}, key::{Candidate, Key, Step}, keys::{Keys}, ledger::{self, Ledger}, letter_line::{LetterLine, WaitsFor}, outgoing::{Outgoing}, replays::{Replay, Replays, Scope}, requests::{self, Intent}, unsaved::{Unsaved}, verdict};
 use super::{Confirmed, Window};
+use crate::{
+    flight::{Flight, Origin},
+    ledger::{self},
+    letter_line::WaitsFor,
+    notes::Happening,
+};
 
 impl Window {
     /// The next message to publish, and its sink.
@@ -146,7 +147,12 @@ impl Window {
         }
     }
 
-    pub(super) fn settle(&mut self, entry: ledger::EntryId, dispatch: &Dispatch, verdict: Option<Verdict>) {
+    pub(super) fn settle(
+        &mut self,
+        entry: ledger::EntryId,
+        dispatch: &Dispatch,
+        verdict: Option<Verdict>,
+    ) {
         let route = &dispatch.route;
         if let Some(verdict) = verdict {
             if route.discipline() == Discipline::Fifo {
