@@ -131,12 +131,16 @@ async fn a_consumer_keeps_a_poison_message_until_its_dead_letter_queue_takes_it_
     );
     let operate = async {
         eventually("three refusals", async || Ok(proxy.connections() > 4)).await?;
+        // A queue that is deleted under a publish confirms it, and takes the message with it.
+        proxy.set_down(true);
+        proxy.cut();
         stack
             .amqp
             .channel()
             .await?
             .queue_delete(dead_letters.as_str().into(), Default::default())
             .await?;
+        proxy.set_down(false);
         eventually("the dead letter", async || {
             Ok(stack.amqp.depth(&dead_letters).await? == 1)
         })

@@ -347,3 +347,40 @@ async fn the_metrics_and_their_reference_are_the_same() -> Result<()> {
     }
     Ok(())
 }
+
+#[tokio::test]
+async fn the_debug_log_tells_each_events_story_without_its_payload_or_key() -> Result<()> {
+    let stack = stack().await?;
+    stack.setup().await?;
+    let insert = "INSERT INTO outbox (aggregate_type, aggregate_id, payload) VALUES
+        ('order', 'private-key', 'private-payload'), ('order', 'private-key', 'private-payload'),
+        ('stray', 'private-key', 'private-payload')";
+    stack.sql.run(insert).await?;
+    let arguments = [
+        "run",
+        "--once",
+        "--log-format",
+        "json",
+        "--log-level",
+        "debug",
+    ];
+    let log = stack.cli(&arguments).await?.stderr;
+
+    let lines: Vec<serde_json::Value> = log
+        .lines()
+        .map(serde_json::from_str)
+        .collect::<Result<_, _>>()?;
+    let story = |id: &str| -> Vec<&str> {
+        let about_it =
+            |line: &&serde_json::Value| line["level"] == "DEBUG" && line["event_id"] == id;
+        let lines = lines.iter().filter(about_it);
+        lines.filter_map(|line| line["message"].as_str()).collect()
+    };
+    let waits = "waits for the broker to answer an earlier event of its key";
+    let stored = "stored as a dead letter, with the reason unroutable";
+    assert_eq!(story("1"), ["read", "sent", "confirmed"]);
+    assert_eq!(story("2"), ["read", waits, "sent", "confirmed"]);
+    assert_eq!(story("3"), ["read", "sent", stored]);
+    assert!(!log.contains("private"), "{log}");
+    Ok(())
+}

@@ -4,8 +4,8 @@ use std::{path::Path, process::Command};
 
 use futures_util::StreamExt;
 use postrider_testkit::{
-    Amqp, Expected, Finished, FirstRelease, QUEUE, Received, Relay, Result, Scratch, Stack,
-    eventually,
+    Amqp, Expected, Finished, FirstRelease, OUTBOX, Postgres, QUEUE, Received, Relay, Result,
+    Scratch, Stack, eventually,
 };
 
 use crate::{BINARY, CLEAN, stack, streams::send_and_forget};
@@ -271,4 +271,35 @@ async fn every_config_in_the_first_releases_manual_gives_the_same_messages() -> 
         );
     }
     Ok(())
+}
+
+#[tokio::test]
+async fn an_upgrade_does_not_stop_a_subscriber_to_all_tables() -> Result<()> {
+    let mut stack = stack_of_first_release("").await?;
+    let subscriber = Postgres::start("").await?;
+    let set_up_subscriber = ["setup", "--inbox", "--postgres", &subscriber.url()];
+    stack.setup().await?;
+    stack.cli(&set_up_subscriber).await?.ok()?;
+    let publish = "CREATE PUBLICATION everything FOR ALL TABLES";
+    stack.sql.run(publish).await?;
+    let copy = subscriber.connect().await?;
+    copy.run(OUTBOX).await?;
+    let subscribe = format!(
+        "CREATE SUBSCRIPTION copy CONNECTION '{}' PUBLICATION everything WITH (copy_data = false)",
+        stack.postgres_url
+    );
+    copy.run(&subscribe).await?;
+    let is_streaming = "SELECT count(*) = 1 FROM pg_stat_replication WHERE state = 'streaming'";
+    stack.sql.until(is_streaming).await?;
+
+    stack.binary = BINARY.into();
+    let way_on = "COMMENT ON SCHEMA postrider IS 'subscribers have version 3';";
+    let refused = stack.cli(&["run", "--once"]).await?;
+    refused.expect(78, &["subscription \"copy\"", "setup --inbox", way_on])?;
+
+    stack.cli(&set_up_subscriber).await?.ok()?;
+    stack.sql.run(way_on).await?;
+    stack.once().await?;
+    stack.insert(1, 1).await?;
+    copy.until("SELECT count(*) = 1 FROM outbox").await
 }

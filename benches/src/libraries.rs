@@ -190,7 +190,7 @@ impl SinkPublisher {
             ..Settings::default()
         }));
         let first = delivery.report().await;
-        let is_up = matches!(first, Some(Report::Link(_, SinkState::Up)));
+        let is_up = matches!(first, Some(Report::State(_, SinkState::Up)));
         ensure!(is_up, "the sink did not connect: {first:?}");
         Ok(Self {
             delivery,

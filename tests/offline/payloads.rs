@@ -12,7 +12,7 @@ const CONTRACT: &str = "[[contract]]\ntype = 'Placed'\nschema = 'schema.json'";
 /// What `postrider route` makes of one event, with 1 GB of memory and a minute of processor time.
 async fn routed(config: &str, schema: &Value, payload: &str) -> Result<Value> {
     let scratch = Scratch::new()?;
-    scratch.write("schema.json", &schema.to_string())?;
+    scratch.write("schema.json", schema.to_string())?;
     let mut command = Command::new("/bin/sh");
     command
         .env_clear()

@@ -5,7 +5,8 @@ mod listing;
 
 use std::time::{Duration, Instant};
 
-use postrider_event::{LetterId, Result, Tuple};
+use postrider_engine::{Whereabouts, may_edit, may_request};
+use postrider_event::{LetterId, Request, Result, Tuple};
 use postrider_postgres::Connection;
 use postrider_store::sending;
 use tokio_postgres::types::Type;
@@ -71,7 +72,12 @@ pub async fn edit(
     let bytes = tuple.map(|tuple| &tuple.bytes()[..]);
     let filter = Filter::one(slot, id);
     let change = async |being_sent: Vec<LetterId>| {
-        if !being_sent.is_empty() {
+        let whereabouts = if being_sent.is_empty() {
+            Whereabouts::Stored
+        } else {
+            Whereabouts::BeingSent
+        };
+        if !may_edit(whereabouts) {
             return Ok(Edited::BeingSent);
         }
         let updated = connection
@@ -108,13 +114,14 @@ pub struct Requested {
     ids: Option<String>,
 }
 
-/// Records a request for the leader. A discard is final, so no later replay replaces it.
+/// Records a request for the leader, on those letters for which [`may_request`] allows it.
 pub async fn request(
     connection: &Connection,
     filter: &Filter,
     action: Action,
 ) -> Result<Requested> {
     if action != Action::Discard {
+        // A replay is allowed wherever its letter is, so it need not wait for the leader.
         return record(connection, filter, action, &[]).await;
     }
     let discard = async |being_sent: Vec<LetterId>| {
@@ -134,29 +141,58 @@ pub async fn request(
     beside_leader(connection, filter, discard).await
 }
 
+/// The cases in which a request is accepted, as the columns of a table.
+#[derive(Default)]
+struct AcceptedCases {
+    /// The name of the letter's pending request, or nothing.
+    pending: Vec<&'static str>,
+    is_being_sent: Vec<bool>,
+}
+
+impl AcceptedCases {
+    fn of(request: Request) -> Self {
+        let mut cases = Self::default();
+        for pending in Request::ALL.map(Some).into_iter().chain([None]) {
+            for whereabouts in Whereabouts::ALL {
+                if may_request(request, pending, whereabouts) {
+                    cases.pending.push(pending.map_or("", Request::name));
+                    cases
+                        .is_being_sent
+                        .push(whereabouts == Whereabouts::BeingSent);
+                }
+            }
+        }
+        cases
+    }
+}
+
 async fn record(
     connection: &Connection,
     filter: &Filter,
     action: Action,
-    left_alone: &[LetterId],
+    being_sent: &[LetterId],
 ) -> Result<Requested> {
-    let (name, spacing) = match action {
-        Action::Replay(spacing) => ("replay", spacing.as_secs_f64()),
-        Action::Discard => ("discard", 0.0),
+    let (request, spacing) = match action {
+        Action::Replay(spacing) => (Request::Replay, spacing.as_secs_f64()),
+        Action::Discard => (Request::Discard, 0.0),
     };
     let sql = format!(
         "WITH chosen AS (SELECT id, row_number() OVER (ORDER BY id) AS n FROM postrider.dead_letters WHERE {MATCHING}),
         asked AS (UPDATE postrider.dead_letters d SET request = $8, revision = revision + 1, updated_at = now(),
                 due_at = now() + (n - 1) * $9 * interval '1 second'
-            FROM chosen WHERE d.id = chosen.id AND d.id NOT IN (SELECT unnest($10))
-                AND ($8 = 'discard' OR request IS DISTINCT FROM 'discard') RETURNING d.id)
+            FROM chosen WHERE d.id = chosen.id
+                AND (coalesce(request, ''), d.id IN (SELECT unnest($10))) IN (SELECT * FROM unnest($11, $12))
+            RETURNING d.id)
         SELECT count(*) AS count, (SELECT count(*) FROM chosen) - count(*) AS refused,
             range_agg(int8range(id, id + 1))::text AS ids FROM asked"
     );
+    let accepted = AcceptedCases::of(request);
     let more = [
-        (&name as _, Type::TEXT),
+        (&request.name() as _, Type::TEXT),
         (&spacing as _, Type::FLOAT8),
-        (&left_alone as _, Type::INT8_ARRAY),
+        (&being_sent as _, Type::INT8_ARRAY),
+        (&accepted.pending as _, Type::TEXT_ARRAY),
+        (&accepted.is_being_sent as _, Type::BOOL_ARRAY),
     ];
     let row = &filter.query(connection, &sql, &more).await?[0];
     let count = |column| row.get::<_, i64>(column) as u64;

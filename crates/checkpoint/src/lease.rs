@@ -28,7 +28,7 @@ pub struct Lease {
 
 /// What is written with a [`Save`], though the engine does not know of it.
 #[derive(Clone, Debug, Default)]
-pub struct Annex {
+pub struct SaveDetails {
     /// The labels of the save's letters.
     pub labels: Vec<EventLabels>,
     /// The column history, if it has changed.
@@ -201,7 +201,7 @@ impl Lease {
         connection: &Connection,
         plan: &Plan,
         save: &Save,
-        annex: &Annex,
+        details: &SaveDetails,
         before_commit: impl FnOnce(),
     ) -> Result<Vec<LetterId>> {
         // The progress was made before this check, so it can't reach past a change that it misses.
@@ -211,7 +211,7 @@ impl Lease {
             !(save.letters.is_empty() && save.changes.is_empty() && save.finished.is_empty());
         let all = async {
             self.write_progress(connection, save, &snapshot).await?;
-            if let Some(history) = &annex.column_history {
+            if let Some(history) = &details.column_history {
                 self.save_column_history(connection, history).await?;
             }
             if backfilling {
@@ -223,13 +223,13 @@ impl Lease {
                 )
                 .await?;
             }
-            let ids = write_outcomes(connection, plan, save, &annex.labels).await?;
+            let ids = write_outcomes(connection, plan, save, &details.labels).await?;
             if !ids.is_empty() {
                 before_commit();
             }
             Ok(ids)
         };
-        let is_one_statement = !has_outcomes && !backfilling && annex.column_history.is_none();
+        let is_one_statement = !has_outcomes && !backfilling && details.column_history.is_none();
         let outcome = if is_one_statement {
             all.await
         } else {

@@ -182,7 +182,7 @@ async fn serve_requests(mut delivery: Delivery, mut requests: mpsc::UnboundedRec
                 }
             },
             Some(report) = delivery.report() => match report {
-                Report::Link(_, link) => in_trouble = link != SinkState::Up,
+                Report::State(_, state) => in_trouble = state != SinkState::Up,
                 Report::Outcomes(outcomes) => {
                     in_trouble = false;
                     for (ticket, outcome) in outcomes {

@@ -11,7 +11,7 @@ pub enum Report {
     /// Outcomes of messages.
     Outcomes(Vec<(Ticket, Outcome)>),
     /// A change of its connection's state.
-    Link(Sink, SinkState),
+    State(Sink, SinkState),
 }
 
 /// One sink's ends of the channels to the relay. The relay's window bounds what is in them.
@@ -48,7 +48,7 @@ impl Mailbox {
     pub(crate) fn report_state(&mut self, state: SinkState) {
         if self.reported_state.as_ref() != Some(&state) {
             self.reported_state = Some(state.clone());
-            let _ = self.reports.send(Report::Link(self.sink, state));
+            let _ = self.reports.send(Report::State(self.sink, state));
         }
     }
 

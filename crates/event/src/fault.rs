@@ -203,11 +203,6 @@ impl Fault {
         }
     }
 
-    /// A fault that may pass by itself.
-    pub fn transient(what: impl Into<String>) -> Self {
-        Self::new(FaultKind::ConnectionLost, what)
-    }
-
     /// A fault in a server's set-up, which has a next step of its own.
     pub fn setup(what: impl Into<String>, fix: impl Into<String>) -> Self {
         Self::new(FaultKind::Setup, what).with_fix(fix)

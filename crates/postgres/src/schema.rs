@@ -60,39 +60,50 @@ pub fn pending_sql(version: usize) -> String {
 /// Brings the schema up to date. The caller holds [`SETUP_LOCK`].
 pub async fn migrate(connection: &Connection) -> Result<()> {
     let version = version(connection).await?;
-    if version == 0 {
-        require_no_subscriber(connection).await?;
-    }
     let sql = pending_sql(version);
     if sql.is_empty() {
         return Ok(());
     }
+    require_subscribers_ready(connection, version).await?;
     let verb = if version == 0 { "create" } else { "migrate" };
     let outcome = connection.run(&sql).await;
     outcome.map_err(|fault| fault.context(format_args!("can't {verb} the postrider schema")))
 }
 
-/// Fails if a subscription may take the tables that the migrations create.
+/// Fails if a subscription may take Postrider's tables, until an operator has said that it is ready.
 ///
-/// A subscription stops for good at the first row of a table that its own database lacks. Its
-/// walsender is recognised by an application name that equals its slot's name.
-async fn require_no_subscriber(connection: &Connection) -> Result<()> {
+/// A subscription stops for good at the first row with a table or column that its own database lacks.
+/// Its walsender is recognised by an application name that equals its slot's name.
+async fn require_subscribers_ready(connection: &Connection, version: usize) -> Result<()> {
     let sql = "
-        SELECT slot_name::text
+        SELECT slot_name::text, to_regnamespace('postrider') IS NOT NULL AS has_schema,
+            obj_description(to_regnamespace('postrider'), 'pg_namespace') AS comment
         FROM pg_replication_slots JOIN pg_stat_replication ON pid = active_pid
         WHERE database = current_database() AND application_name = slot_name
-            AND EXISTS (SELECT FROM pg_publication WHERE puballtables)
-            AND to_regnamespace('postrider') IS NULL";
+            AND EXISTS (SELECT FROM pg_publication WHERE puballtables)";
     let Some(row) = connection.rows(sql, &[]).await?.pop() else {
         return Ok(());
     };
+    let ready = format!("subscribers have version {}", MIGRATIONS.len());
+    let (is_ready, way_on) = if version == 0 {
+        (row.get("has_schema"), "CREATE SCHEMA postrider;".into())
+    } else {
+        let comment: Option<&str> = row.get("comment");
+        let way_on = format!("COMMENT ON SCHEMA postrider IS '{ready}';");
+        (comment == Some(&ready), way_on)
+    };
+    if is_ready {
+        return Ok(());
+    }
     let subscription: &str = row.get("slot_name");
     let what = format!(
         "subscription {subscription:?} may take all tables of this database, \
          and would stop at the first row of Postrider's own"
     );
-    let fix = "Run `postrider setup --inbox` on each such subscriber, so that it has them. \
-        Then run `CREATE SCHEMA postrider;` here to go on.";
+    let fix = format!(
+        "Run this version's `postrider setup --inbox` on each such subscriber, so that its tables \
+         match. Then run `{way_on}` here to go on."
+    );
     Err(Fault::setup(what, fix))
 }
 

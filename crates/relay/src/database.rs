@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use postrider_checkpoint::{Annex, Lease, write_outcomes};
+use postrider_checkpoint::{Lease, SaveDetails, write_outcomes};
 use postrider_engine::{DatabaseFailure, Probe, Probed, Standbys};
 use postrider_event::{Fault, FaultKind, Fetch, Fetched, LetterId, Result, Save};
 use postrider_outbox::Plan;
@@ -26,7 +26,7 @@ const SILENCE_LIMIT: Duration = Duration::from_secs(10);
 
 /// A [`DatabaseRequest`](postrider_engine::DatabaseRequest), with what the engine does not know of it.
 pub(crate) enum Job {
-    Save(Arc<Save>, Rc<Annex>),
+    Save(Arc<Save>, Rc<SaveDetails>),
     Fetch(Fetch),
     Probe(Probe),
     Ask(Question),
@@ -36,7 +36,7 @@ pub(crate) enum Job {
 pub(crate) enum Done {
     Saved {
         save: Arc<Save>,
-        annex: Rc<Annex>,
+        details: Rc<SaveDetails>,
         ids: Vec<LetterId>,
     },
     Fetched {
@@ -143,9 +143,9 @@ impl<'a> Database<'a> {
 
     async fn work(&self, connection: &Connection, job: Job) -> Result<Done> {
         match (job, self.role) {
-            (Job::Save(save, annex), _) => {
-                let ids = self.save(connection, &save, &annex).await?;
-                Ok(Done::Saved { save, annex, ids })
+            (Job::Save(save, details), _) => {
+                let ids = self.save(connection, &save, &details).await?;
+                Ok(Done::Saved { save, details, ids })
             }
             (Job::Fetch(wanted), Role::Leader { lease, .. }) => {
                 let from = self.bookmark.get();
@@ -177,16 +177,16 @@ impl<'a> Database<'a> {
         &self,
         connection: &Connection,
         save: &Save,
-        annex: &Annex,
+        details: &SaveDetails,
     ) -> Result<Vec<LetterId>> {
         let before_commit = || self.is_committing.set(true);
         if let Role::Leader { lease, .. } = self.role {
             return lease
-                .save(connection, self.plan, save, annex, before_commit)
+                .save(connection, self.plan, save, details, before_commit)
                 .await;
         }
         let write = async {
-            let ids = write_outcomes(connection, self.plan, save, &annex.labels).await?;
+            let ids = write_outcomes(connection, self.plan, save, &details.labels).await?;
             if !ids.is_empty() {
                 before_commit();
             }

@@ -3,7 +3,7 @@
 use std::{pin::pin, rc::Rc};
 
 use futures_util::future::{FutureExt, LocalBoxFuture, OptionFuture};
-use postrider_checkpoint::Annex;
+use postrider_checkpoint::SaveDetails;
 use postrider_delivery::{Delivery, Report};
 use postrider_engine::{Command, DatabaseFailure, DatabaseRequest, End, Engine, Health, Time};
 use postrider_event::{Position, Sink, StreamAhead};
@@ -43,7 +43,7 @@ struct Driver<'a, F> {
     /// The try of a request to Postgres that is under way.
     job: Option<LocalBoxFuture<'a, Result<Done, DatabaseFailure>>>,
     /// What goes with the save that has yet to succeed, so that each try writes the same.
-    annex: Option<Rc<Annex>>,
+    details: Option<Rc<SaveDetails>>,
     saved: Option<Position>,
     reported_at: Time,
 }
@@ -59,7 +59,7 @@ pub(crate) async fn drive<F: Feed>(
         world,
         started: Instant::now(),
         job: None,
-        annex: None,
+        details: None,
         saved: None,
         reported_at: Time::ZERO,
     };
@@ -143,13 +143,13 @@ impl<F: Feed> Driver<'_, F> {
         match request {
             DatabaseRequest::Save(save) => {
                 let dispatcher = &mut self.world.dispatcher;
-                let annex = self.annex.get_or_insert_with(|| {
-                    Rc::new(Annex {
+                let details = self.details.get_or_insert_with(|| {
+                    Rc::new(SaveDetails {
                         labels: dispatcher.labels(&save.letters),
                         column_history: dispatcher.take_changed_history(),
                     })
                 });
-                Job::Save(save, annex.clone())
+                Job::Save(save, details.clone())
             }
             DatabaseRequest::Fetch(fetch) => Job::Fetch(fetch),
             DatabaseRequest::Probe(probe) => {
@@ -166,11 +166,11 @@ impl<F: Feed> Driver<'_, F> {
     fn take_outcome(&mut self, outcome: Result<Done, DatabaseFailure>) {
         self.job = None;
         match outcome {
-            Ok(Done::Saved { save, annex, ids }) => {
-                self.annex = None;
+            Ok(Done::Saved { save, details, ids }) => {
+                self.details = None;
                 self.saved = Some(save.progress.watermark);
                 self.engine.handle_saved(&ids);
-                self.world.instruments.saved(&save, &annex.labels, &ids);
+                self.world.instruments.saved(&save, &details.labels, &ids);
             }
             Ok(Done::Fetched { fetched, next_due }) => {
                 let dispatcher = &mut self.world.dispatcher;
@@ -193,7 +193,7 @@ impl<F: Feed> Driver<'_, F> {
     fn take_report(&mut self, report: Report) {
         match report {
             Report::Outcomes(outcomes) => self.world.instruments.settle(&mut self.engine, outcomes),
-            Report::Link(sink, state) => self.engine.handle_sink_state(sink, state),
+            Report::State(sink, state) => self.engine.handle_sink_state(sink, state),
         }
     }
 

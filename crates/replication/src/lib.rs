@@ -3,7 +3,6 @@
 mod decoder;
 pub mod emitted;
 mod failure;
-mod link;
 mod owner;
 mod pacer;
 pub mod pgoutput;
@@ -11,8 +10,9 @@ pub mod publication;
 mod reader;
 pub mod slot;
 pub mod storage;
+mod walsender;
 
 pub use decoder::{Item, LargeRow, Shape, Stamp};
-pub use link::Link;
 pub use owner::{Owner, owner_of};
 pub use reader::Reader;
+pub use walsender::Walsender;

@@ -29,7 +29,7 @@ use crate::{
     decoder::{Decoder, Item},
     emitted::EmitKey,
     failure::connection_closed,
-    link::{Link, publication_option},
+    walsender::{Walsender, publication_option},
 };
 
 const START_LIMIT: Duration = Duration::from_secs(15);
@@ -140,14 +140,14 @@ impl Reader {
 }
 
 async fn take_slot(socket: Socket, slot: &str, publication: &[u8]) -> Result<(Socket, Server)> {
-    let mut link = Link::new(socket);
-    let (timeline, end_of_wal) = link.identify().await?;
+    let mut walsender = Walsender::new(socket);
+    let (timeline, end_of_wal) = walsender.identify().await?;
     let server = Server {
-        backend_pid: link.backend_pid().await?,
+        backend_pid: walsender.backend_pid().await?,
         timeline,
         end_of_wal,
     };
-    let socket = link.start(slot, publication).await?;
+    let socket = walsender.start(slot, publication).await?;
     Ok((socket, server))
 }
 

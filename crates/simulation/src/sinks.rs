@@ -26,7 +26,7 @@ pub(crate) enum SinkStep {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Link {
+enum Connection {
     Down,
     Up,
     Closed,
@@ -35,8 +35,8 @@ enum Link {
 pub(crate) struct Sinks {
     amqp: AmqpSink,
     stream: StreamSink,
-    amqp_link: Link,
-    stream_link: Link,
+    amqp_connection: Connection,
+    stream_connection: Connection,
     unanswered: BTreeMap<Ticket, Label>,
     /// Those that the engine has yet to get.
     outcomes: Vec<(Ticket, Outcome)>,
@@ -50,8 +50,8 @@ impl Sinks {
         Self {
             amqp,
             stream,
-            amqp_link: Link::Down,
-            stream_link: Link::Down,
+            amqp_connection: Connection::Down,
+            stream_connection: Connection::Down,
             unanswered: BTreeMap::new(),
             outcomes: Vec::new(),
             nack_budget: NackBudget::default(),
@@ -59,10 +59,10 @@ impl Sinks {
         }
     }
 
-    fn link(&mut self, sink: Sink) -> &mut Link {
+    fn connection(&mut self, sink: Sink) -> &mut Connection {
         match sink {
-            Sink::Amqp => &mut self.amqp_link,
-            Sink::Stream => &mut self.stream_link,
+            Sink::Amqp => &mut self.amqp_connection,
+            Sink::Stream => &mut self.stream_connection,
         }
     }
 
@@ -82,10 +82,10 @@ impl Sinks {
         let activity = match step {
             SinkStep::Report => return self.report(engine, world),
             SinkStep::Connect(sink) => return self.connect(sink, engine, world),
-            SinkStep::Send if self.amqp_link == Link::Up => self.amqp.send(world),
+            SinkStep::Send if self.amqp_connection == Connection::Up => self.amqp.send(world),
             SinkStep::ReachBroker(Sink::Amqp) => self.amqp.reach_broker(world),
             SinkStep::Hear(Sink::Amqp) => self.amqp.hear(world),
-            SinkStep::ReachBroker(Sink::Stream) if self.stream_link == Link::Up => {
+            SinkStep::ReachBroker(Sink::Stream) if self.stream_connection == Connection::Up => {
                 self.stream.reach_broker(world)
             }
             SinkStep::Hear(Sink::Stream) => self.stream.hear(),
@@ -103,27 +103,27 @@ impl Sinks {
     }
 
     fn connect(&mut self, sink: Sink, engine: &mut Engine, world: &mut World) -> bool {
-        if world.broker.is_down || *self.link(sink) != Link::Down {
+        if world.broker.is_down || *self.connection(sink) != Connection::Down {
             return false;
         }
         if sink == Sink::Stream
             && let Err(ahead) = self.stream.connect(world)
         {
-            self.stream_link = Link::Closed;
+            self.stream_connection = Connection::Closed;
             engine.handle_stream_ahead(sink, ahead);
             return true;
         }
-        *self.link(sink) = Link::Up;
+        *self.connection(sink) = Connection::Up;
         engine.handle_sink_state(sink, SinkState::Up);
         true
     }
 
     pub(crate) fn disconnect(&mut self, sink: Sink, engine: &mut Engine, world: &mut World) {
-        if *self.link(sink) != Link::Up {
+        if *self.connection(sink) != Connection::Up {
             return;
         }
         world.trace(format_args!("broker: the {sink:?} connection is lost"));
-        *self.link(sink) = Link::Down;
+        *self.connection(sink) = Connection::Down;
         match sink {
             Sink::Amqp => self.amqp.disconnect(world),
             Sink::Stream => self.stream.disconnect(world),
@@ -136,8 +136,8 @@ impl Sinks {
     pub(crate) fn close(&mut self, engine: &mut Engine, world: &mut World) {
         self.amqp.disconnect(world);
         self.stream.disconnect(world);
-        self.amqp_link = Link::Closed;
-        self.stream_link = Link::Closed;
+        self.amqp_connection = Connection::Closed;
+        self.stream_connection = Connection::Closed;
         self.report(engine, world);
     }
 

@@ -64,13 +64,14 @@ pub async fn holds(connection: &Connection, slot: &str) -> Result<Vec<Hold>> {
         .iter()
         .map(|row| Hold {
             id: row.get("id"),
-            key: lane(row.get("lane")),
+            key: key_id(row.get("lane")),
             blocked: row.get("blocked"),
         })
         .collect())
 }
 
-fn lane(stored: i64) -> KeyId {
+/// The column that stores it is named `lane`.
+fn key_id(stored: i64) -> KeyId {
     KeyId(stored as u64)
 }
 
@@ -166,7 +167,7 @@ async fn load(
                 id: row.get("id"),
                 number: row.get("revision"),
             },
-            holds: row.get::<_, Option<i64>>("lane").map(lane),
+            holds: row.get::<_, Option<i64>>("lane").map(key_id),
             request: Request::ALL
                 .into_iter()
                 .find(|request| row.get::<_, Option<&str>>("request") == Some(request.name())),

@@ -3,7 +3,7 @@
 use postrider_event::{Lsn, Result};
 use postrider_outbox::Plan;
 use postrider_postgres::{Connection, quote_literal};
-use postrider_replication::{Link, publication};
+use postrider_replication::{Walsender, publication};
 
 /// The outbox table that `postrider setup` creates if there is none.
 pub(crate) fn create_table_sql(sql_name: &str) -> String {
@@ -41,7 +41,7 @@ pub(crate) struct NewSlot {
     /// The name of the snapshot that shows all that committed before `start`.
     pub snapshot: String,
     /// The snapshot lasts as long as this connection.
-    _exporter: Link,
+    _exporter: Walsender,
 }
 
 pub(crate) async fn create_slot(connection: &Connection, name: &str) -> Result<NewSlot> {
@@ -49,19 +49,19 @@ pub(crate) async fn create_slot(connection: &Connection, name: &str) -> Result<N
         slot = name,
         "creating the slot, which waits for open transactions to end"
     );
-    let mut link = Link::new(connection.replication_socket().await?);
-    let (start, snapshot) = link.create_slot(name, connection.version()).await?;
+    let mut walsender = Walsender::new(connection.replication_socket().await?);
+    let (start, snapshot) = walsender.create_slot(name, connection.version()).await?;
     Ok(NewSlot {
         start,
         snapshot,
-        _exporter: link,
+        _exporter: walsender,
     })
 }
 
 /// Fails unless the role may replicate. Some hosts grant that without setting `rolreplication`, so
 /// only a connection can tell.
 pub(crate) async fn require_replication(connection: &Connection) -> Result<()> {
-    let mut link = Link::new(connection.replication_socket().await?);
-    link.identify().await?;
+    let mut walsender = Walsender::new(connection.replication_socket().await?);
+    walsender.identify().await?;
     Ok(())
 }

@@ -11,7 +11,7 @@ pub(super) struct VerdictColumns<'a> {
     errors: Vec<&'a [u8]>,
     attempts: Vec<i32>,
     retry_seconds: Vec<Option<f64>>,
-    lanes: Vec<Option<i64>>,
+    held_keys: Vec<Option<i64>>,
 }
 
 impl<'a> VerdictColumns<'a> {
@@ -25,7 +25,7 @@ impl<'a> VerdictColumns<'a> {
         self.attempts.push(verdict.attempts as i32);
         self.retry_seconds
             .push(verdict.retry_in.map(|wait| wait.as_secs_f64()));
-        self.lanes.push(verdict.holds.map(|lane| lane.0 as i64));
+        self.held_keys.push(verdict.holds.map(|key| key.0 as i64));
     }
 
     /// A statement's parameters `$1` to `$6`.
@@ -36,7 +36,7 @@ impl<'a> VerdictColumns<'a> {
             (&self.errors, Type::BYTEA_ARRAY),
             (&self.attempts, Type::INT4_ARRAY),
             (&self.retry_seconds, Type::FLOAT8_ARRAY),
-            (&self.lanes, Type::INT8_ARRAY),
+            (&self.held_keys, Type::INT8_ARRAY),
         ]
     }
 }

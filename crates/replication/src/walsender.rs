@@ -36,11 +36,11 @@ const WATCH_CLIENT: &str = "
     SELECT 1";
 
 /// A connection that takes replication commands.
-pub struct Link {
+pub struct Walsender {
     socket: Socket,
 }
 
-impl Link {
+impl Walsender {
     /// Takes a socket that is logged in for replication.
     pub fn new(socket: Socket) -> Self {
         Self { socket }
@@ -62,7 +62,7 @@ impl Link {
     }
 
     /// Creates a slot, and returns its first position and the name of the snapshot that shows all
-    /// before it. The snapshot lasts until this link is used again or dropped.
+    /// before it. The snapshot lasts until this connection is used again or dropped.
     pub async fn create_slot(&mut self, slot: &str, server_version: u32) -> Result<(Lsn, String)> {
         self.command(WATCH_CLIENT.as_bytes()).await?;
         let options = if server_version >= FIRST_VERSION_WITH_FAILOVER_SLOTS {
