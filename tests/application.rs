@@ -12,14 +12,16 @@ use crate::{BINARY, drained_ids, stack};
 
 /// Runs `work` until `end` is done. Dropping `work` closes its sockets in mid-transaction, which is
 /// all that the servers see of a killed process.
-pub(crate) async fn until<T>(
+pub(crate) fn until<T>(
     work: impl Future<Output = Result<T>>,
     end: impl Future<Output = Result<()>>,
-) -> Result<()> {
-    tokio::select! {
-        ended = work => ended.and_then(|_| anyhow::bail!("it ended by itself")),
-        ended = end => ended,
-    }
+) -> impl Future<Output = Result<()>> {
+    Box::pin(async {
+        tokio::select! {
+            ended = work => ended.and_then(|_| anyhow::bail!("it ended by itself")),
+            ended = end => ended,
+        }
+    })
 }
 
 enum Victim {

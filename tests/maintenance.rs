@@ -2,7 +2,11 @@
 
 use postrider_testkit::{Finished, Result, Stack};
 
-use crate::{CLEAN, drained_ids, stack};
+use crate::{
+    CLEAN, drained_ids,
+    partitions::{expect_all_rows, skips_rows_during_a_detach},
+    stack,
+};
 
 /// Rows of the type `Placed` go to `placed`, and those of the type `Paid` to `paid`.
 const PARTITIONED: &str = "DROP TABLE outbox;
@@ -63,6 +67,14 @@ async fn detach_under_a_writer(
     };
     tokio::try_join!(write, detach, release)?;
     Ok(())
+}
+
+async fn expect_detach_is_judged(stack: &Stack) -> Result<()> {
+    if skips_rows_during_a_detach(stack).await? {
+        expect_hole(stack, "public.sent was detached").await
+    } else {
+        expect_all_rows(stack).await
+    }
 }
 
 async fn expect_hole(stack: &Stack, cause: &str) -> Result<()> {
@@ -131,7 +143,7 @@ async fn a_new_partition_whose_detach_is_pending_and_skipped_rows_is_a_hole() ->
     let stack = partitioned().await?;
     stack.setup().await?;
     stack.sql.run(ADD_PARTITION).await?;
-    detach_under_a_writer(&stack, expect_hole(&stack, "public.sent was detached")).await
+    detach_under_a_writer(&stack, expect_detach_is_judged(&stack)).await
 }
 
 #[tokio::test]
@@ -140,7 +152,7 @@ async fn a_new_partition_whose_detach_is_over_and_skipped_rows_is_a_hole() -> Re
     stack.setup().await?;
     stack.sql.run(ADD_PARTITION).await?;
     detach_under_a_writer(&stack, async { Ok(()) }).await?;
-    expect_hole(&stack, "public.sent was detached").await
+    expect_detach_is_judged(&stack).await
 }
 
 #[tokio::test]

@@ -46,11 +46,28 @@ async fn detach_under_a_writer(stack: &Stack) -> Result<()> {
     tokio::try_join!(write, detach).map(drop)
 }
 
+/// Postgres 14 goes on publishing a partition during its detach, so that there is no hole to find.
+pub(crate) async fn skips_rows_during_a_detach(stack: &Stack) -> Result<bool> {
+    Ok(stack.sql.version().await? > 14)
+}
+
+/// Expects that the 200 rows which were written during a detach arrive without an alarm.
+pub(crate) async fn expect_all_rows(stack: &Stack) -> Result<()> {
+    stack.once().await?;
+    assert_eq!(drained_ids(stack).await?.len(), 200);
+    Ok(())
+}
+
 #[tokio::test]
 async fn a_partition_that_is_detached_under_a_writer_halts_a_running_relay() -> Result<()> {
     let stack = partitioned().await?;
     let relay = stack.relay().await?;
     detach_under_a_writer(&stack).await?;
+    if !skips_rows_during_a_detach(&stack).await? {
+        relay.publishes(200).await?;
+        relay.terminate().await?;
+        return expect_all_rows(&stack).await;
+    }
     assert!(
         relay
             .reaches("halted")
@@ -74,6 +91,9 @@ async fn a_partition_that_was_detached_under_a_writer_halts_the_next_relay() -> 
     let stack = partitioned().await?;
     stack.setup().await?;
     detach_under_a_writer(&stack).await?;
+    if !skips_rows_during_a_detach(&stack).await? {
+        return expect_all_rows(&stack).await;
+    }
     stack
         .cli(&["check"])
         .await?

@@ -103,7 +103,7 @@ pub async fn ensure(
             _ => Ok(()),
         }
     };
-    exclusively(connection, work).await
+    exclusively(connection, Box::pin(work)).await
 }
 
 /// A slot that was made earlier may stand before the time at which a table joined the publication.

@@ -49,12 +49,18 @@ pub async fn version(connection: &Connection) -> Result<usize> {
 
 /// The SQL that brings a database at `version` up to date. It is empty if there is nothing to do.
 pub fn pending_sql(version: usize) -> String {
-    let mut sql = String::new();
-    for (migration, number) in MIGRATIONS.iter().zip(1..).skip(version) {
-        sql += migration;
-        sql += &format!("\nINSERT INTO postrider.migrations (version) VALUES ({number});\n");
-    }
-    sql
+    let latest = MIGRATIONS.len();
+    let record = match version {
+        _ if version == latest => return String::new(),
+        0 => format!("INSERT INTO postrider.migrations (version) VALUES ({latest});"),
+        // A subscriber that was migrated first would stop at an insert of a row that it has. It
+        // passes over an update of a row that it lacks.
+        _ => format!(
+            "UPDATE postrider.migrations SET version = {latest}, applied_at = now() \
+             WHERE version = {version};"
+        ),
+    };
+    format!("{}\n{record}\n", MIGRATIONS[version..].join("\n"))
 }
 
 /// Brings the schema up to date. The caller holds [`SETUP_LOCK`].

@@ -38,7 +38,7 @@ async fn main() -> ExitCode {
     };
     telemetry::logs::install(&cli.global);
     let tasks = tokio::task::LocalSet::new();
-    let fault = match tasks.run_until(commands::execute(cli)).await {
+    let fault = match tasks.run_until(Box::pin(commands::execute(cli))).await {
         Ok(code) => return code,
         Err(fault) => fault,
     };

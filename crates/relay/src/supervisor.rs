@@ -33,7 +33,7 @@ pub async fn run(
     }
     loop {
         let began = Instant::now();
-        let next = match stop.or(candidate.take_slot(&mut restarts)).await {
+        let next = match stop.or(Box::pin(candidate.take_slot(&mut restarts))).await {
             Some(Ok((connection, taken))) => leader.lead(connection, taken, &mut restarts).await,
             Some(Err(fault)) => Err(fault),
             None => Ok(Next::Exit),

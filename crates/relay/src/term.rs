@@ -296,6 +296,6 @@ async fn take_over(
     step("taking over", read).await
 }
 
-async fn step<T>(doing: &str, work: impl Future<Output = Result<T>>) -> Result<T> {
-    within(STEP_DEADLINE, doing, work).await
+fn step<T>(doing: &str, work: impl Future<Output = Result<T>>) -> impl Future<Output = Result<T>> {
+    within(STEP_DEADLINE, doing, work)
 }

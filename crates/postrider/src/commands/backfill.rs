@@ -39,7 +39,7 @@ pub(super) async fn backfill(
     for outbox in &plan.outboxes {
         let condition = condition.clone();
         let work = postrider_relay::backfill(&relay, &connection, &plan, outbox, condition, &board);
-        let done = progress::show_during(&board, work).await?;
+        let done = progress::show_during(&board, Box::pin(work)).await?;
         all.rows += done.rows;
         all.published += done.published;
         all.dead_letters += done.dead_letters;

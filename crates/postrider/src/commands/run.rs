@@ -47,7 +47,7 @@ pub(super) async fn run(
     }
 
     let work = postrider_relay::run(&relay, mode, &board, stop.clone());
-    progress::show_during(&board, work).await?;
+    progress::show_during(&board, Box::pin(work)).await?;
     let status = board.read();
     if !once {
         tracing::info!(published = status.published, "stopped");
