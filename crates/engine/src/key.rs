@@ -1,15 +1,8 @@
 //! The state machine of one key. Live events and replays both leave through it.
 //!
-//! ```text
-//!            send                         its first letter is released
-//!  Idle ◀──────────▶ Sending        Held ─────────────────────────────▶ Loading
-//!   │ ▲    answered                  ▲ ▲                                 │  ▲
-//!   │ │                              │ │ the replay fails           send ▼  │ answered
-//!   │ │     a message is parked      │ └─────────────────────────────── Replaying
-//!   └─┼──────────────────────────────┘                                   │
-//!     └──────────────────────── Saving ◀─────────────────────────────────┘
-//!        that is saved                      the last letter is gone
-//! ```
+//! A key goes between `Idle` and `Sending` until a message becomes a dead letter that holds it. It is then
+//! `Held`. Once its first letter is released, it goes between `Loading` and `Replaying` until a letter fails
+//! again, or until none is left and it is `Saving`. docs/architecture.md has the diagram.
 
 use std::collections::VecDeque;
 
@@ -27,7 +20,7 @@ pub enum KeyState {
     Sending {
         /// How many they are.
         unanswered: u32,
-        /// Theirs, which says whether more may follow.
+        /// Their discipline, which says whether more may follow.
         discipline: Discipline,
     },
     /// Its first stored letter waits for an operator or for its next retry.

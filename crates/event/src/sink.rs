@@ -8,3 +8,8 @@ pub enum Sink {
     /// RabbitMQ's stream protocol.
     Stream,
 }
+
+impl Sink {
+    /// Every sink.
+    pub const ALL: [Self; 2] = [Self::Amqp, Self::Stream];
+}

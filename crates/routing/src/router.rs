@@ -255,7 +255,7 @@ fn fail_everywhere(
     failure: &Failure,
     mut dispatch: impl FnMut(&Arc<RoutePolicy>, Result<Arc<Message>, Failure>),
 ) {
-    for sink in [Sink::Amqp, Sink::Stream] {
+    for sink in Sink::ALL {
         if let Some(route) = routes.iter().find(|route| route.policy.sink == sink) {
             dispatch(&route.policy, Err(failure.clone()));
         }
