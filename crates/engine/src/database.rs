@@ -21,8 +21,8 @@ pub enum DatabaseRequest {
     /// [`Engine::handle_probed`](crate::Engine::handle_probed).
     Probe(Probe),
     /// Let the source ask what it needs to. Answer with
-    /// [`Engine::handle_source_served`](crate::Engine::handle_source_served).
-    ServeSource,
+    /// [`Engine::handle_source_answered`](crate::Engine::handle_source_answered).
+    SourceQuestion,
 }
 
 /// The look that a leader takes each second.
@@ -129,7 +129,7 @@ mod tests {
 
     #[test]
     fn an_unknown_error_is_tried_again_after_a_pause_that_grows() {
-        let mut pending = Pending::new(DatabaseRequest::ServeSource, Time::ZERO);
+        let mut pending = Pending::new(DatabaseRequest::SourceQuestion, Time::ZERO);
         let mut pauses = Vec::new();
         for _ in 0..9 {
             pending.failed(Fault::new(FaultKind::Unknown, ""), Time::ZERO);

@@ -3,6 +3,8 @@
 mod answers;
 mod commands;
 mod source;
+#[cfg(test)]
+mod tests;
 
 use std::{sync::Arc, time::Duration};
 
@@ -24,8 +26,8 @@ use crate::{
 
 /// How long a term that is ending waits for the broker's answers.
 const ANSWER_LIMIT: Duration = Duration::from_secs(5);
-/// How long a stop may take in all.
-const STOP_LIMIT: Duration = Duration::from_secs(9);
+/// How long a stop may take here. With closing the connections, it must stay below 10 s.
+const STOP_LIMIT: Duration = Duration::from_millis(8500);
 
 /// What the driver is to do, other than publish.
 #[derive(Clone, Debug)]
@@ -62,7 +64,7 @@ pub struct Engine {
     sinks: Sinks,
     request: Option<Pending>,
     /// Whether the source can't go on before it has asked Postgres something.
-    source_needs_database: bool,
+    source_has_question: bool,
     acknowledger: Acknowledger,
     has_acknowledged_since_probe: bool,
     /// None before the first probe.
@@ -88,7 +90,7 @@ impl Engine {
             sinks: Sinks::new(&start.sinks),
             window: Window::new(start),
             request: None,
-            source_needs_database: false,
+            source_has_question: false,
             acknowledger: Acknowledger::new(acknowledgeable),
             has_acknowledged_since_probe: false,
             last_probe: None,
@@ -106,7 +108,8 @@ impl Engine {
         self.window.now
     }
 
-    /// Ends the term as soon as that repeats nothing. Whatever else was about to end it is found again by the next.
+    /// Stops publishing, awaits the answers and saves them. It replaces any other [`End`] that was
+    /// pending, because the next term finds the cause of that again.
     pub fn handle_stop(&mut self) {
         self.stop_by.get_or_insert(self.now() + STOP_LIMIT);
         match &mut self.phase {

@@ -1,7 +1,7 @@
 //! The state machine of one key. Live events and replays both leave through it.
 //!
 //! A key goes between `Idle` and `Sending` until a message becomes a dead letter that holds it. It is then
-//! `Held`. Once its first letter is released, it goes between `Loading` and `Replaying` until a letter fails
+//! `Parked`. Once its first letter is released, it goes between `Loading` and `Replaying` until a letter fails
 //! again, or until none is left and it is `Saving`. docs/architecture.md has the diagram.
 
 use std::collections::VecDeque;
@@ -24,7 +24,7 @@ pub enum KeyState {
         discipline: Discipline,
     },
     /// Its first stored letter waits for an operator or for its next retry.
-    Held,
+    Parked,
     /// Its first stored letter is free to go, once it has been fetched.
     Loading,
     /// A message of its first stored letter is with the broker.
@@ -103,7 +103,7 @@ impl Key {
             }
             KeyState::Replaying if message.is_awaited_letter => Step::AwaitAnswer,
             KeyState::Loading if message.is_awaited_letter => message.unhindered(),
-            KeyState::Held | KeyState::Loading | KeyState::Replaying | KeyState::Saving => {
+            KeyState::Parked | KeyState::Loading | KeyState::Replaying | KeyState::Saving => {
                 // If every new event of a busy key were stored, its letters would never run out.
                 let is_nearly_free = self.letters().is_some_and(|letters| {
                     !letters.has_unreleased() && letters.len() <= few_letters
@@ -163,7 +163,7 @@ impl Key {
         let outcome = change(letters);
         self.state = match letters.first() {
             _ if self.state == KeyState::Replaying => KeyState::Replaying,
-            Some(WaitsFor::Release) => KeyState::Held,
+            Some(WaitsFor::Release) => KeyState::Parked,
             Some(WaitsFor::ItsTurn) => KeyState::Loading,
             None if letters.is_finished() => KeyState::Idle,
             None => KeyState::Saving,
@@ -224,12 +224,12 @@ mod tests {
     }
 
     #[test]
-    fn a_held_key_goes_through_a_replay_and_a_save_before_it_is_free() {
+    fn a_parked_key_goes_through_a_replay_and_a_save_before_it_is_free() {
         let mut key = Key::default();
         key.change_letters(|letters| letters.push(Some(1), WaitsFor::Release));
         assert_eq!(
             (key.state(), key.step(LIVE, FEW)),
-            (KeyState::Held, Step::Store)
+            (KeyState::Parked, Step::Store)
         );
 
         key.change_letters(|letters| letters.set_waits_for(1, WaitsFor::ItsTurn));

@@ -30,8 +30,9 @@
 //! # Why a key keeps its order
 //!
 //! Everything of one key waits in one line: first its stored letters, and then its messages in memory. A
-//! message leaves only from the front, and only when nothing that left before it can still fail. A message
-//! that can't wait in memory joins the stored letters at their end. [`KeyState`] names the stages.
+//! message leaves only from the front. Under the default discipline it also waits until the one before it
+//! is confirmed. A message that can't wait in memory joins the stored letters at their end. [`KeyState`]
+//! names the stages.
 //!
 //! # Events that wait in Postgres
 //!

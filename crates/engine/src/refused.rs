@@ -1,7 +1,7 @@
 //! Messages that the broker has nacked, and when each is sent again.
 //!
 //! A nack from one queue does not undo the delivery to the others, so each try is a repeat for them. A
-//! message therefore gets a few quick retries, and then takes turns with all the others to probe the broker.
+//! message therefore gets a few quick retries, and then takes turns with all the others for slow ones.
 
 use std::{
     cmp::Reverse,
@@ -16,7 +16,7 @@ use crate::limits::Time;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const QUICK_RETRIES: u32 = 4;
-const PROBE_PAUSE: Duration = Duration::from_millis(100);
+const SLOW_PAUSE: Duration = Duration::from_millis(100);
 /// How many messages may skip the pause after each one that gets through.
 const CREDIT_PER_SUCCESS: usize = 16;
 
@@ -26,11 +26,11 @@ pub(crate) struct Refused {
     quick: BinaryHeap<Reverse<(Time, u64, Ticket)>>,
     nacks: u64,
     /// By a hash of exchange and routing key. These take turns, so that one full queue does not delay the others.
-    probing: BTreeMap<u32, VecDeque<Ticket>>,
-    probing_count: usize,
+    slow: BTreeMap<u32, VecDeque<Ticket>>,
+    slow_count: usize,
     next_turn: u32,
-    next_probe: Time,
-    /// How many may go without waiting for `next_probe`.
+    next_slow_retry: Time,
+    /// How many may go without waiting for `next_slow_retry`.
     credit: usize,
     /// Messages that were nacked and have had no other answer since, also if they are on their way again.
     unresolved: usize,
@@ -56,18 +56,18 @@ impl Refused {
         } else {
             let destination =
                 rustc_hash::FxBuildHasher.hash_one((&message.destination, &message.routing_key));
-            self.probing
+            self.slow
                 .entry(destination as u32)
                 .or_default()
                 .push_back(ticket);
-            self.probing_count += 1;
+            self.slow_count += 1;
         }
     }
 
     /// Takes note that a message which was nacked has had its final answer.
     pub(crate) fn resolved(&mut self, now: Time) {
         self.unresolved -= 1;
-        self.credit = (self.credit + CREDIT_PER_SUCCESS).min(self.probing_count);
+        self.credit = (self.credit + CREDIT_PER_SUCCESS).min(self.slow_count);
         self.since = (self.unresolved > 0).then_some(now);
     }
 
@@ -78,26 +78,26 @@ impl Refused {
 
     /// How many wait to be sent again.
     pub(crate) fn len(&self) -> usize {
-        self.quick.len() + self.probing_count
+        self.quick.len() + self.slow_count
     }
 
     fn quick_retry_due(&self) -> Option<Time> {
         self.quick.peek().map(|Reverse((due, _, _))| *due)
     }
 
-    fn probe_due(&self) -> Option<Time> {
+    fn slow_retry_due(&self) -> Option<Time> {
         let due = if self.credit > 0 {
             Time::ZERO
         } else {
-            self.next_probe
+            self.next_slow_retry
         };
-        (self.probing_count > 0).then_some(due)
+        (self.slow_count > 0).then_some(due)
     }
 
     pub(crate) fn next_due(&self) -> Option<Time> {
         self.quick_retry_due()
             .into_iter()
-            .chain(self.probe_due())
+            .chain(self.slow_retry_due())
             .min()
     }
 
@@ -106,22 +106,18 @@ impl Refused {
         if self.quick_retry_due().is_some_and(|due| due <= now) {
             return self.quick.pop().map(|Reverse((_, _, ticket))| ticket);
         }
-        if self.probe_due()? > now {
+        if self.slow_retry_due()? > now {
             return None;
         }
-        let (&turn, _) = self
-            .probing
-            .range(self.next_turn..)
-            .chain(&self.probing)
-            .next()?;
-        let tickets = self.probing.get_mut(&turn)?;
+        let (&turn, _) = self.slow.range(self.next_turn..).chain(&self.slow).next()?;
+        let tickets = self.slow.get_mut(&turn)?;
         let ticket = tickets.pop_front();
         if tickets.is_empty() {
-            self.probing.remove(&turn);
+            self.slow.remove(&turn);
         }
-        self.probing_count -= 1;
+        self.slow_count -= 1;
         self.next_turn = turn.wrapping_add(1);
-        self.next_probe = now + PROBE_PAUSE;
+        self.next_slow_retry = now + SLOW_PAUSE;
         self.credit = self.credit.saturating_sub(1);
         ticket
     }
@@ -155,13 +151,13 @@ mod tests {
     }
 
     #[test]
-    fn a_message_for_another_queue_is_tried_within_two_probes() {
+    fn a_message_for_another_queue_is_tried_within_two_slow_retries() {
         let mut refused = Refused::default();
         for number in 1..3000 {
             refused.push(Ticket(number), &message("full"), QUICK_RETRIES, Time::ZERO);
         }
         refused.push(Ticket(0), &message("healthy"), QUICK_RETRIES, Time::ZERO);
-        let tried = [Time::ZERO, Time::ZERO, PROBE_PAUSE].map(|now| refused.pop(now));
+        let tried = [Time::ZERO, Time::ZERO, SLOW_PAUSE].map(|now| refused.pop(now));
         assert!(
             tried[1].is_none() && tried.contains(&Some(Ticket(0))),
             "{tried:?}"

@@ -13,6 +13,9 @@ const STEADY_ATTEMPT: Duration = Duration::from_secs(3);
 /// A term that lasts this long without progress may have been waiting for a huge transaction.
 const LONG_TERM: Duration = Duration::from_secs(20);
 
+/// The pauses after this many slow faults in a row add up to about 30 s.
+const ONCE_FAILURES: u32 = 12;
+
 /// How long to relay.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
@@ -81,15 +84,13 @@ impl Restarts {
     pub fn handle_failed_term(&mut self, lasted: Duration, has_progressed: bool) {
         if has_progressed {
             self.failures = 0;
-        }
-        if lasted > LONG_TERM && !has_progressed {
-            self.fruitless_terms += 1;
-        } else {
             self.fruitless_terms = 0;
+        } else if lasted > LONG_TERM {
+            self.fruitless_terms += 1;
         }
     }
 
-    /// How many terms in a row have read for long, got nowhere, and failed.
+    /// How many terms since the last progress have read for long, and failed.
     pub fn fruitless_terms(&self) -> u32 {
         self.fruitless_terms
     }
@@ -123,6 +124,9 @@ impl Restarts {
     fn stall(&self, retry: Retry) -> Option<Stall> {
         match (self.mode, self.has_started, retry) {
             (Mode::Once, true, Retry::Soon) => Some(Stall::Reconnecting),
+            (Mode::Once, true, Retry::Slowly) if self.failures < ONCE_FAILURES => {
+                Some(Stall::Blocked)
+            }
             (Mode::Once, _, _) => None,
             // A mistake in a new config should fail the deployment that brings it.
             (Mode::Forever, false, Retry::AfterChange | Retry::Never) => None,
@@ -171,12 +175,15 @@ mod tests {
     }
 
     #[test]
-    fn a_drain_outlasts_a_lost_connection_and_nothing_else() {
+    fn a_drain_outlasts_a_lost_connection_but_no_lasting_error() {
         let mut restarts = started(Mode::Once);
         assert!(matches!(
             react(&mut restarts, FaultKind::ConnectionLost),
             Restart::After(_, Stall::Reconnecting)
         ));
+        for _ in 1..ONCE_FAILURES {
+            assert_ne!(react(&mut restarts, FaultKind::Unknown), Restart::Never);
+        }
         for kind in [FaultKind::Unknown, FaultKind::Hole, FaultKind::Privilege] {
             assert_eq!(react(&mut restarts, kind), Restart::Never);
         }
@@ -186,10 +193,10 @@ mod tests {
     fn only_long_terms_without_progress_count_as_fruitless() {
         let mut restarts = started(Mode::Forever);
         let counts =
-            [(30, false), (30, false), (30, true), (1, false)].map(|(seconds, has_progressed)| {
+            [(30, false), (1, false), (30, false), (1, true)].map(|(seconds, has_progressed)| {
                 restarts.handle_failed_term(Duration::from_secs(seconds), has_progressed);
                 restarts.fruitless_terms()
             });
-        assert_eq!(counts, [1, 2, 0, 0]);
+        assert_eq!(counts, [1, 1, 2, 0]);
     }
 }

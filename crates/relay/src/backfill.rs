@@ -10,16 +10,15 @@ use postrider_delivery::Delivery;
 use postrider_engine::{End, Engine, Goal, Source, Start};
 use postrider_event::{Position, Progress, Result};
 use postrider_outbox::{AfterPublish, CopiedRows, Outbox, Plan};
-use postrider_postgres::Connection;
 
 use crate::{
     config::RelayConfig,
-    database::{Database, Role, backfill_connection},
+    database::{Database, Role},
     dispatcher::{Age, Dispatcher},
     driver::{World, drive},
     instruments::{Instruments, wants_notes},
     scan_feed::ScanFeed,
-    status::StatusBoard,
+    status::{State, StatusBoard},
 };
 
 /// What a backfill did.
@@ -36,19 +35,20 @@ pub struct Backfilled {
 /// Sends the rows of `outbox` that meet `condition`, oldest first.
 pub async fn backfill(
     config: &RelayConfig,
-    connection: &Connection,
     plan: &Plan,
     outbox: &Outbox,
     condition: Option<String>,
     board: &StatusBoard,
 ) -> Result<Backfilled> {
     config.delivery.try_login().await?;
+    let connection = config.source.postgres.connect().await?;
+    connection.prefer_indexes().await?;
     let scan_connection = connection.sibling().await?;
     let scan = outbox.scan(condition);
     let CopiedRows { count, rows } = scan.rows_from_copy(&scan_connection).await?;
 
     let first = Position::before(connection.end_of_wal().await?);
-    let checkpoint = Checkpoint::require(connection, &plan.slot).await?;
+    let checkpoint = Checkpoint::require(&connection, &plan.slot).await?;
     let mut dispatcher = Dispatcher::for_plan(config, &checkpoint, plan, first.lsn)?;
     let relation = &outbox.table.relation;
     let mut feed = ScanFeed {
@@ -59,8 +59,7 @@ pub async fn backfill(
         binding: dispatcher.bind(relation, first.lsn, Age::Current)?,
         read_at: UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64,
     };
-    let save_connection = backfill_connection(connection).await?;
-    let database = Database::new(save_connection, plan, Role::Backfill).await?;
+    let database = Database::new(connection, plan, Role::Backfill).await?;
     let delivery = Delivery::start(&config.delivery);
     let engine = Engine::new(Start {
         limits: config.limits,
@@ -85,6 +84,8 @@ pub async fn backfill(
         board,
     };
 
+    // Only trouble, and its end, are worth a line in a command's output.
+    board.write().state = State::Streaming;
     let before = board.read();
     let ending = drive(engine, world, std::future::pending()).await;
     let after = board.read();

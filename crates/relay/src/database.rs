@@ -29,7 +29,7 @@ pub(crate) enum Job {
     Save(Arc<Save>, Rc<SaveDetails>),
     Fetch(Fetch),
     Probe(Probe),
-    Ask(Question),
+    SourceQuestion(Question),
 }
 
 /// The result of a [`Job`].
@@ -44,7 +44,7 @@ pub(crate) enum Done {
         next_due: Option<Duration>,
     },
     Probed(Probed),
-    Answered(Answer),
+    SourceAnswer(Answer),
 }
 
 /// For whom the requests are made.
@@ -132,7 +132,11 @@ impl<'a> Database<'a> {
         let lost = self.session();
         let connection = match self.role {
             Role::Leader { lease, .. } => lease.reconnect(&lost.connection).await?,
-            Role::Backfill => backfill_connection(&lost.connection).await?,
+            Role::Backfill => {
+                let connection = lost.connection.sibling().await?;
+                connection.prefer_indexes().await?;
+                connection
+            }
         };
         let session = Session::new(connection).await?;
         self.session.replace(Rc::new(session));
@@ -165,9 +169,9 @@ impl<'a> Database<'a> {
                 let look = self.probe(connection, probe, walsender_pid);
                 connection.atomically(look).await.map(Done::Probed)
             }
-            (Job::Ask(question), Role::Leader { lease, .. }) => {
+            (Job::SourceQuestion(question), Role::Leader { lease, .. }) => {
                 let answer = question.ask(connection, self.plan, lease).await?;
-                Ok(Done::Answered(answer))
+                Ok(Done::SourceAnswer(answer))
             }
             (_, Role::Backfill) => unreachable!("the engine of a scan only saves"),
         }
@@ -231,11 +235,4 @@ impl<'a> Database<'a> {
             .set(overdue.map_or(Bookmark::START, |due| due.place));
         Ok(next.map(|due| due.wait))
     }
-}
-
-/// Another connection to the same server, set up for a backfill's saves.
-pub(crate) async fn backfill_connection(other: &Connection) -> Result<Connection> {
-    let connection = other.sibling().await?;
-    connection.prefer_indexes().await?;
-    Ok(connection)
 }

@@ -156,9 +156,11 @@ impl<F: Feed> Driver<'_, F> {
                 self.world.instruments.flush_log();
                 Job::Probe(probe)
             }
-            DatabaseRequest::ServeSource => {
+            DatabaseRequest::SourceQuestion => {
                 let question = self.world.feed.question(self.engine.frontier());
-                Job::Ask(question.expect("a feed keeps its question until it has the answer"))
+                Job::SourceQuestion(
+                    question.expect("a feed keeps its question until it has the answer"),
+                )
             }
         }
     }
@@ -182,8 +184,8 @@ impl<F: Feed> Driver<'_, F> {
                     .handle_fetched(routed.collect(), &fetched.missing, next_due);
             }
             Ok(Done::Probed(probed)) => self.engine.handle_probed(probed),
-            Ok(Done::Answered(answer)) => {
-                self.engine.handle_source_served();
+            Ok(Done::SourceAnswer(answer)) => {
+                self.engine.handle_source_answered();
                 self.world.feed.take_answer(answer, &mut self.engine);
             }
             Err(failure) => self.engine.handle_database_failure(failure),

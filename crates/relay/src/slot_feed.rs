@@ -168,7 +168,7 @@ impl Feed for SlotFeed {
             engine.handle_read_failure(failure);
         }
         if self.question(engine.frontier()).is_some() {
-            engine.handle_source_needs_database();
+            engine.handle_source_question();
         }
     }
 

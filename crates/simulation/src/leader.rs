@@ -304,7 +304,7 @@ impl Leader {
                 let probed = world.postgres.probe(self.epoch, probe, world.now);
                 Ok(Answer::Probed(probed))
             }
-            DatabaseRequest::ServeSource => unreachable!("the model slot asks nothing"),
+            DatabaseRequest::SourceQuestion => unreachable!("the model slot asks nothing"),
         }
     }
 

@@ -18,7 +18,7 @@ const DUE_RECHECK: Duration = Duration::from_millis(100);
 const FAILURE_LIMIT: Duration = Duration::from_secs(30);
 
 impl Engine {
-    pub(super) fn finish_request(&mut self) -> DatabaseRequest {
+    fn finish_request(&mut self) -> DatabaseRequest {
         self.request
             .take()
             .expect("only a request is answered")
@@ -59,7 +59,9 @@ impl Engine {
         if let Some(wait) = probed.next_due {
             self.window.replays.expect_due(self.now() + wait);
         }
-        if !probed.holds_slot && self.phase == Phase::Reading {
+        // Any other drain follows a failure of the reader, which may have cost the slot.
+        let needs_slot = matches!(self.phase, Phase::Reading | Phase::Draining(End::Finished));
+        if needs_slot && !probed.holds_slot {
             // What has already arrived is read first, since it may end in Postgres' own reason.
             let has_stood_still = self.slot_lost_at == Some(self.frontier());
             self.slot_lost_at = Some(self.frontier());
@@ -70,10 +72,10 @@ impl Engine {
         }
     }
 
-    /// The answer to a [`DatabaseRequest::ServeSource`].
-    pub fn handle_source_served(&mut self) {
+    /// The answer to a [`DatabaseRequest::SourceQuestion`].
+    pub fn handle_source_answered(&mut self) {
         self.finish_request();
-        self.source_needs_database = false;
+        self.source_has_question = false;
     }
 
     /// The answer to any request that did not succeed.

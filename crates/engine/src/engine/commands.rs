@@ -28,7 +28,7 @@ impl Engine {
     }
 
     /// Leaves the phase if its work is done, and gives the command that goes with that.
-    pub(super) fn next_phase(&mut self) -> Option<Command> {
+    fn next_phase(&mut self) -> Option<Command> {
         if !self.is_reading() {
             self.stop_reading(End::Finished);
         }
@@ -37,9 +37,8 @@ impl Engine {
         let end = match &self.phase {
             Phase::Ended(end) => end.clone(),
             _ if self.stop_by.is_some_and(|limit| now >= limit) => End::StoppedUnsaved,
-            // The first probe finds the requests that were waiting for a leader.
             Phase::Draining(end)
-                if self.window.is_idle() && is_quiet && self.probe_due() != Some(Time::ZERO) =>
+                if self.window.is_idle() && is_quiet && !self.awaits_first_probe() =>
             {
                 self.phase = Phase::ClosingSinks(end.clone());
                 return Some(Command::CloseSinks);
@@ -57,7 +56,7 @@ impl Engine {
         Some(Command::End(end))
     }
 
-    pub(super) fn poll_database(&mut self) -> Option<DatabaseRequest> {
+    fn poll_database(&mut self) -> Option<DatabaseRequest> {
         let now = self.now();
         if self.request.is_none() {
             self.request = Some(Pending::new(self.next_request()?, now));
@@ -65,7 +64,7 @@ impl Engine {
         self.request.as_mut()?.poll(now)
     }
 
-    pub(super) fn next_request(&mut self) -> Option<DatabaseRequest> {
+    fn next_request(&mut self) -> Option<DatabaseRequest> {
         if self.probe_due().is_some_and(|due| due <= self.now()) {
             self.last_probe = Some(self.now());
             return Some(DatabaseRequest::Probe(Probe {
@@ -79,22 +78,27 @@ impl Engine {
         if let Some(save) = self.window.poll_save() {
             return Some(DatabaseRequest::Save(Arc::new(save)));
         }
-        if self.source_needs_database && self.is_reading() {
-            return Some(DatabaseRequest::ServeSource);
+        if self.source_has_question && self.is_reading() {
+            return Some(DatabaseRequest::SourceQuestion);
         }
         self.window
             .poll_fetch(self.fetch_scope()?)
             .map(DatabaseRequest::Fetch)
     }
 
-    pub(super) fn probe_due(&self) -> Option<Time> {
+    /// The first probe finds the requests that were waiting for a leader, so no drain may end before it.
+    fn awaits_first_probe(&self) -> bool {
+        self.last_probe.is_none() && self.source != Source::Scan
+    }
+
+    fn probe_due(&self) -> Option<Time> {
         let due = self
             .last_probe
             .map_or(Time::ZERO, |last| last + PROBE_INTERVAL);
         (self.source != Source::Scan && self.phase.publishes()).then_some(due)
     }
 
-    pub(super) fn fetch_scope(&self) -> Option<Scope> {
+    fn fetch_scope(&self) -> Option<Scope> {
         let scope = if self.sinks.are_all_up() {
             Scope::All
         } else {

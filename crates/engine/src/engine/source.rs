@@ -69,12 +69,12 @@ impl Engine {
         self.stop_reading(End::Finished);
     }
 
-    /// Takes note that the source can't go on before a [`DatabaseRequest::ServeSource`].
-    pub fn handle_source_needs_database(&mut self) {
-        self.source_needs_database = true;
+    /// Takes note that the source can't go on before a [`DatabaseRequest::SourceQuestion`].
+    pub fn handle_source_question(&mut self) {
+        self.source_has_question = true;
     }
 
-    pub(super) fn gap_until(&self) -> Lsn {
+    fn gap_until(&self) -> Lsn {
         match self.source {
             Source::Slot { gap_until, .. } => gap_until,
             Source::Scan => Lsn(0),

@@ -17,6 +17,16 @@ use crate::{
     requests::{self, Intent},
 };
 
+/// What becomes of a letter that was fetched.
+enum Turn {
+    Send,
+    Discard,
+    /// It is released, and is sent once the letters before it are gone.
+    Queue,
+    /// It stays in the table as it is.
+    Leave,
+}
+
 impl Window {
     pub(crate) fn fetch_due(&self, scope: Scope) -> Option<Time> {
         self.replays.fetch_due(scope, &self.keys, &self.limits)
@@ -49,9 +59,20 @@ impl Window {
                 continue;
             }
             letter.holds = letter.holds.filter(|&key| self.is_awaited(id, key));
-            if self.should_send(&letter, intent) {
-                keys_with_messages.extend(letter.holds);
-                self.load(letter, dispatches);
+            match self.take_turn(&letter, intent) {
+                Turn::Send => {
+                    keys_with_messages.extend(letter.holds);
+                    self.load(letter, dispatches);
+                }
+                Turn::Discard => {
+                    self.note_event(Happening::Discarded, &letter.record, Some(id));
+                    self.record_change(letter.revision, letter.holds, Change::Remove);
+                }
+                Turn::Queue => {
+                    self.note_event(Happening::Queued, &letter.record, Some(id));
+                    self.record_change(letter.revision, letter.holds, Change::Queue);
+                }
+                Turn::Leave => {}
             }
         }
         for key in keys_with_messages {
@@ -60,46 +81,41 @@ impl Window {
         self.advance_after_letters();
     }
 
-    pub(super) fn is_awaited(&self, id: LetterId, key: KeyId) -> bool {
+    fn is_awaited(&self, id: LetterId, key: KeyId) -> bool {
         self.keys
             .letters(key)
             .is_some_and(|letters| letters.contains(id))
     }
 
-    /// Does all with a fetched letter but send it.
-    pub(super) fn should_send(&mut self, letter: &Letter, intent: Intent) -> bool {
+    /// Tells the letter's key what the letter now waits for, and takes its place in line if it is next.
+    fn take_turn(&mut self, letter: &Letter, intent: Intent) -> Turn {
         let id = letter.revision.id;
         match (intent, letter.holds) {
-            (Intent::Discard, key) => {
-                self.note_event(Happening::Discarded, &letter.record, Some(id));
-                self.record_change(letter.revision, key, Change::Remove);
-                false
-            }
-            (Intent::Release, None) => true,
-            (Intent::Postpone | Intent::FollowOn, None) => false,
+            (Intent::Discard, _) => Turn::Discard,
+            (Intent::Release, None) => Turn::Send,
+            (Intent::Postpone | Intent::FollowOn, None) => Turn::Leave,
             (Intent::Postpone, Some(key)) => {
                 self.keys
                     .change_letters(key, |letters| letters.set_waits_for(id, WaitsFor::Release));
-                false
+                Turn::Leave
             }
-            (Intent::FollowOn, Some(key)) => self
-                .keys
-                .change_letters(key, |letters| letters.try_load(id)),
+            (Intent::FollowOn, Some(key)) => {
+                let is_next = self
+                    .keys
+                    .change_letters(key, |letters| letters.try_load(id));
+                if is_next { Turn::Send } else { Turn::Leave }
+            }
             (Intent::Release, Some(key)) => {
                 let is_next = self.keys.change_letters(key, |letters| {
                     letters.set_waits_for(id, WaitsFor::ItsTurn);
                     letters.try_load(id)
                 });
-                if !is_next {
-                    self.note_event(Happening::Queued, &letter.record, Some(id));
-                    self.record_change(letter.revision, Some(key), Change::Queue);
-                }
-                is_next
+                if is_next { Turn::Send } else { Turn::Queue }
             }
         }
     }
 
-    pub(super) fn load(&mut self, letter: Letter, dispatches: Vec<Dispatch>) {
+    fn load(&mut self, letter: Letter, dispatches: Vec<Dispatch>) {
         let id = letter.revision.id;
         let holds = letter.holds;
         let dispatches = self
@@ -155,7 +171,7 @@ impl Window {
         }
     }
 
-    pub(super) fn finish_replay(&mut self, replay: Replay) {
+    fn finish_replay(&mut self, replay: Replay) {
         let letter = replay.letter;
         let change = match replay.verdict {
             Some(verdict) => {
@@ -172,7 +188,7 @@ impl Window {
         self.record_change(letter.revision, letter.holds, change);
     }
 
-    pub(super) fn record_reached_routes(&mut self, revision: Revision, routes: Vec<RouteId>) {
+    fn record_reached_routes(&mut self, revision: Revision, routes: Vec<RouteId>) {
         if !routes.is_empty() {
             self.record_change(revision, None, Change::ReachRoutes(routes));
         }
@@ -186,7 +202,7 @@ impl Window {
     }
 
     /// Changes a stored letter with the next save, and at once in the line of the `key` that it holds.
-    pub(super) fn record_change(&mut self, revision: Revision, key: Option<KeyId>, change: Change) {
+    fn record_change(&mut self, revision: Revision, key: Option<KeyId>, change: Change) {
         let id = revision.id;
         if let Some(key) = key {
             let unsent = self.keys.change_letters(key, |letters| {

@@ -33,7 +33,7 @@ impl Window {
         self.note(Happening::Waits(state.unwrap_or_default()), ticket);
     }
 
-    pub(super) fn step(&self, ticket: Ticket) -> Step {
+    fn step(&self, ticket: Ticket) -> Step {
         let flight = &self.flights[ticket.0];
         let candidate = Candidate {
             is_awaited_letter: matches!(
@@ -50,7 +50,7 @@ impl Window {
     }
 
     /// Sends, fails or stores the message at the front of a line. Returns false if it must wait.
-    pub(super) fn try_to_leave(&mut self, ticket: Ticket) -> bool {
+    fn try_to_leave(&mut self, ticket: Ticket) -> bool {
         let flight = &self.flights[ticket.0];
         let key = flight.dispatch.key;
         let verdict = match (self.step(ticket), &flight.dispatch.message, key) {
@@ -115,7 +115,7 @@ impl Window {
     }
 
     /// Takes the next message of the key's loaded letters, unless it must wait.
-    pub(super) fn next_replay_message(&mut self, key: KeyId) -> Option<Ticket> {
+    fn next_replay_message(&mut self, key: KeyId) -> Option<Ticket> {
         let &ticket = self.keys.letters(key)?.messages.front()?;
         if self.step(ticket) == Step::AwaitAnswer {
             return None;

@@ -99,7 +99,7 @@ impl Window {
         confirmed
     }
 
-    pub(super) fn succeed(&mut self, ticket: Ticket, happening: Happening) {
+    fn succeed(&mut self, ticket: Ticket, happening: Happening) {
         self.note(happening, ticket);
         let discipline = self.flights[ticket.0].dispatch.route.discipline();
         self.unsaved.add_confirmed(discipline, self.now);
@@ -107,7 +107,7 @@ impl Window {
     }
 
     /// A live message that has failed goes back to its place in line, and is stored from there like any other.
-    pub(super) fn take_failure(&mut self, ticket: Ticket, failure: Failure) {
+    fn take_failure(&mut self, ticket: Ticket, failure: Failure) {
         let flight = &self.flights[ticket.0];
         let Origin::Live { entry, .. } = flight.origin else {
             let verdict = self.verdict(flight, failure);
@@ -147,12 +147,7 @@ impl Window {
         }
     }
 
-    pub(super) fn settle(
-        &mut self,
-        entry: ledger::EntryId,
-        dispatch: &Dispatch,
-        verdict: Option<Verdict>,
-    ) {
+    fn settle(&mut self, entry: ledger::EntryId, dispatch: &Dispatch, verdict: Option<Verdict>) {
         let route = &dispatch.route;
         if let Some(verdict) = verdict {
             if route.discipline() == Discipline::Fifo {

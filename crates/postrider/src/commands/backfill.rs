@@ -34,11 +34,12 @@ pub(super) async fn backfill(
             return Err(fault.with_fix("Correct --where, or choose one table with --table."));
         }
     }
+    drop(connection);
     let board = StatusBoard::default();
     let mut all = Backfilled::default();
     for outbox in &plan.outboxes {
         let condition = condition.clone();
-        let work = postrider_relay::backfill(&relay, &connection, &plan, outbox, condition, &board);
+        let work = postrider_relay::backfill(&relay, &plan, outbox, condition, &board);
         let done = progress::show_during(&board, Box::pin(work)).await?;
         all.rows += done.rows;
         all.published += done.published;

@@ -1,0 +1,106 @@
+//! The leader's phases, in the cases that the simulation reaches rarely or does not judge.
+
+use std::time::Duration;
+
+use postrider_event::{Fault, FaultKind, Lsn, Position, Progress, Sink, SinkState};
+
+use super::{Command, Engine};
+use crate::{
+    database::{DatabaseFailure, DatabaseRequest, Probed},
+    limits::Limits,
+    phase::{End, Phase},
+    routes::Routes,
+    samples,
+    start::{Goal, Source, Start},
+};
+
+/// An engine that has sent one event, which commits at 8, and has read up to 16.
+fn engine_with_an_unconfirmed_event(goal: Goal) -> Engine {
+    let mut engine = Engine::new(Start {
+        limits: Limits::default(),
+        source: Source::Slot {
+            start_lsn: Lsn(0),
+            gap_until: Lsn(0),
+        },
+        goal,
+        routes: Routes {
+            configured: vec![samples::route("orders")],
+            unmatched: samples::route(""),
+        },
+        sinks: vec![Sink::Amqp],
+        progress: Progress::default(),
+        holds: Vec::new(),
+        lists_delivered: false,
+        keeps_notes: false,
+    });
+    engine.handle_sink_state(Sink::Amqp, SinkState::Up);
+    let record = samples::record(Position::at(Lsn(8)));
+    engine.handle_event(&record, &mut vec![samples::dispatch("orders", None)]);
+    engine.handle_boundary(Lsn(16));
+    assert!(engine.poll_publish().is_some());
+    engine
+}
+
+fn probe_at(second: u64, holds_slot: bool, engine: &mut Engine) {
+    engine.set_time(Duration::from_secs(second));
+    let command = engine.poll_command();
+    assert!(
+        matches!(command, Some(Command::Database(DatabaseRequest::Probe(_)))),
+        "{command:?}"
+    );
+    engine.handle_probed(Probed {
+        holds_slot,
+        next_due: None,
+        standbys: None,
+        deleted: Vec::new(),
+    });
+}
+
+#[test]
+fn a_leader_that_has_lost_the_slot_stops_publishing_even_after_reading_to_its_goal() {
+    for goal in [Goal::Forever, Goal::Until(Lsn(16))] {
+        let mut engine = engine_with_an_unconfirmed_event(goal);
+        probe_at(0, false, &mut engine);
+        assert!(engine.phase().publishes());
+        probe_at(1, false, &mut engine);
+        assert!(matches!(
+            engine.phase(),
+            Phase::AwaitingAnswers {
+                end: End::Failed(_),
+                ..
+            }
+        ));
+    }
+}
+
+#[test]
+fn a_stop_waits_five_seconds_for_the_broker_and_ends_in_time_without_postgres() {
+    let mut engine = engine_with_an_unconfirmed_event(Goal::Forever);
+    engine.handle_stop();
+    assert!(matches!(
+        engine.poll_command(),
+        Some(Command::Database(DatabaseRequest::Save(_)))
+    ));
+    engine.set_time(Duration::from_millis(4999));
+    assert!(engine.poll_command().is_none());
+    engine.set_time(Duration::from_secs(5));
+    assert!(matches!(engine.poll_command(), Some(Command::CloseSinks)));
+    engine.handle_sinks_closed();
+    engine.set_time(Duration::from_millis(8500));
+    assert!(matches!(
+        engine.poll_command(),
+        Some(Command::End(End::StoppedUnsaved))
+    ));
+}
+
+#[test]
+fn only_a_drain_gives_up_on_a_request_that_keeps_failing() {
+    for (goal, gives_up) in [(Goal::Forever, false), (Goal::Until(Lsn(16)), true)] {
+        let mut engine = engine_with_an_unconfirmed_event(goal);
+        assert!(engine.poll_command().is_some());
+        engine.set_time(Duration::from_secs(31));
+        let fault = Fault::new(FaultKind::DiskFull, "");
+        engine.handle_database_failure(DatabaseFailure::Request(fault));
+        assert_eq!(matches!(engine.phase(), Phase::Ended(_)), gives_up);
+    }
+}
