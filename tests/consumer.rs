@@ -115,9 +115,22 @@ async fn a_consumer_keeps_a_poison_message_until_its_dead_letter_queue_takes_it_
         .amqp
         .declare_queue(
             &dead_letters,
-            &[("x-max-length", "0"), ("x-overflow", "reject-publish")],
+            &[("x-max-length", "1"), ("x-overflow", "reject-publish")],
         )
         .await?;
+    let channel = stack.amqp.channel().await?;
+    let filler = channel.basic_publish(
+        "".into(),
+        dead_letters.as_str().into(),
+        Default::default(),
+        b"",
+        Default::default(),
+    );
+    filler.await?;
+    eventually("a full queue", async || {
+        Ok(stack.amqp.depth(&dead_letters).await? == 1)
+    })
+    .await?;
     stack.configure("[[route]]\nproperties = { expiration = 600000 }")?;
     let _relay = stack.relay().await?;
     stack.insert(1, 1).await?;
@@ -131,16 +144,9 @@ async fn a_consumer_keeps_a_poison_message_until_its_dead_letter_queue_takes_it_
     );
     let operate = async {
         eventually("three refusals", async || Ok(proxy.connections() > 4)).await?;
-        // A queue that is deleted under a publish confirms it, and takes the message with it.
-        proxy.set_down(true);
-        proxy.cut();
-        stack
-            .amqp
-            .channel()
-            .await?
-            .queue_delete(dead_letters.as_str().into(), Default::default())
+        channel
+            .queue_purge(dead_letters.as_str().into(), Default::default())
             .await?;
-        proxy.set_down(false);
         eventually("the dead letter", async || {
             Ok(stack.amqp.depth(&dead_letters).await? == 1)
         })

@@ -71,6 +71,17 @@ async fn a_two_phase_slot_is_refused_or_halts_and_the_printed_fix_loses_nothing(
     stack.sql.run(create).await?;
     stack.cli(&["reset", "--accept-gap"]).await?.ok()?;
     let relay = stack.relay().await?;
+    if stack.sql.version().await? == 14 {
+        // Its pgoutput sends a prepared transaction only at the commit, whatever the slot says.
+        let transaction = "BEGIN; INSERT INTO outbox DEFAULT VALUES; PREPARE TRANSACTION 'p'";
+        for end in ["ROLLBACK PREPARED 'p'", "COMMIT PREPARED 'p'"] {
+            stack.sql.run(transaction).await?;
+            stack.sql.run(end).await?;
+        }
+        relay.publishes(1).await?;
+        assert_eq!(drained_ids(&stack).await?, ["2"]);
+        return Ok(());
+    }
     for end in ["ROLLBACK", "COMMIT"] {
         stack
             .sql

@@ -120,7 +120,10 @@ async fn idle_partition_detaches_without_alarm(when: When, how: &str) -> Result<
         .sql
         .run(&format!("ALTER TABLE outbox DETACH PARTITION old {how}"))
         .await?;
-    stack.sql.run("INSERT INTO old (id) VALUES (-1)").await?;
+    // Postgres 14 goes on publishing a detached table for as long as the connection lasts.
+    if stack.sql.version().await? > 14 {
+        stack.sql.run("INSERT INTO old (id) VALUES (-1)").await?;
+    }
     if let Some(relay) = relay {
         relay.publishes(20).await?;
         relay.terminate().await?;
@@ -160,6 +163,53 @@ async fn detaching_an_idle_partition_concurrently_while_no_relay_runs_raises_no_
 async fn detaching_an_idle_partition_concurrently_under_a_running_relay_raises_no_alarm()
 -> Result<()> {
     idle_partition_detaches_without_alarm(When::Running, "CONCURRENTLY").await
+}
+
+const CREATE_SENT: &str = "CREATE TABLE sent (LIKE outbox INCLUDING DEFAULTS)";
+const LOAD_SENT: &str = "INSERT INTO sent (id, type) VALUES (-1, 'Sent')";
+const ATTACH_SENT: &str = "ALTER TABLE outbox ATTACH PARTITION sent FOR VALUES IN ('Sent')";
+const INSERT_SENT: &str = "INSERT INTO outbox (type) VALUES ('Sent')";
+
+/// Each statement is a transaction. The table that they attach has a row already.
+async fn attach_loses_nothing_in_silence(statements: &[&str]) -> Result<()> {
+    let stack = partitioned().await?;
+    stack.setup().await?;
+    for statement in statements {
+        stack.sql.run(statement).await?;
+    }
+    stack.sql.run(INSERT_SENT).await?;
+    if stack.sql.version().await? == 14 {
+        let halted = stack.cli(&["run", "--once"]).await?;
+        halted.expect(78, &["sent had rows when it was attached"])?;
+        stack.cli(&["reset", "--accept-gap"]).await?.ok()?;
+        stack.cli(&["backfill", "--where", "id > 0"]).await?.ok()?;
+    }
+    stack.sql.run(INSERT_SENT).await?;
+    stack.once().await?;
+    assert_eq!(drained_ids(&stack).await?, ["1", "2"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_table_that_is_loaded_and_then_attached_loses_no_later_row_in_silence() -> Result<()> {
+    attach_loses_nothing_in_silence(&[CREATE_SENT, LOAD_SENT, ATTACH_SENT]).await
+}
+
+#[tokio::test]
+async fn a_table_that_is_loaded_and_attached_in_one_transaction_loses_no_later_row_in_silence()
+-> Result<()> {
+    attach_loses_nothing_in_silence(&[&[CREATE_SENT, LOAD_SENT, ATTACH_SENT].join(";")]).await
+}
+
+#[tokio::test]
+async fn an_empty_table_that_is_attached_and_written_to_at_once_raises_no_alarm() -> Result<()> {
+    let stack = partitioned().await?;
+    stack.setup().await?;
+    let statements = [CREATE_SENT, ATTACH_SENT, INSERT_SENT].join(";");
+    stack.sql.run(&statements).await?;
+    stack.once().await?;
+    assert_eq!(drained_ids(&stack).await?, ["1"]);
+    Ok(())
 }
 
 async fn unlogged_partition_is_a_hole(history: [&str; 3]) -> Result<()> {

@@ -27,6 +27,8 @@ pub enum End {
     Hole(String),
     /// Move the slot to here without reading it, which an operator has accepted, and start over.
     Skip(Lsn),
+    /// All before here is saved. Move the slot there, and read on with a new connection.
+    Reopen(Lsn),
     /// A stream is past the checkpoint, or may be, and was sent nothing. Find out with an
     /// [`IdSearch`](crate::IdSearch) whether the database was restored, and start over.
     StreamAhead(StreamAhead),

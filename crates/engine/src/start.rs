@@ -13,6 +13,8 @@ pub enum Source {
         start_lsn: Lsn,
         /// An operator has accepted that events before this may be missing.
         gap_until: Lsn,
+        /// Whether a connection that has read WAL from inside that gap may skip later events too.
+        is_misled_by_gap: bool,
     },
     /// A scan of a table, beside the leader. Its events are late anyway. So they get no sequence
     /// numbers, their dead letters hold no key, and the stored letters are left to the leader.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use postrider_admin::{Purpose, Ready, can_run, setup};
 use postrider_checkpoint::{Checkpoint, emit_key};
 use postrider_engine::{Mode, Restarts};
-use postrider_event::{Column, Fault, FaultKind, Result};
+use postrider_event::{Column, Fault, FaultKind, Lsn, Result};
 use postrider_outbox::Plan;
 use postrider_postgres::{Connection, within};
 use postrider_replication::{Reader, slot::Slot};
@@ -36,6 +36,8 @@ pub(crate) struct Taken {
     /// As it was before the takeover.
     pub checkpoint: Checkpoint,
     pub circumstances: Circumstances,
+    /// Where the reader begins.
+    pub confirmed: Lsn,
 }
 
 /// A relay between its terms.
@@ -150,6 +152,7 @@ impl<'a> Candidate<'a> {
                 reader,
                 checkpoint,
                 circumstances,
+                confirmed: slot.confirmed,
             })),
             Err(fault) if fault.kind == FaultKind::SlotInUse => Ok(None),
             Err(fault) => Err(fault),

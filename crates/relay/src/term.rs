@@ -9,7 +9,7 @@ use postrider_event::{
 };
 use postrider_outbox::{AfterPublish, Plan, source_name};
 use postrider_postgres::{Connection, within};
-use postrider_replication::slot;
+use postrider_replication::{slot, storage::overlooks_attach};
 use postrider_store::{existing, leader};
 use tokio::time::Instant;
 
@@ -98,6 +98,13 @@ impl<'a> Leader<'a> {
         };
         let inheritance = inheritance?;
         let lease = &inheritance.lease;
+        let checkpoint = &lease.checkpoint;
+        let source = Source::Slot {
+            start_lsn: checkpoint.start_lsn,
+            gap_until: checkpoint.gap_until,
+            is_misled_by_gap: overlooks_attach(&connection)
+                && taken.confirmed < checkpoint.gap_until,
+        };
         let role = Role::Leader {
             lease,
             walsender_pid: reader.backend_pid,
@@ -113,7 +120,7 @@ impl<'a> Leader<'a> {
         }
 
         let delivery = Delivery::resume(&config.delivery, self.producer(lease, reader.timeline));
-        let engine = self.engine(plan, lease, inheritance.holds, &delivery);
+        let engine = self.engine(source, plan, lease, inheritance.holds, &delivery);
         let mut feed = SlotFeed::new(
             reader,
             &lease.checkpoint,
@@ -164,15 +171,19 @@ impl<'a> Leader<'a> {
         }
     }
 
-    fn engine(&self, plan: &Plan, lease: &Lease, holds: Vec<Hold>, delivery: &Delivery) -> Engine {
+    fn engine(
+        &self,
+        source: Source,
+        plan: &Plan,
+        lease: &Lease,
+        holds: Vec<Hold>,
+        delivery: &Delivery,
+    ) -> Engine {
         let checkpoint = &lease.checkpoint;
         let mut outboxes = plan.outboxes.iter();
         Engine::new(Start {
             limits: self.config.limits,
-            source: Source::Slot {
-                start_lsn: checkpoint.start_lsn,
-                gap_until: checkpoint.gap_until,
-            },
+            source,
             goal: self.until.map_or(Goal::Forever, Goal::Until),
             routes: self.config.routes(),
             sinks: delivery.sinks().collect(),
@@ -211,6 +222,7 @@ impl<'a> Leader<'a> {
                 tracing::warn!(%lsn, "skipping WAL that Postgres can't decode, as `reset --accept-gap` allowed");
                 stop.or(slot::skip_to(connection, &plan.slot, lsn)).await
             }
+            End::Reopen(lsn) => stop.or(slot::skip_to(connection, &plan.slot, lsn)).await,
             End::StreamAhead(ahead) => {
                 stop.or(self.reconcile_stream(ahead, connection, plan, lease))
                     .await

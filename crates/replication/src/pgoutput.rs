@@ -51,7 +51,7 @@ pub enum Message {
         prefix: Bytes,
         content: Bytes,
     },
-    /// A step of a prepared transaction. Only a slot with `two_phase` gives these, whatever the version.
+    /// A step of a prepared transaction. Only a slot with `two_phase` gives these, in any protocol version.
     TwoPhase,
     /// An update, delete, truncate or origin: none of them is an event. Nor is a Stream Abort, which
     /// Postgres 18 sends for a large transaction that was rolled back, although it sent none of it.

@@ -100,7 +100,8 @@ pub async fn skip_to(connection: &Connection, name: &str, to: Lsn) -> Result<()>
         (&name as _, Type::TEXT),
         (&PgLsn::from(to.0) as _, Type::PG_LSN),
     ];
-    let sql = "SELECT FROM pg_replication_slot_advance($1, $2)";
+    let sql = "SELECT pg_replication_slot_advance($1, $2) FROM pg_replication_slots
+        WHERE slot_name = $1 AND confirmed_flush_lsn < $2";
     connection.rows(sql, &parameters).await?;
     Ok(())
 }

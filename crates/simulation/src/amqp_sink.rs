@@ -66,7 +66,7 @@ impl AmqpSink {
     pub(crate) fn new(epoch: u32) -> Self {
         Self {
             epoch,
-            resender: Resender::new(SETTINGS.clone()),
+            resender: Resender::new(SETTINGS.clone()).with_run_length(1),
             connections: vec![Connection::default()],
         }
     }

@@ -109,6 +109,10 @@ impl Leader {
             source: Source::Slot {
                 start_lsn: Lsn(0),
                 gap_until: postgres.gap_until,
+                // Only Postgres 14 is misled, and it has no standbys that synchronise slots.
+                is_misled_by_gap: postgres.standby.is_none()
+                    && postgres.acknowledged < postgres.gap_until
+                    && epoch.is_multiple_of(2),
             },
             goal: launch.goal,
             routes: launch.config.routes.clone(),

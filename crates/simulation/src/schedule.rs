@@ -275,6 +275,7 @@ impl Schedule {
                 leader.allow_unsaved_repeats(world);
             }
             (End::Hole(_), _) => world.postgres.has_hole = true,
+            (End::Reopen(lsn), _) => world.postgres.acknowledge(lsn),
             (End::Skip(lsn), _) => skip_to(lsn, world),
             (End::StreamAhead(StreamAhead::At(id)), _) => {
                 assert!(

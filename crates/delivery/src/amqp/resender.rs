@@ -57,6 +57,7 @@ const CRASHES_TO_BLAME: u32 = 3;
 /// `now` is the time since any fixed moment.
 pub struct Resender {
     settings: Arc<Settings>,
+    run_length: usize,
     /// The messages that have yet to be sent, or to be sent again.
     unsent: VecDeque<Publish>,
     /// How many at the front of `unsent` are suspects.
@@ -116,9 +117,9 @@ impl Session {
             || !self.known_exchanges.contains(exchange(message))
     }
 
-    fn least_busy_connection(&self) -> usize {
+    fn least_busy_connection(&self, run_length: usize) -> usize {
         (0..self.connections.len())
-            .min_by_key(|&connection| self.connections[connection].span() / RUN_LENGTH)
+            .min_by_key(|&connection| self.connections[connection].span() / run_length)
             .unwrap_or(FIRST)
     }
 
@@ -145,12 +146,18 @@ impl Resender {
     pub fn new(settings: Arc<Settings>) -> Self {
         Self {
             settings,
+            run_length: RUN_LENGTH,
             unsent: VecDeque::new(),
             suspects: 0,
             crashes: 0,
             outcomes: Vec::new(),
             session: Session::new(),
         }
+    }
+
+    /// Lets neighbours share a connection in runs of another length, so that few messages use several.
+    pub fn with_run_length(self, run_length: usize) -> Self {
+        Self { run_length, ..self }
     }
 
     /// Queues a message for an exchange behind all others.
@@ -189,7 +196,7 @@ impl Resender {
             self.session.probe = Some(publish.message.clone());
         }
         let connection = if publish.has_key_to_itself && !is_probe {
-            self.session.least_busy_connection()
+            self.session.least_busy_connection(self.run_length)
         } else {
             FIRST
         };

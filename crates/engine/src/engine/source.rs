@@ -62,6 +62,15 @@ impl Engine {
             self.window.unsaved.make_urgent();
         }
         self.window.ledger.reach(Position::at(lsn));
+        if let Source::Slot {
+            gap_until,
+            is_misled_by_gap: true,
+            ..
+        } = self.source
+            && lsn >= gap_until
+        {
+            self.stop_reading(End::Reopen(lsn));
+        }
     }
 
     /// Takes note that the source has no more events.

@@ -21,6 +21,7 @@ fn engine_with_an_unconfirmed_event(goal: Goal) -> Engine {
         source: Source::Slot {
             start_lsn: Lsn(0),
             gap_until: Lsn(0),
+            is_misled_by_gap: false,
         },
         goal,
         routes: Routes {

@@ -8,6 +8,7 @@ use postrider_postgres::Connection;
 use rustc_hash::FxHashSet;
 
 use super::{
+    attach,
     comparison::{self, Comparison},
     detach, rewrite,
     sighting::{Sighting, Survey},
@@ -86,6 +87,13 @@ impl StorageWatch {
                 .iter()
                 .filter(|outbox| outbox.table.is_partitioned)
             {
+                let now = &survey.sighting;
+                if let Some(name) = find_overlooked(connection, outbox, &earlier, now).await? {
+                    return Ok(Look::Hole(format!(
+                        "partition {name} had rows when it was attached, \
+                        and Postgres 14 can skip the new rows of such a partition"
+                    )));
+                }
                 let found = self.examine_detaches(connection, plan, outbox, &earlier, &mut survey);
                 if let Some(name) = found.await? {
                     return Ok(Look::Hole(format!(
@@ -194,4 +202,25 @@ impl StorageWatch {
         }
         Ok(suspects)
     }
+}
+
+/// The name of a new partition of `outbox` whose rows the walsender may be skipping, if there is one.
+async fn find_overlooked(
+    connection: &Connection,
+    outbox: &Outbox,
+    earlier: &Sighting,
+    now: &Sighting,
+) -> Result<Option<String>> {
+    let table = &outbox.table;
+    let was_relayed = earlier.storage.column_types.contains_key(&table.oid);
+    if !was_relayed || !attach::overlooks_attach(connection) {
+        return Ok(None);
+    }
+    for (&oid, leaf) in &now.storage.leaves {
+        let is_new = leaf.table == table.oid && !earlier.storage.leaves.contains_key(&oid);
+        if is_new && let Some(name) = attach::written_before_attach(connection, table, oid).await? {
+            return Ok(Some(name));
+        }
+    }
+    Ok(None)
 }
