@@ -228,6 +228,31 @@ async fn a_full_quorum_queue_with_a_slow_consumer_keeps_each_keys_order() -> Res
 }
 
 #[tokio::test]
+async fn a_slow_consumer_of_a_bounded_queue_causes_few_repeats_in_a_sibling_queue() -> Result<()> {
+    const EVENTS: usize = 6000;
+    let stack = stack().await?;
+    let bounded = [("x-max-length", "100"), ("x-overflow", "reject-publish")];
+    stack.amqp.declare_queue("slow", &bounded).await?;
+    stack.amqp.bind("slow", "outbox", "#").await?;
+    let relay = stack.relay().await?;
+    stack.insert(EVENTS, EVENTS).await?;
+
+    let mut consumer = stack.amqp.subscribe("slow", 10, false).await?;
+    for _ in 0..EVENTS {
+        let next = tokio::time::timeout(Duration::from_secs(60), consumer.next());
+        let delivery = next.await?.unwrap()?;
+        tokio::time::sleep(Duration::from_millis(1)).await;
+        delivery.ack(Default::default()).await?;
+    }
+    relay.terminate().await?;
+    let sibling = stack.audit_where("true").await?;
+    println!("{sibling:?}");
+    assert_eq!((sibling.lost, sibling.out_of_order), (0, 0));
+    assert!(sibling.repeated < EVENTS, "{sibling:?}");
+    Ok(())
+}
+
+#[tokio::test]
 async fn an_idle_slot_follows_another_databases_wal_and_the_relay_stays_quiet() -> Result<()> {
     let stack = stack().await?;
     let _relay = stack.relay().await?;

@@ -1,6 +1,8 @@
 //! One message, from its routing until it is settled.
 
-use postrider_event::{Discipline, Dispatch, KeyId, LetterId};
+use std::sync::Arc;
+
+use postrider_event::{Discipline, Dispatch, KeyId, LetterId, Message};
 
 use crate::ledger::EntryId;
 
@@ -32,11 +34,17 @@ pub(crate) struct Flight {
     /// None for an event without a key.
     pub line: Option<LineId>,
     pub dispatch: Dispatch,
-    /// How often the broker has nacked it.
-    pub nacks: u32,
 }
 
 impl Flight {
+    /// For a flight that is sent.
+    pub(crate) fn message(&self) -> &Arc<Message> {
+        self.dispatch
+            .message
+            .as_ref()
+            .expect("a failure is never sent")
+    }
+
     /// A replay has no sequence number, and a later letter must be able to stay stored if it fails.
     pub(crate) fn discipline(&self) -> Discipline {
         match self.origin {

@@ -38,6 +38,11 @@ impl Limits {
         self.window_events * 3 / 2
     }
 
+    /// How many messages a burst begins with.
+    pub(crate) fn first_of_burst(&self) -> usize {
+        (self.window_events / 16).max(4)
+    }
+
     /// How many stored letters may be in memory. They have a budget of their own, so that a window
     /// full of events that wait for them can't stop them.
     pub(crate) fn loaded_letters(&self) -> usize {

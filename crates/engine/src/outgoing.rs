@@ -4,24 +4,46 @@ use std::collections::VecDeque;
 
 use postrider_event::{Discipline, Ticket};
 
-use crate::{limits::Time, refused::Refused, unsaved::SaveNumber};
+use crate::{
+    limits::Time,
+    ramp::Ramp,
+    refused::{DestinationId, Refused},
+    unsaved::SaveNumber,
+};
 
-#[derive(Default)]
 pub(crate) struct Outgoing {
     /// Those whose destination drops repeats, each with the save that must be durable first.
     fifo: VecDeque<(Ticket, SaveNumber)>,
     fifo_needs_save: SaveNumber,
     /// All others.
-    repeatable: VecDeque<Ticket>,
+    repeatable: VecDeque<(Ticket, Discipline)>,
     repeatable_unanswered: usize,
+    ramp: Ramp,
+    /// When the ramp lets the next of those go, if it is holding that back.
+    next_step: Option<Time>,
     pub refused: Refused,
 }
 
 impl Outgoing {
+    /// A burst begins with this many messages.
+    pub(crate) fn new(first_limit: usize) -> Self {
+        Self {
+            fifo: VecDeque::new(),
+            fifo_needs_save: 0,
+            repeatable: VecDeque::new(),
+            repeatable_unanswered: 0,
+            ramp: Ramp::new(first_limit),
+            next_step: None,
+            refused: Refused::default(),
+        }
+    }
+
     pub(crate) fn push(&mut self, ticket: Ticket, discipline: Discipline) {
         match discipline {
             Discipline::Fifo => self.fifo.push_back((ticket, self.fifo_needs_save)),
-            Discipline::OneAtATime | Discipline::Pipelined => self.repeatable.push_back(ticket),
+            Discipline::OneAtATime | Discipline::Pipelined => {
+                self.repeatable.push_back((ticket, discipline))
+            }
         }
     }
 
@@ -36,18 +58,52 @@ impl Outgoing {
         now: Time,
         room: usize,
         last_durable: SaveNumber,
+        destination_of: impl Fn(Ticket) -> DestinationId,
     ) -> Option<Ticket> {
         if let Some((ticket, _)) = self.fifo.pop_front_if(|(_, save)| *save <= last_durable) {
             return Some(ticket);
         }
-        // Nacked messages count too, since another queue may have taken them.
-        let has_room = self.repeatable_unanswered + self.refused.len() < room;
         let ticket = self
             .refused
             .pop(now)
-            .or_else(|| self.repeatable.pop_front_if(|_| has_room))?;
+            .or_else(|| self.pop_new(now, room, destination_of))?;
         self.repeatable_unanswered += 1;
         Some(ticket)
+    }
+
+    fn pop_new(
+        &mut self,
+        now: Time,
+        room: usize,
+        destination_of: impl Fn(Ticket) -> DestinationId,
+    ) -> Option<Ticket> {
+        self.next_step = None;
+        // Nacked messages count too, since another queue may have taken them.
+        while self.repeatable_unanswered + self.refused.len() < room {
+            let &(ticket, discipline) = self.repeatable.front()?;
+            if let Err(next_step) = self.ramp.admit(self.repeatable_unanswered, now) {
+                self.next_step = Some(next_step);
+                return None;
+            }
+            self.repeatable.pop_front();
+            // A pipelined message that was held back would be passed by later ones of its key.
+            let is_held_back = !self.refused.is_empty()
+                && discipline == Discipline::OneAtATime
+                && self.refused.hold_back(ticket, destination_of(ticket));
+            if !is_held_back {
+                return Some(ticket);
+            }
+        }
+        None
+    }
+
+    /// When [`Self::pop`] may give another message, even if nothing happens.
+    pub(crate) fn next_due(&self) -> Option<Time> {
+        self.refused
+            .next_due()
+            .into_iter()
+            .chain(self.next_step)
+            .min()
     }
 
     pub(crate) fn answered(&mut self, discipline: Discipline) {
@@ -61,26 +117,33 @@ impl Outgoing {
 mod tests {
     use super::*;
 
+    fn no_destination(_: Ticket) -> DestinationId {
+        unreachable!("nothing is refused")
+    }
+
     #[test]
     fn a_fifo_message_waits_for_the_save_of_the_letter_before_it() {
-        let mut outgoing = Outgoing::default();
+        let mut outgoing = Outgoing::new(10);
         outgoing.push(Ticket(1), Discipline::Fifo);
         outgoing.hold_fifo_until(1);
         outgoing.push(Ticket(2), Discipline::Fifo);
-        let popped = [0, 0, 1].map(|durable| outgoing.pop(Time::ZERO, 0, durable));
+        let popped = [0, 0, 1].map(|durable| outgoing.pop(Time::ZERO, 0, durable, no_destination));
         assert_eq!(popped, [Some(Ticket(1)), None, Some(Ticket(2))]);
     }
 
     #[test]
     fn no_more_is_sent_than_a_crash_may_repeat() {
-        let mut outgoing = Outgoing::default();
+        let mut outgoing = Outgoing::new(10);
         outgoing.push(Ticket(1), Discipline::Pipelined);
         outgoing.push(Ticket(2), Discipline::Pipelined);
         assert_eq!(
-            [(); 2].map(|()| outgoing.pop(Time::ZERO, 1, 0)),
+            [(); 2].map(|()| outgoing.pop(Time::ZERO, 1, 0, no_destination)),
             [Some(Ticket(1)), None]
         );
         outgoing.answered(Discipline::Pipelined);
-        assert_eq!(outgoing.pop(Time::ZERO, 1, 0), Some(Ticket(2)));
+        assert_eq!(
+            outgoing.pop(Time::ZERO, 1, 0, no_destination),
+            Some(Ticket(2))
+        );
     }
 }

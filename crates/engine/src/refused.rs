@@ -1,74 +1,104 @@
-//! Messages that the broker has nacked, and when each is sent again.
+//! Messages for destinations that the broker has nacked, and when each is tried.
 //!
-//! A nack from one queue does not undo the delivery to the others, so each try is a repeat for them. A
-//! message therefore gets a few quick retries, and then takes turns with all the others for slow ones.
+//! A nack from one queue does not undo the delivery to the others, so each try that fails is a repeat for
+//! them. A destination that refuses is therefore sent only what it has shown that it takes:
+//!
+//! - Its messages wait in *lines*, and each try costs its line one credit.
+//! - A try that succeeds earns its credit back and a little more, so that the pace rises until the next nack.
+//! - A line without credit waits for its turn at the [`Pacer`], which all lines share.
+//!
+//! New messages have a line of their own. A headers exchange may send them to other queues than those
+//! that were nacked, and then they soon earn enough credit to flow freely.
 
 use std::{
-    cmp::Reverse,
-    collections::{BTreeMap, BinaryHeap, VecDeque},
+    collections::{BTreeSet, VecDeque},
     hash::BuildHasher,
-    time::Duration,
+    ops::Bound,
 };
 
 use postrider_event::{Message, Ticket};
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use crate::limits::Time;
+use crate::{limits::Time, pacer::Pacer};
 
-const FIRST_PAUSE: Duration = Duration::from_millis(10);
-const QUICK_RETRIES: u32 = 4;
-const SLOW_PAUSE: Duration = Duration::from_millis(100);
-/// How many messages may skip the pause after each one that gets through.
-const CREDIT_PER_SUCCESS: usize = 16;
+/// What a try costs. One that succeeds earns 1 more, so a run of 16 pays for one nack.
+const TRY_COST: u32 = 16;
+/// A destination that has recovered pays for this many tries of others. With a routing key for each
+/// event, many destinations stand for one queue, and recover together.
+const TRIES_PER_RECOVERY: usize = 2;
+
+/// A hash of exchange and routing key. A collision only makes two destinations share their pace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct DestinationId(u64);
+
+impl DestinationId {
+    pub(crate) fn of(message: &Message) -> Self {
+        Self(FxBuildHasher.hash_one((&message.destination, &message.routing_key)))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Kind {
+    Nacked,
+    /// It has yet to be sent for the first time.
+    New,
+}
+
+type LineId = (DestinationId, Kind);
+
+#[derive(Default)]
+struct Line {
+    waiting: VecDeque<Ticket>,
+    credit: u32,
+}
+
+/// A destination that refuses, for as long as any message for it waits or is being tried.
+#[derive(Default)]
+struct Destination {
+    nacked: Line,
+    new: Line,
+    tries_under_way: usize,
+}
+
+impl Destination {
+    fn line(&mut self, kind: Kind) -> &mut Line {
+        match kind {
+            Kind::Nacked => &mut self.nacked,
+            Kind::New => &mut self.new,
+        }
+    }
+
+    fn is_clear(&self) -> bool {
+        self.tries_under_way == 0 && self.nacked.waiting.is_empty() && self.new.waiting.is_empty()
+    }
+}
 
 #[derive(Default)]
 pub(crate) struct Refused {
-    /// By time, and then in the order of their nacks.
-    quick: BinaryHeap<Reverse<(Time, u64, Ticket)>>,
-    nacks: u64,
-    /// By a hash of exchange and routing key. These take turns, so that one full queue does not delay the others.
-    slow: BTreeMap<u32, VecDeque<Ticket>>,
-    slow_count: usize,
-    next_turn: u32,
-    next_slow_retry: Time,
-    /// How many may go without waiting for `next_slow_retry`.
-    credit: usize,
-    /// Messages that were nacked and have had no other answer since, also if they are on their way again.
-    unresolved: usize,
+    destinations: FxHashMap<DestinationId, Destination>,
+    /// The lines in which messages wait, and those of them that have credit for a try.
+    waiting_lines: BTreeSet<LineId>,
+    lines_with_credit: BTreeSet<LineId>,
+    waiting: usize,
+    /// The line that each message under way came from.
+    tries: FxHashMap<Ticket, LineId>,
+    pacer: Pacer,
+    /// The line that had the last turn.
+    last_turn: Option<LineId>,
+    /// Turns that need not wait for the pacer.
+    free_turns: usize,
     since: Option<Time>,
 }
 
 impl Refused {
-    pub(crate) fn push(
-        &mut self,
-        ticket: Ticket,
-        message: &Message,
-        earlier_nacks: u32,
-        now: Time,
-    ) {
-        if earlier_nacks == 0 {
-            self.unresolved += 1;
-            self.since.get_or_insert(now);
-        }
-        if earlier_nacks < QUICK_RETRIES {
-            self.nacks += 1;
-            let due = now + FIRST_PAUSE * (1 << earlier_nacks);
-            self.quick.push(Reverse((due, self.nacks, ticket)));
-        } else {
-            let destination =
-                rustc_hash::FxBuildHasher.hash_one((&message.destination, &message.routing_key));
-            self.slow
-                .entry(destination as u32)
-                .or_default()
-                .push_back(ticket);
-            self.slow_count += 1;
-        }
+    /// Whether any destination refuses.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.destinations.is_empty()
     }
 
-    /// Takes note that a message which was nacked has had its final answer.
-    pub(crate) fn resolved(&mut self, now: Time) {
-        self.unresolved -= 1;
-        self.credit = (self.credit + CREDIT_PER_SUCCESS).min(self.slow_count);
-        self.since = (self.unresolved > 0).then_some(now);
+    /// How many messages wait here.
+    pub(crate) fn len(&self) -> usize {
+        self.waiting
     }
 
     /// Since when messages have been nacked and none of them has got through.
@@ -76,91 +106,114 @@ impl Refused {
         self.since
     }
 
-    /// How many wait to be sent again.
-    pub(crate) fn len(&self) -> usize {
-        self.quick.len() + self.slow_count
-    }
-
-    fn quick_retry_due(&self) -> Option<Time> {
-        self.quick.peek().map(|Reverse((due, _, _))| *due)
-    }
-
-    fn slow_retry_due(&self) -> Option<Time> {
-        let due = if self.credit > 0 {
-            Time::ZERO
-        } else {
-            self.next_slow_retry
-        };
-        (self.slow_count > 0).then_some(due)
-    }
-
-    pub(crate) fn next_due(&self) -> Option<Time> {
-        self.quick_retry_due()
-            .into_iter()
-            .chain(self.slow_retry_due())
-            .min()
-    }
-
-    /// A message whose pause is over.
-    pub(crate) fn pop(&mut self, now: Time) -> Option<Ticket> {
-        if self.quick_retry_due().is_some_and(|due| due <= now) {
-            return self.quick.pop().map(|Reverse((_, _, ticket))| ticket);
+    /// Takes a message that has not been sent yet, if its destination refuses. Returns whether it did.
+    pub(crate) fn hold_back(&mut self, ticket: Ticket, destination: DestinationId) -> bool {
+        let refuses = self.destinations.contains_key(&destination);
+        if refuses {
+            self.push(ticket, (destination, Kind::New));
         }
-        if self.slow_retry_due()? > now {
+        refuses
+    }
+
+    pub(crate) fn handle_nack(&mut self, ticket: Ticket, destination: DestinationId, now: Time) {
+        self.finish_try(ticket);
+        self.since.get_or_insert(now);
+        self.pacer.handle_nack(now);
+        self.push(ticket, (destination, Kind::Nacked));
+    }
+
+    /// Takes any other outcome of any message.
+    pub(crate) fn handle_answer(&mut self, ticket: Ticket, now: Time) {
+        let Some(line @ (id, kind)) = self.finish_try(ticket) else {
+            return;
+        };
+        self.pacer.handle_success();
+        if kind == Kind::Nacked {
+            self.since = Some(now);
+        }
+        self.change_line(line, |line| {
+            line.credit = line.credit.saturating_add(TRY_COST + 1);
+        });
+        if self.destinations[&id].is_clear() {
+            self.destinations.remove(&id);
+            self.free_turns = (self.free_turns + TRIES_PER_RECOVERY).min(self.waiting_lines.len());
+        }
+        if self.is_empty() {
+            self.since = None;
+        }
+    }
+
+    /// When [`Self::pop`] next gives a message, unless an outcome comes first.
+    pub(crate) fn next_due(&self) -> Option<Time> {
+        (self.waiting > 0).then(|| self.pacer.next_turn())
+    }
+
+    /// The next message to try.
+    pub(crate) fn pop(&mut self, now: Time) -> Option<Ticket> {
+        let line @ (id, _) = match self.lines_with_credit.first() {
+            Some(&line) => line,
+            None => self.take_turn(now)?,
+        };
+        let ticket = self.change_line(line, |line| {
+            line.credit = line.credit.checked_sub(TRY_COST).unwrap_or(line.credit);
+            line.waiting.pop_front()
+        })?;
+        self.waiting -= 1;
+        self.tries.insert(ticket, line);
+        self.destinations.get_mut(&id)?.tries_under_way += 1;
+        Some(ticket)
+    }
+
+    /// Lines take turns, so that one full queue does not keep the others from being tried.
+    fn take_turn(&mut self, now: Time) -> Option<LineId> {
+        let after = self.last_turn.map_or(Bound::Unbounded, Bound::Excluded);
+        let later = self.waiting_lines.range((after, Bound::Unbounded));
+        let &line = later.chain(&self.waiting_lines).next()?;
+        if self.free_turns > 0 {
+            self.free_turns -= 1;
+        } else if !self.pacer.take_turn(now) {
             return None;
         }
-        let (&turn, _) = self.slow.range(self.next_turn..).chain(&self.slow).next()?;
-        let tickets = self.slow.get_mut(&turn)?;
-        let ticket = tickets.pop_front();
-        if tickets.is_empty() {
-            self.slow.remove(&turn);
+        self.last_turn = Some(line);
+        Some(line)
+    }
+
+    fn push(&mut self, ticket: Ticket, line: LineId) {
+        self.waiting += 1;
+        self.change_line(line, |line| line.waiting.push_back(ticket));
+    }
+
+    fn finish_try(&mut self, ticket: Ticket) -> Option<LineId> {
+        if self.tries.is_empty() {
+            return None;
         }
-        self.slow_count -= 1;
-        self.next_turn = turn.wrapping_add(1);
-        self.next_slow_retry = now + SLOW_PAUSE;
-        self.credit = self.credit.saturating_sub(1);
-        ticket
+        let line @ (id, _) = self.tries.remove(&ticket)?;
+        self.destinations.get_mut(&id)?.tries_under_way -= 1;
+        Some(line)
+    }
+
+    /// The one way to change a line, which keeps the indexes true.
+    fn change_line<T>(&mut self, id: LineId, change: impl FnOnce(&mut Line) -> T) -> T {
+        let (destination, kind) = id;
+        let line = self.destinations.entry(destination).or_default().line(kind);
+        let outcome = change(line);
+        let is_waiting = !line.waiting.is_empty();
+        for (index, belongs) in [
+            (&mut self.waiting_lines, is_waiting),
+            (
+                &mut self.lines_with_credit,
+                is_waiting && line.credit >= TRY_COST,
+            ),
+        ] {
+            if belongs {
+                index.insert(id);
+            } else {
+                index.remove(&id);
+            }
+        }
+        outcome
     }
 }
 
 #[cfg(test)]
-mod tests {
-    use postrider_event::Destination;
-
-    use super::*;
-
-    fn message(routing_key: &str) -> Message {
-        Message {
-            destination: Destination::Exchange("outbox".into()),
-            routing_key: routing_key.into(),
-            properties: Default::default(),
-            headers: Vec::new(),
-            body: Default::default(),
-        }
-    }
-
-    #[test]
-    fn the_pause_of_a_quick_retry_doubles() {
-        let mut refused = Refused::default();
-        for earlier_nacks in 0..QUICK_RETRIES {
-            refused.push(Ticket(0), &message("full"), earlier_nacks, Time::ZERO);
-            let due = FIRST_PAUSE * 2_u32.pow(earlier_nacks);
-            assert_eq!(refused.pop(due - Duration::from_millis(1)), None);
-            assert_eq!(refused.pop(due), Some(Ticket(0)));
-        }
-    }
-
-    #[test]
-    fn a_message_for_another_queue_is_tried_within_two_slow_retries() {
-        let mut refused = Refused::default();
-        for number in 1..3000 {
-            refused.push(Ticket(number), &message("full"), QUICK_RETRIES, Time::ZERO);
-        }
-        refused.push(Ticket(0), &message("healthy"), QUICK_RETRIES, Time::ZERO);
-        let tried = [Time::ZERO, Time::ZERO, SLOW_PAUSE].map(|now| refused.pop(now));
-        assert!(
-            tried[1].is_none() && tried.contains(&Some(Ticket(0))),
-            "{tried:?}"
-        );
-    }
-}
+mod tests;

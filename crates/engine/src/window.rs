@@ -83,7 +83,7 @@ impl Window {
             awaiting_letters: FxHashSet::default(),
             waiting: 0,
             replays: Replays::default(),
-            outgoing: Outgoing::default(),
+            outgoing: Outgoing::new(start.limits.first_of_burst()),
             unsaved: Unsaved::default(),
             notes: Notes::new(start.keeps_notes),
         }
@@ -148,7 +148,6 @@ impl Window {
                 origin,
                 line: dispatch.key.map(LineId::Main),
                 dispatch,
-                nacks: 0,
             };
             let ticket = Ticket(self.flights.insert(flight));
             self.line_up(ticket);

@@ -171,7 +171,7 @@ impl Leader {
 
     fn poll(&mut self, world: &mut World) {
         while let Some(publish) = self.engine.poll_publish() {
-            self.sinks.push(publish, world);
+            self.sinks.push(publish);
         }
         while self.end.is_none()
             && let Some(command) = self.engine.poll_command()

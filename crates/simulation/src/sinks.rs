@@ -66,11 +66,10 @@ impl Sinks {
         }
     }
 
-    pub(crate) fn push(&mut self, publish: Publish, world: &World) {
+    pub(crate) fn push(&mut self, publish: Publish) {
         let label = Label::of(&publish.message);
         let earlier = self.unanswered.insert(publish.ticket, label);
         assert!(earlier.is_none(), "{label} has a ticket that is in use");
-        self.nack_budget.sent(publish.ticket, world.now);
         match label.target.sink() {
             Sink::Amqp => self.amqp.push(publish),
             Sink::Stream => self.stream.push(publish),
@@ -164,7 +163,7 @@ impl Sinks {
                 check_blame(label, failure.reason, world);
                 self.arrivals.remove(&label);
             }
-            self.nack_budget.answered(ticket, &outcome);
+            self.nack_budget.answered(ticket, &outcome, world.now);
             engine.handle_outcome(ticket, outcome);
         }
         has_news

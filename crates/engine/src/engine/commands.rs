@@ -119,7 +119,7 @@ impl Engine {
             ],
         };
         let for_phase = match self.phase {
-            Phase::Reading | Phase::Draining(_) => self.window.outgoing.refused.next_due(),
+            Phase::Reading | Phase::Draining(_) => self.window.outgoing.next_due(),
             Phase::AwaitingAnswers { until, .. } => Some(until),
             Phase::ClosingSinks(_) | Phase::LastSave(_) | Phase::Ended(_) => None,
         };

@@ -135,7 +135,6 @@ impl Window {
                 origin: Origin::Replay(id),
                 line,
                 dispatch,
-                nacks: 0,
             }));
             match holds {
                 Some(key) => self

@@ -11,6 +11,7 @@ use crate::{
     ledger::{self},
     letter_line::WaitsFor,
     notes::Happening,
+    refused::DestinationId,
 };
 
 impl Window {
@@ -20,18 +21,18 @@ impl Window {
             .limits
             .repeatable()
             .saturating_sub(self.unsaved.repeatable());
-        let ticket = self
-            .outgoing
-            .pop(self.now, room, self.unsaved.last_durable())?;
+        let destination_of = |ticket: Ticket| DestinationId::of(self.flights[ticket.0].message());
+        let ticket =
+            self.outgoing
+                .pop(self.now, room, self.unsaved.last_durable(), destination_of)?;
         self.note(Happening::Sent, ticket);
-        let Flight {
-            origin, dispatch, ..
-        } = &self.flights[ticket.0];
+        let flight = &self.flights[ticket.0];
+        let dispatch = &flight.dispatch;
         let publish = Publish {
             ticket,
-            message: dispatch.message.clone().expect("a failure is never sent"),
-            sequence: match origin {
-                Origin::Live { sequence, .. } => *sequence,
+            message: flight.message().clone(),
+            sequence: match flight.origin {
+                Origin::Live { sequence, .. } => sequence,
                 Origin::Replay(_) => None,
             },
             has_key_to_itself: dispatch.key.is_some()
@@ -45,25 +46,17 @@ impl Window {
     }
 
     pub(crate) fn take_outcome(&mut self, ticket: Ticket, outcome: Outcome) -> Option<Confirmed> {
-        let flight = &mut self.flights[ticket.0];
+        let flight = &self.flights[ticket.0];
         let route = &flight.dispatch.route;
-        let message = flight
-            .dispatch
-            .message
-            .as_ref()
-            .expect("a failure is never sent");
+        let message = flight.message();
         self.outgoing.answered(route.discipline());
+        let refused = &mut self.outgoing.refused;
         if outcome == Outcome::Nacked {
-            self.outgoing
-                .refused
-                .push(ticket, message, flight.nacks, self.now);
-            flight.nacks += 1;
+            refused.handle_nack(ticket, DestinationId::of(message), self.now);
             self.note(Happening::Nacked, ticket);
             return None;
         }
-        if flight.nacks > 0 {
-            self.outgoing.refused.resolved(self.now);
-        }
+        refused.handle_answer(ticket, self.now);
         let line = flight.line;
         let discipline = flight.discipline();
         if let Some(line) = line {
