@@ -1,3 +1,5 @@
+//! What a record's columns mean.
+
 use bytes::Bytes;
 
 use crate::{HeaderValue, Text};

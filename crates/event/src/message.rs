@@ -1,3 +1,5 @@
+//! What is handed to the broker.
+
 use bytes::Bytes;
 
 use crate::Text;

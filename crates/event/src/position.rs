@@ -1,3 +1,5 @@
+//! Places in the WAL and in commit order.
+
 use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize, Serializer};

@@ -1,3 +1,5 @@
+//! Rows as Postgres sent them, and the shapes of their tables.
+
 use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer, Serialize};

@@ -46,6 +46,7 @@ struct Driver<'a, F> {
     details: Option<Rc<SaveDetails>>,
     saved: Option<Position>,
     reported_at: Time,
+    reported_phase: &'static str,
 }
 
 /// Runs the engine until it ends.
@@ -62,6 +63,7 @@ pub(crate) async fn drive<F: Feed>(
         details: None,
         saved: None,
         reported_at: Time::ZERO,
+        reported_phase: "",
     };
     let end = driver.run(stop).await;
     Ending {
@@ -224,6 +226,10 @@ impl<F: Feed> Driver<'_, F> {
                 "{}",
                 note.happening
             );
+        }
+        let phase = self.engine.phase().name();
+        if std::mem::replace(&mut self.reported_phase, phase) != phase {
+            tracing::debug!(phase, "the engine has entered a new phase");
         }
         match self.engine.health() {
             Health::Connecting => {}

@@ -1,3 +1,5 @@
+//! Tries an event on each route in turn.
+
 mod identity;
 
 use std::{cell::OnceCell, sync::Arc};

@@ -169,15 +169,15 @@ impl ConfigFile {
                 .with_fix(format!("Correct line {line} of the config file."))
         };
         let mistake = |error: toml::de::Error| {
+            let offset = error.span().map_or(0, |span| span.start);
             let hint = if error.message().ends_with("expected a sequence") {
                 "; write this section's name in [[double brackets]]"
+            } else if has_typographic_mark(&text, offset) {
+                "; the line has a curly quote or a special space, as text from a web page can"
             } else {
                 ""
             };
-            at(
-                error.span().map_or(0, |span| span.start),
-                &format!("{}{hint}", error.message()),
-            )
+            at(offset, &format!("{}{hint}", error.message()))
         };
         let mut document = DeTable::parse(&text).map_err(mistake)?;
         // A URL that a flag replaces need not be resolvable.
@@ -192,6 +192,16 @@ impl ConfigFile {
             .map_err(|failure| at(failure.offset, &failure.problem))?;
         Self::deserialize(toml::de::Deserializer::from(document)).map_err(mistake)
     }
+}
+
+/// Whether the line at this offset has a character that only looks like one of TOML's own.
+fn has_typographic_mark(text: &str, offset: usize) -> bool {
+    let (before, after) = text.split_at_checked(offset).unwrap_or_default();
+    let start = before.rsplit('\n').next().unwrap_or_default();
+    let end = after.lines().next().unwrap_or_default();
+    let is_mark =
+        |letter: char| "‘’“”".contains(letter) || (letter.is_whitespace() && !letter.is_ascii());
+    start.contains(is_mark) || end.contains(is_mark)
 }
 
 fn remove_url(document: &mut DeTable<'_>, section: &str) {

@@ -113,3 +113,15 @@ fn the_hash_ignores_urls_and_only_routing_changes_the_routing_hash() {
         plain.routing_hash
     );
 }
+
+#[test]
+fn a_character_that_only_looks_right_is_named_as_the_cause() {
+    for line in [
+        "table\u{a0}= 'outbox'",
+        "table =\u{a0}'outbox'",
+        "table = “outbox”",
+    ] {
+        let what = refusal(&format!("[[outbox]]\n{line}\n"));
+        assert!(what.contains("a curly quote or a special space"), "{what}");
+    }
+}
