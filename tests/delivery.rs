@@ -246,7 +246,6 @@ async fn a_slow_consumer_of_a_bounded_queue_causes_few_repeats_in_a_sibling_queu
     }
     relay.terminate().await?;
     let sibling = stack.audit_where("true").await?;
-    println!("{sibling:?}");
     assert_eq!((sibling.lost, sibling.out_of_order), (0, 0));
     assert!(sibling.repeated < EVENTS, "{sibling:?}");
     Ok(())
