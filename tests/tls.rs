@@ -100,6 +100,10 @@ async fn each_mode_agrees_with_psql(
 ) -> Result<()> {
     let mut stack = stack().await?;
     let certificates = certificates().await?;
+    if certificate == Some("expired") {
+        // It ends in the second in which it was made, and TLS libraries differ on that last second.
+        tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+    }
     let folder = certificates.path();
     stack.amqp_url = RabbitMq::url_at(free_port(), "unused");
     let version = stack.sql.version().await?;

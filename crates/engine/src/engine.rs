@@ -161,7 +161,12 @@ impl Engine {
             && fault.needs_a_person()
             && self.goal != Goal::Forever
         {
-            self.stop_publishing(End::Failed(fault.clone()));
+            let failed = End::Failed(fault.clone());
+            match &mut self.phase {
+                // A drain that had nothing to send can be over before its sink has connected.
+                Phase::ClosingSinks(end @ End::Finished) if self.stop_by.is_none() => *end = failed,
+                _ => self.stop_publishing(failed),
+            }
         }
         self.sinks.set_state(sink, state);
     }

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use postrider_event::{Fault, FaultKind, Lsn, Position, Progress, Sink, SinkState};
+use postrider_event::{
+    Fault, FaultKind, Lsn, Outcome, Position, Progress, Sink, SinkState, Ticket,
+};
 
 use super::{Command, Engine};
 use crate::{
@@ -104,4 +106,16 @@ fn only_a_drain_gives_up_on_a_request_that_keeps_failing() {
         engine.handle_database_failure(DatabaseFailure::Request(fault));
         assert_eq!(matches!(engine.phase(), Phase::Ended(_)), gives_up);
     }
+}
+
+#[test]
+fn a_drain_fails_on_a_broker_fault_that_arrives_as_its_sinks_close() {
+    let mut engine = engine_with_an_unconfirmed_event(Goal::Until(Lsn(16)));
+    engine.handle_outcome(Ticket(0), Outcome::Confirmed);
+    probe_at(0, true, &mut engine);
+    assert!(matches!(engine.poll_command(), Some(Command::CloseSinks)));
+    let fault = Fault::new(FaultKind::Setup, "");
+    engine.handle_sink_state(Sink::Amqp, SinkState::Down(fault.clone()));
+    engine.handle_sinks_closed();
+    assert_eq!(engine.phase(), &Phase::LastSave(End::Failed(fault)));
 }
