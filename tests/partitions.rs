@@ -17,10 +17,8 @@ async fn partitioned() -> Result<Stack> {
 
 /// Detaches `old` in the middle of a statement that writes to it.
 async fn detach_under_a_writer(stack: &Stack) -> Result<()> {
-    let (writer, detacher) = (
-        stack.postgres.connect().await?,
-        stack.postgres.connect().await?,
-    );
+    let writer = stack.postgres.connect().await?;
+    let detacher = stack.postgres.connect().await?;
     stack.sql.run("SELECT pg_advisory_lock(1)").await?;
     let write = writer.run(
         "BEGIN; SAVEPOINT s; INSERT INTO outbox (payload)
@@ -321,10 +319,8 @@ async fn a_table_that_is_rewritten_while_anothers_existing_rows_are_copied_loses
     stack.sql.run("CREATE TABLE second (LIKE outbox INCLUDING ALL); INSERT INTO outbox DEFAULT VALUES; INSERT INTO second DEFAULT VALUES").await?;
     stack.configure("outbox = [{}, { table = 'second' }]")?;
     // An open transaction holds the slot's creation up, until a lock is in place that stops the first copy.
-    let (delayer, blocker) = (
-        stack.postgres.connect().await?,
-        stack.postgres.connect().await?,
-    );
+    let delayer = stack.postgres.connect().await?;
+    let blocker = stack.postgres.connect().await?;
     delayer.run("BEGIN; SELECT txid_current()").await?;
     let rewrite = async {
         stack

@@ -156,7 +156,8 @@ async fn load(
         (&from.0 as _, Type::TIMESTAMPTZ),
         (&from.1 as _, Type::INT8),
     ];
-    let (mut fetched, mut records) = (Fetched::default(), RecordReader::default());
+    let mut fetched = Fetched::default();
+    let mut records = RecordReader::default();
     for row in connection.rows(&sql, &parameters).await? {
         if row.get("missing") {
             fetched.missing.push(row.get("id"));

@@ -118,16 +118,8 @@ pub async fn list(
         created_at: row.get("created_at"),
         position: letter_row::position(row).to_sortable(),
     };
-    let page = [
-        (&after as _, Type::INT8),
-        (&(limit as i64) as _, Type::INT8),
-    ];
-    Ok(filter
-        .query(connection, &sql, &page)
-        .await?
-        .iter()
-        .map(entry)
-        .collect())
+    let rows = page(connection, filter, &sql, after, limit).await?;
+    Ok(rows.iter().map(entry).collect())
 }
 
 /// A letter's record as it would be replayed, and its original values if it was edited.
@@ -171,14 +163,21 @@ pub async fn records(
             .get::<_, Option<Vec<u8>>>("original")
             .and_then(|bytes| Tuple::take(&mut bytes.into())),
     };
-    let page = [
+    let rows = page(connection, filter, &sql, after, limit).await?;
+    Ok(rows.iter().map(stored).collect())
+}
+
+/// Runs `sql` with `after` as `$8` and `limit` as `$9`.
+async fn page(
+    connection: &Connection,
+    filter: &Filter,
+    sql: &str,
+    after: LetterId,
+    limit: u64,
+) -> Result<Vec<Row>> {
+    let bounds = [
         (&after as _, Type::INT8),
         (&(limit as i64) as _, Type::INT8),
     ];
-    Ok(filter
-        .query(connection, &sql, &page)
-        .await?
-        .iter()
-        .map(stored)
-        .collect())
+    filter.query(connection, sql, &bounds).await
 }
