@@ -54,7 +54,7 @@ async fn three_huge_rows_are_stored_whole_in_about_twice_the_memory_of_one() -> 
     assert_eq!(
         stack
             .sql
-            .number("SELECT count(*) FROM postrider.existing_rows")
+            .number("SELECT count(*) FROM postrider.spool")
             .await?,
         0
     );

@@ -328,10 +328,10 @@ async fn a_table_that_is_rewritten_while_anothers_existing_rows_are_copied_loses
             .until("SELECT count(*) = 1 FROM pg_replication_slots")
             .await?;
         blocker
-            .run("BEGIN; LOCK postrider.existing_rows IN EXCLUSIVE MODE")
+            .run("BEGIN; LOCK postrider.spool IN EXCLUSIVE MODE")
             .await?;
         delayer.run("COMMIT").await?;
-        stack.sql.until("SELECT count(*) = 1 FROM pg_locks WHERE NOT granted AND relation = 'postrider.existing_rows'::regclass").await?;
+        stack.sql.until("SELECT count(*) = 1 FROM pg_locks WHERE NOT granted AND relation = 'postrider.spool'::regclass").await?;
         stack
             .sql
             .run("ALTER TABLE second ALTER id TYPE integer")

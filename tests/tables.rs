@@ -229,7 +229,7 @@ async fn existing_rows_meet_live_ones_without_gap_or_overlap_through_stops() -> 
     assert_eq!(
         stack
             .sql
-            .number("SELECT count(*) FROM postrider.existing_rows")
+            .number("SELECT count(*) FROM postrider.spool")
             .await?,
         0
     );
@@ -251,14 +251,14 @@ async fn a_crash_while_existing_rows_are_copied_or_sent_loses_none() -> Result<(
         .await?;
     let blocker = stack.postgres.connect().await?;
     blocker
-        .run("BEGIN; LOCK postrider.existing_rows IN EXCLUSIVE MODE")
+        .run("BEGIN; LOCK postrider.spool IN EXCLUSIVE MODE")
         .await?;
     locker.run("COMMIT").await?;
     stack
         .sql
         .until(
             "SELECT count(*) = 1 FROM pg_locks WHERE NOT granted
-            AND relation = 'postrider.existing_rows'::regclass",
+            AND relation = 'postrider.spool'::regclass",
         )
         .await?;
     drop(relay);

@@ -6,7 +6,7 @@ use postrider_checkpoint::{Checkpoint, Phase};
 use postrider_event::{LetterState, Lsn, Result};
 use postrider_postgres::Connection;
 use postrider_replication::slot::Slot;
-use postrider_store::existing;
+use postrider_store::{existing, spool};
 use serde::Serialize;
 
 use crate::operator::{self, Filter, Group};
@@ -31,6 +31,8 @@ pub struct Measurements {
     pub wal_headroom_bytes: Option<i64>,
     /// The existing rows that it has yet to send.
     pub existing_rows_left: u64,
+    /// What waits in its spool.
+    pub spool: spool::Summary,
     /// How many dead letters are in each state.
     pub dead_letters: BTreeMap<&'static str, u64>,
     /// Its dead letters by state, reason and route.
@@ -64,6 +66,7 @@ impl Measurements {
             retained_wal_bytes: slot.as_ref().map_or(0, |slot| slot.retained_bytes),
             wal_headroom_bytes: valid_slot.map_or(Some(0), |slot| slot.headroom_bytes),
             existing_rows_left: existing_rows.saturating_sub(checkpoint.progress.watermark.ordinal),
+            spool: spool::summary(connection, name).await?,
             dead_letters,
             dead_letter_groups: groups,
         })

@@ -91,6 +91,7 @@ mod tests {
             retained_wal_bytes: 8,
             wal_headroom_bytes: None,
             existing_rows_left: 0,
+            spool: Default::default(),
             dead_letters: Default::default(),
             dead_letter_groups: Vec::new(),
         }

@@ -4,6 +4,7 @@ use postrider_checkpoint::Checkpoint;
 use postrider_event::{Fault, FaultKind, Lsn, Result};
 use postrider_postgres::{Connection, quote_identifier, schema};
 use postrider_replication::slot::{self, Slot};
+use postrider_store::spool;
 use tokio_postgres::types::Type;
 
 use crate::{
@@ -49,6 +50,7 @@ pub async fn require_all_delivered(
         let fix = format!("{remedy}, or pass --force to lose them.");
         Err(Fault::new(FaultKind::Refused, what).with_fix(fix))
     };
+    let spooled = spool::summary(connection, &config.slot).await?.messages();
     match has_undelivered(connection, config).await {
         Err(fault) if fault.needs_a_person() => {
             let what = format!("can't tell whether events are undelivered: {}", fault.what);
@@ -63,6 +65,10 @@ pub async fn require_all_delivered(
             let what = format!("{letters} dead letters are undelivered");
             refuse(&what, "Replay or discard them with `postrider dlq`")
         }
+        Ok(false) if spooled > 0 => refuse(
+            &format!("{spooled} spooled events are undelivered"),
+            "Send them with `postrider run --once`",
+        ),
         Ok(false) => Ok(()),
     }
 }
@@ -111,7 +117,7 @@ async fn remove_slot(
 }
 
 async fn delete_rows(connection: &Connection, slot: &str) -> Result<()> {
-    for table in ["emit_keys", "dead_letters", "existing_rows", "checkpoints"] {
+    for table in ["emit_keys", "dead_letters", "spool", "checkpoints"] {
         let sql = format!("DELETE FROM postrider.{table} WHERE slot = $1");
         connection.rows(&sql, &[(&slot, Type::TEXT)]).await?;
     }

@@ -2,16 +2,14 @@
 
 use std::{cell::RefCell, time::SystemTime};
 
-use postrider_event::{
-    EventLabels, Fault, FaultKind, LetterId, Lsn, Progress, Record, Result, Save,
-};
-use postrider_outbox::{Plan, cleanup};
+use postrider_event::{EventLabels, Fault, FaultKind, LetterId, Lsn, Progress, Result, Save};
+use postrider_outbox::Plan;
 use postrider_postgres::{Connection, redact};
 use postrider_replication::{
     publication::Fingerprint,
     storage::{Look, StorageWatch},
 };
-use postrider_store::{existing, leader};
+use postrider_store::{existing, write_outcomes};
 use tokio_postgres::types::{Json, PgLsn, ToSql, Type};
 
 use crate::{Checkpoint, Phase, hole, stored::encode_ranges};
@@ -207,8 +205,6 @@ impl Lease {
         // The progress was made before this check, so it can't reach past a change that it misses.
         let snapshot = self.check_for_hole(connection, plan).await?;
         let backfilling = self.checkpoint.phase == Phase::Backfilling;
-        let has_outcomes =
-            !(save.letters.is_empty() && save.changes.is_empty() && save.finished.is_empty());
         let all = async {
             self.write_progress(connection, save, &snapshot).await?;
             if let Some(history) = &details.column_history {
@@ -229,7 +225,8 @@ impl Lease {
             }
             Ok(ids)
         };
-        let is_one_statement = !has_outcomes && !backfilling && details.column_history.is_none();
+        let is_one_statement =
+            !save.has_outcomes() && !backfilling && details.column_history.is_none();
         let outcome = if is_one_statement {
             all.await
         } else {
@@ -251,12 +248,15 @@ impl Lease {
                 settled = $6, partly_settled = $7, saved_at = now(),
                 phase = CASE WHEN $3 >= start_lsn THEN 'streaming' ELSE phase END,
                 complete_until = timestamptz 'epoch' + $8 * interval '1 microsecond',
-                sending = $9, storage_snapshot = $10
+                sending = $9, storage_snapshot = $10,
+                confirmed_sequence = $11, spooled_sequence = $12
             WHERE slot = $1 AND epoch = $2 RETURNING epoch";
         let progress = &save.progress;
         let lsn = PgLsn::from(progress.watermark.lsn.0);
         let ordinal = progress.watermark.ordinal as i64;
         let sequence = progress.sequence as i64;
+        let confirmed_sequence = progress.confirmed_sequence as i64;
+        let spooled_sequence = progress.spooled_sequence as i64;
         let settled = encode_ranges(&progress.settled);
         let partly_settled = Json(&progress.partly_settled);
         let parameters = [
@@ -270,33 +270,12 @@ impl Lease {
             (&progress.complete_until as _, Type::INT8),
             (&save.sending as _, Type::INT8_ARRAY),
             (&snapshot as _, Type::TEXT),
+            (&confirmed_sequence as _, Type::INT8),
+            (&spooled_sequence as _, Type::INT8),
         ];
         if connection.prepared_rows(sql, &parameters).await?.is_empty() {
             return Err(Fault::superseded());
         }
         Ok(())
     }
-}
-
-/// Writes a save's letters and cleans up its rows, inside the caller's transaction.
-pub async fn write_outcomes(
-    connection: &Connection,
-    plan: &Plan,
-    save: &Save,
-    labels: &[EventLabels],
-) -> Result<Vec<LetterId>> {
-    leader::apply(connection, &save.changes).await?;
-    let ids = leader::insert(connection, &plan.slot, &save.letters, labels).await?;
-    if !save.finished.is_empty() {
-        // A row stays as it is while any of its routes has a dead letter.
-        let undelivered = leader::undelivered(connection, &plan.slot, &save.finished).await?;
-        let delivered: Vec<&Record> = save
-            .finished
-            .iter()
-            .map(|record| &**record)
-            .filter(|record| !undelivered.contains(&record.position))
-            .collect();
-        cleanup::after_publish(connection, plan, &delivered).await?;
-    }
-    Ok(ids)
 }

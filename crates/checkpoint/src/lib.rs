@@ -8,5 +8,5 @@ pub mod hole;
 mod lease;
 mod stored;
 
-pub use lease::{Lease, SaveDetails, write_outcomes};
+pub use lease::{Lease, SaveDetails};
 pub use stored::{Checkpoint, Phase, emit_key};

@@ -101,6 +101,8 @@ fn progress(row: &Row) -> Option<Progress> {
             ordinal: row.get::<_, i64>("ordinal") as u64,
         },
         sequence: row.get::<_, i64>("sequence") as u64,
+        confirmed_sequence: added_later::<i64>(row, "confirmed_sequence").unwrap_or(0) as u64,
+        spooled_sequence: added_later::<i64>(row, "spooled_sequence").unwrap_or(0) as u64,
         clock_ids_until: added_later(row, "clock_ids_until").map_or(Lsn(u64::MAX), lsn),
         complete_until: since_1970.map(|elapsed| elapsed.as_micros() as i64),
         settled: decode_ranges(&row.get::<_, Vec<i64>>("settled")),

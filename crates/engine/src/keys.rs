@@ -142,6 +142,7 @@ mod tests {
         let hold = |id| Hold {
             id,
             key: KeyId(id as u64),
+            route: None,
             blocked: true,
         };
         let mut keys = Keys::new(&[hold(1), hold(2), hold(3)]);

@@ -16,6 +16,8 @@ pub struct Limits {
     pub max_attempts: u32,
     /// How many dead letters may hold keys. With 0, none does.
     pub max_held: usize,
+    /// How many bytes may wait in the spool. With 0, events wait in the WAL.
+    pub max_spool_bytes: u64,
     /// The pause before the second attempt. It doubles each time.
     pub retry_delay: Duration,
 }
@@ -27,6 +29,7 @@ impl Default for Limits {
             window_bytes: 8 << 20,
             max_attempts: 10,
             max_held: 100_000,
+            max_spool_bytes: 10 << 30,
             retry_delay: Duration::from_secs(1),
         }
     }

@@ -41,7 +41,7 @@ impl Outgoing {
     pub(crate) fn push(&mut self, ticket: Ticket, discipline: Discipline) {
         match discipline {
             Discipline::Fifo => self.fifo.push_back((ticket, self.fifo_needs_save)),
-            Discipline::OneAtATime | Discipline::Pipelined => {
+            Discipline::OneAtATime | Discipline::Pipelined | Discipline::Burst => {
                 self.repeatable.push_back((ticket, discipline))
             }
         }

@@ -119,10 +119,7 @@ mod tests {
                     destination,
                 },
             ),
-            index: 0,
-            sink,
-            ordering: Default::default(),
-            unroutable: Default::default(),
+            ..RoutePolicy::default()
         })
     }
 

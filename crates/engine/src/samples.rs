@@ -26,10 +26,7 @@ pub(crate) fn route(name: &str) -> Arc<RoutePolicy> {
     Arc::new(RoutePolicy {
         name: name.into(),
         id: name.into(),
-        index: 0,
-        sink: Sink::Amqp,
-        ordering: Default::default(),
-        unroutable: Default::default(),
+        ..RoutePolicy::default()
     })
 }
 

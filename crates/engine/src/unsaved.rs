@@ -1,9 +1,9 @@
 //! What the next save will hold, and when it is due.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use postrider_event::{
-    Change, Discipline, KeyId, LetterId, NewLetter, Progress, Record, Revision, Save,
+    Change, Delivered, Discipline, KeyId, LetterId, NewLetter, Progress, Revision, Save,
 };
 
 use crate::limits::{Limits, Time};
@@ -66,9 +66,9 @@ impl Unsaved {
         self.touch(now);
     }
 
-    pub(crate) fn add_delivered(&mut self, record: Arc<Record>, now: Time) {
-        self.next_summary.bytes += record.tuple.bytes().len() + RECORD_OVERHEAD;
-        self.next.finished.push(record);
+    pub(crate) fn add_delivered(&mut self, event: Delivered, now: Time) {
+        self.next_summary.bytes += event.record.tuple.bytes().len() + RECORD_OVERHEAD;
+        self.next.finished.push(event);
         self.touch(now);
     }
 

@@ -74,18 +74,12 @@ pub(crate) fn behind_letters(key: KeyId) -> Verdict {
 
 #[cfg(test)]
 mod tests {
-    use postrider_event::Sink;
-
     use super::*;
 
     fn verdict(reason: Reason, unroutable: Unroutable, earlier_attempts: u32) -> Verdict {
         let route = RoutePolicy {
-            name: String::new(),
-            id: Default::default(),
-            index: 0,
-            sink: Sink::Amqp,
-            ordering: Default::default(),
             unroutable,
+            ..RoutePolicy::default()
         };
         after_failure(
             Failure::new(reason, ""),

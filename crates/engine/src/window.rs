@@ -14,7 +14,7 @@ mod outcomes;
 
 use std::{collections::VecDeque, sync::Arc};
 
-use postrider_event::{Dispatch, KeyId, LetterId, Record, Save, Ticket};
+use postrider_event::{Delivered, Dispatch, KeyId, LetterId, Record, Save, Ticket};
 use rustc_hash::FxHashSet;
 use slab::Slab;
 
@@ -132,7 +132,11 @@ impl Window {
         let Some(opened) = opened else {
             // The routes that it was still waiting for have left the config.
             if self.lists_delivered {
-                self.unsaved.add_delivered(record.clone(), self.now);
+                let event = Delivered {
+                    record: record.clone(),
+                    has_other_routes: true,
+                };
+                self.unsaved.add_delivered(event, self.now);
             }
             return;
         };

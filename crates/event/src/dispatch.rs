@@ -50,7 +50,7 @@ pub enum Unroutable {
 }
 
 /// How a route wants its messages treated.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct RoutePolicy {
     /// Unique among the routes. Empty for an event that no route matched.
     pub name: String,
@@ -64,6 +64,10 @@ pub struct RoutePolicy {
     pub ordering: Ordering,
     /// What it does with a returned message.
     pub unroutable: Unroutable,
+    /// Whether a key's order is kept within this route only.
+    pub is_independent: bool,
+    /// Whether its exchange chooses queues by a message's headers.
+    pub routes_by_headers: bool,
 }
 
 /// What keeps a route's messages in order.
@@ -73,6 +77,9 @@ pub enum Discipline {
     OneAtATime,
     /// Any number of a key's messages may await their answers.
     Pipelined,
+    /// As `Pipelined`, for a key of a `OneAtATime` route, while the broker is known to refuse nothing.
+    /// If a message fails all the same, the sink gives back those behind it.
+    Burst,
     /// All keys leave strictly in commit order. The destination drops repeats by their sequence
     /// numbers, and so would also drop a message that a later one has overtaken.
     Fifo,
@@ -150,6 +157,15 @@ impl Reason {
     }
 }
 
+/// Which routes a failure concerns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Extent {
+    /// Only that of its dispatch.
+    OneRoute,
+    /// Also the later routes of the same sink, since any of them might have wanted the event.
+    LaterRoutes,
+}
+
 /// Why one message was not delivered.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Failure {
@@ -157,6 +173,8 @@ pub struct Failure {
     pub reason: Reason,
     /// For the operator. It may quote the event, so it is stored but never logged.
     pub detail: String,
+    /// Which routes it concerns.
+    pub extent: Extent,
 }
 
 impl Failure {
@@ -165,6 +183,7 @@ impl Failure {
         Self {
             reason,
             detail: detail.into(),
+            extent: Extent::OneRoute,
         }
     }
 }
@@ -178,6 +197,13 @@ pub struct Dispatch {
     pub key: Option<KeyId>,
     /// The message, or why there is none.
     pub message: Result<Arc<Message>, Failure>,
+}
+
+impl Dispatch {
+    /// Whether routing failed before it was known which routes want the event.
+    pub fn is_unrouted(&self) -> bool {
+        matches!(&self.message, Err(failure) if failure.extent == Extent::LaterRoutes)
+    }
 }
 
 #[cfg(test)]

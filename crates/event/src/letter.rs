@@ -56,6 +56,8 @@ pub struct NewLetter {
     pub route: RouteId,
     /// The other routes that took the same record.
     pub other_routes: Vec<RouteId>,
+    /// Whether it stands for its own route alone.
+    pub is_for_one_route: bool,
     /// Where it stands.
     pub verdict: Verdict,
 }
@@ -137,12 +139,14 @@ pub struct Letter {
 }
 
 /// A stored letter that a key waits for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Hold {
     /// The letter.
     pub id: LetterId,
     /// The key.
     pub key: KeyId,
+    /// The one route that it stands for, if that is known.
+    pub route: Option<RouteId>,
     /// Whether it waits for more than the letters before it.
     pub blocked: bool,
 }

@@ -4,7 +4,7 @@
 //! [`Dispatch`] is what one route makes of it: a [`Message`], or the [`Failure`] that prevents one.
 //!
 //! The rest is what the engine asks for and is told: a [`Publish`] and its [`Outcome`], a [`Save`],
-//! and a [`Fetch`] of stored [`Letter`]s.
+//! a [`Fetch`] of stored [`Letter`]s, and the [`Chunk`]s of the spool.
 
 mod dispatch;
 mod event;
@@ -18,11 +18,12 @@ mod read_failure;
 mod record;
 mod route_id;
 mod sink;
+mod spool;
 mod tuple;
 
 pub use bytestring::ByteString as Text;
 pub use dispatch::{
-    Discipline, Dispatch, Failure, KeyId, Ordering, Reason, RoutePolicy, Unroutable,
+    Discipline, Dispatch, Extent, Failure, KeyId, Ordering, Reason, RoutePolicy, Unroutable,
 };
 pub use event::{Event, EventLabels};
 pub use fault::{Fault, FaultKind, Result, Retry};
@@ -34,10 +35,14 @@ pub use message::{
     Destination, HeaderValue, KEY_HEADER, Message, Properties, SHORT_TEXT_MAX, TRACEPARENT_HEADER,
 };
 pub use position::{Lsn, Position};
-pub use progress::{Progress, Save};
+pub use progress::{Delivered, Progress, Save};
 pub use publish::{Outcome, Publish, SinkState, StreamAhead, Ticket};
 pub use read_failure::ReadFailure;
 pub use record::{Column, ColumnKind, DAMAGED, EMITTED, Record, Relation};
 pub use route_id::{RouteId, RouteTraits};
 pub use sink::Sink;
+pub use spool::{
+    CHUNK_MESSAGES, Cause, Chunk, ChunkId, ChunkOutline, DestinationId, LineNumber, Mask,
+    SpooledMessage, WantedChunks, places,
+};
 pub use tuple::{Cell, Tuple};

@@ -2,15 +2,21 @@
 
 use std::{ops::Range, sync::Arc};
 
-use crate::{Change, LetterId, Lsn, NewLetter, Position, Record, Revision, RouteId};
+use crate::{
+    Change, Chunk, ChunkId, LetterId, Lsn, Mask, NewLetter, Position, Record, Revision, RouteId,
+};
 
-/// Which events are settled: confirmed by the broker, or kept as dead letters.
+/// Which events are settled: confirmed by the broker, spooled, or kept as dead letters.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Progress {
     /// Everything before this is settled.
     pub watermark: Position,
     /// The last sequence number given out before the watermark.
     pub sequence: u64,
+    /// The highest sequence number that a stream has confirmed.
+    pub confirmed_sequence: u64,
+    /// The highest sequence number that has been spooled for a stream.
+    pub spooled_sequence: u64,
     /// Events that commit before this are numbered as the first release numbered them.
     pub clock_ids_until: Lsn,
     /// When the last event before the watermark committed, in microseconds since 1970.
@@ -33,6 +39,15 @@ impl Progress {
     }
 }
 
+/// An event one of whose messages was delivered, and that has no other left in the WAL.
+#[derive(Clone, Debug)]
+pub struct Delivered {
+    /// The event.
+    pub record: Arc<Record>,
+    /// Whether it has had other messages, which may still be stored.
+    pub has_other_routes: bool,
+}
+
 /// All that one transaction makes durable.
 #[derive(Clone, Debug, Default)]
 pub struct Save {
@@ -42,8 +57,26 @@ pub struct Save {
     pub letters: Vec<NewLetter>,
     /// What was done with stored letters.
     pub changes: Vec<(Revision, Change)>,
-    /// Records whose rows are to be marked or deleted, unless they still have a letter.
-    pub finished: Vec<Arc<Record>>,
+    /// The chunks of messages that it counts as settled.
+    pub spooled: Vec<Chunk>,
+    /// The spooled messages that are no longer needed where they are.
+    pub unspooled: Vec<(ChunkId, Mask)>,
+    /// Events whose rows are to be marked or deleted, unless they are still stored for some route.
+    pub finished: Vec<Delivered>,
     /// The stored letters that are still being sent.
     pub sending: Vec<LetterId>,
+}
+
+impl Save {
+    /// Whether it changes more than the checkpoint.
+    pub fn has_outcomes(&self) -> bool {
+        let sizes = [
+            self.letters.len(),
+            self.changes.len(),
+            self.spooled.len(),
+            self.unspooled.len(),
+            self.finished.len(),
+        ];
+        sizes.iter().any(|&size| size > 0)
+    }
 }

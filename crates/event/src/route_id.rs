@@ -29,10 +29,7 @@ pub struct RouteTraits {
 impl RouteId {
     /// The id of the route with this name and these traits.
     pub fn new(name: &str, traits: RouteTraits) -> Self {
-        let sink = match traits.sink {
-            Sink::Amqp => "amqp",
-            Sink::Stream => "stream",
-        };
+        let sink = traits.sink.name();
         let destination = traits
             .destination
             .map_or("-".into(), |hash| format!("{hash:016x}"));
@@ -57,11 +54,7 @@ impl RouteId {
     fn parts(&self) -> Option<(&str, RouteTraits)> {
         let (name, traits) = self.0.strip_suffix(']')?.rsplit_once(" [")?;
         let mut words = traits.split(' ');
-        let sink = match words.next()? {
-            "amqp" => Sink::Amqp,
-            "stream" => Sink::Stream,
-            _ => return None,
-        };
+        let sink = Sink::named(words.next()?)?;
         let messages = u64::from_str_radix(words.next()?, 16).ok()?;
         let destination = u64::from_str_radix(words.next()?, 16).ok();
         Some((

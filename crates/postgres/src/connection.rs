@@ -158,15 +158,28 @@ impl Connection {
         parameters: &[(&(dyn ToSql + Sync), Type)],
     ) -> Result<Vec<Row>> {
         let (values, types): (Vec<_>, Vec<_>) = parameters.iter().cloned().unzip();
+        let statement = self.prepared(sql, &types).await?;
+        self.client.query(&statement, &values).await.or_fault()
+    }
+
+    /// The statement with this SQL, which is prepared only once in a session.
+    pub async fn prepared(&self, sql: &str, types: &[Type]) -> Result<Statement> {
         let mut statements = self.statements.lock().await;
         if !statements.contains_key(sql) {
-            let statement = self.client.prepare_typed(sql, &types).await.or_fault()?;
+            let statement = self.client.prepare_typed(sql, types).await.or_fault()?;
             statements.insert(sql.into(), statement);
         }
-        self.client
-            .query(&statements[sql], &values)
-            .await
-            .or_fault()
+        Ok(statements[sql].clone())
+    }
+
+    /// Runs a prepared statement that returns no rows.
+    pub async fn execute_prepared(
+        &self,
+        statement: &Statement,
+        values: &[&(dyn ToSql + Sync)],
+    ) -> Result<()> {
+        self.client.execute(statement, values).await.or_fault()?;
+        Ok(())
     }
 
     /// Runs a statement that always returns a row.

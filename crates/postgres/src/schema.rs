@@ -7,10 +7,11 @@ use postrider_event::{Fault, Result};
 
 use crate::connection::Connection;
 
-const MIGRATIONS: [&str; 3] = [
+const MIGRATIONS: [&str; 4] = [
     include_str!("../migrations/001_relay.sql"),
     include_str!("../migrations/002_application.sql"),
     include_str!("../migrations/003_safeguards.sql"),
+    include_str!("../migrations/004_spool.sql"),
 ];
 
 /// Removes all that the migrations made, and fails if anything else depends on it.
@@ -18,7 +19,7 @@ pub const DROP_SQL: &str = "
     DROP FUNCTION postrider.inbox_claim, postrider.inbox_expire, postrider.store_failed;
     DROP TABLE postrider.inbox;
     DROP FUNCTION postrider.emit, postrider.emit_key, postrider.event_tuple, postrider.tuple_value;
-    DROP TABLE postrider.emit_keys, postrider.dead_letters, postrider.existing_rows,
+    DROP TABLE postrider.emit_keys, postrider.dead_letters, postrider.spool,
         postrider.checkpoints, postrider.migrations;
     DROP SCHEMA postrider";
 

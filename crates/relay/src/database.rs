@@ -7,13 +7,16 @@ use std::{
     time::Duration,
 };
 
-use postrider_checkpoint::{Lease, SaveDetails, write_outcomes};
+use postrider_checkpoint::{Lease, SaveDetails};
 use postrider_engine::{DatabaseFailure, Probe, Probed, Standbys};
 use postrider_event::{Fault, FaultKind, Fetch, Fetched, LetterId, Result, Save};
 use postrider_outbox::Plan;
 use postrider_postgres::{Connection, redact, within};
 use postrider_replication::slot::{self, Slot};
-use postrider_store::leader::{self, Bookmark};
+use postrider_store::{
+    leader::{self, Bookmark},
+    write_outcomes,
+};
 
 use crate::{
     instruments::reconnects,

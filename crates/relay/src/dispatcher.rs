@@ -279,7 +279,11 @@ impl<'a> Dispatcher<'a> {
 
 fn fail_all(dispatches: &mut [Dispatch], why: &str) {
     for dispatch in dispatches {
-        dispatch.message = Err(Failure::new(Reason::Invalid, why));
+        let mut failure = Failure::new(Reason::Invalid, why);
+        if let Err(earlier) = &dispatch.message {
+            failure.extent = earlier.extent;
+        }
+        dispatch.message = Err(failure);
     }
 }
 

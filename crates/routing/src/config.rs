@@ -79,6 +79,9 @@ pub struct RouteConfig {
     pub body: Option<String>,
     pub unroutable: Option<Unroutable>,
     pub ordering: Option<Ordering>,
+    /// It changes no message, so it is left out of the hash that names stream producers.
+    #[serde(default, skip_serializing)]
+    pub independent: bool,
 }
 
 /// A route's `properties`. There is no `user_id`: the broker closes the channel over a wrong one.

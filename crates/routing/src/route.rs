@@ -19,7 +19,7 @@ use self::{
 };
 use crate::{
     cloudevents,
-    config::{Format, HeaderConfig, RouteConfig, Target},
+    config::{ExchangeType, Format, HeaderConfig, RouteConfig, Target},
     content_type,
     context::Context,
     headers,
@@ -118,6 +118,8 @@ impl Route {
             },
             ordering: config.ordering.unwrap_or_default(),
             unroutable: config.unroutable.unwrap_or_default(),
+            is_independent: config.independent,
+            routes_by_headers: config.exchange_type == Some(ExchangeType::Headers),
         };
         Ok(Self {
             policy: Arc::new(policy),

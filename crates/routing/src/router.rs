@@ -6,7 +6,7 @@ use std::{cell::OnceCell, sync::Arc};
 
 use minijinja::Environment;
 use postrider_event::{
-    Dispatch, Failure, Fault, KeyId, Message, Reason, Record, Relation, Result, RouteId,
+    Dispatch, Extent, Failure, Fault, KeyId, Message, Reason, Record, Relation, Result, RouteId,
     RoutePolicy, Sink, Text,
 };
 
@@ -68,12 +68,9 @@ impl Router {
             routes.push(route);
         }
         let unmatched = RoutePolicy {
-            name: String::new(),
-            id: RouteId::default(),
             index: routes.len(),
             sink: routes[0].policy.sink,
-            ordering: Default::default(),
-            unroutable: Default::default(),
+            ..RoutePolicy::default()
         };
         let imported = Arc::new(RoutePolicy {
             name: IMPORTED.into(),
@@ -259,7 +256,11 @@ fn fail_everywhere(
 ) {
     for sink in Sink::ALL {
         if let Some(route) = routes.iter().find(|route| route.policy.sink == sink) {
-            dispatch(&route.policy, Err(failure.clone()));
+            let for_all = Failure {
+                extent: Extent::LaterRoutes,
+                ..failure.clone()
+            };
+            dispatch(&route.policy, Err(for_all));
         }
     }
 }

@@ -78,6 +78,7 @@ impl Postgres {
             Some(Hold {
                 id,
                 key: row.letter.holds?,
+                route: None,
                 blocked: row.state != LetterState::Held,
             })
         })
@@ -216,8 +217,8 @@ impl Postgres {
             .iter()
             .map(|letter| self.insert(letter, config, wal, now))
             .collect();
-        for record in &save.finished {
-            let event = wal.event_at(record.position);
+        for finished in &save.finished {
+            let event = wal.event_at(finished.record.position);
             if self.rows.values().all(|row| row.event != event) {
                 self.marked.insert(event);
             }

@@ -68,6 +68,7 @@ impl Schedule {
             window_bytes: random.usize(100..16_000),
             max_attempts: random.u32(1..4),
             max_held: random.usize(1..60),
+            max_spool_bytes: 0,
             retry_delay: Duration::from_millis(50),
         };
         let config = Config::any(random);

@@ -1,8 +1,8 @@
 //! The rows that a table held when its slot was created.
 //!
 //! They are copied out of the slot's snapshot at once, because a snapshot dies with its session. The
-//! copy is then sent like a stretch of WAL that comes before the slot's start, so stops, crashes and
-//! takeovers need no rules of their own.
+//! copy is line 0 of the spool. It is sent like a stretch of WAL that comes before the slot's start, so
+//! stops, crashes and takeovers need no rules of their own.
 
 use std::{collections::HashSet, pin::pin, sync::Arc};
 
@@ -89,7 +89,7 @@ async fn store_rows(
     rows: impl Stream<Item = Result<Tuple>>,
     first_ordinal: i64,
 ) -> Result<i64> {
-    let relation = to_json(&table.relation);
+    let relation = to_json(&[&table.relation]);
     let mut rows = pin!(rows.fuse());
     let mut next_ordinal = first_ordinal;
     loop {
@@ -104,7 +104,8 @@ async fn store_rows(
         if count == 0 {
             return Ok(next_ordinal);
         }
-        let sql = "INSERT INTO postrider.existing_rows VALUES ($1, $2, $3, $4, $5)";
+        let sql = "INSERT INTO postrider.spool (slot, number, count, relations, tuples)
+            VALUES ($1, $2, $3, $4, $5)";
         let parameters = [
             (&slot as _, Type::TEXT),
             (&next_ordinal as _, Type::INT8),
@@ -164,24 +165,24 @@ pub async fn read(
     start_lsn: Lsn,
     from: u64,
 ) -> Result<Vec<Record>> {
-    let sql = "SELECT first_ordinal, relation, tuples,
-            (extract(epoch FROM read_at) * 1000000)::bigint AS read_micros
-        FROM postrider.existing_rows WHERE slot = $1 AND first_ordinal <= $2
-        ORDER BY first_ordinal DESC LIMIT 1";
+    let sql = "SELECT number, relations, tuples,
+            (extract(epoch FROM stored_at) * 1000000)::bigint AS read_micros
+        FROM postrider.spool WHERE slot = $1 AND line = 0 AND number <= $2
+        ORDER BY number DESC LIMIT 1";
     let parameters = [(&slot as _, Type::TEXT), (&(from as i64) as _, Type::INT8)];
     let Some(row) = connection.prepared_rows(sql, &parameters).await?.pop() else {
         return Ok(Vec::new());
     };
-    let relation: Arc<_> = serde_json::from_str(row.get("relation")).map_err(|_| {
+    let [relation]: [Arc<_>; 1] = serde_json::from_str(row.get("relations")).map_err(|_| {
         Fault::setup(
-            "postrider.existing_rows is damaged",
+            "the copy of existing rows in postrider.spool is damaged",
             "Run `postrider teardown --force` and set up again.",
         )
     })?;
     let mut tuples = Bytes::copy_from_slice(row.get("tuples"));
     let lsn = Position::before(start_lsn).lsn;
     let committed_at = row.get("read_micros");
-    let mut ordinal = row.get::<_, i64>("first_ordinal") as u64;
+    let mut ordinal = row.get::<_, i64>("number") as u64;
     let mut records = Vec::new();
     while let Some(tuple) = Tuple::take(&mut tuples) {
         if ordinal >= from {
@@ -200,8 +201,8 @@ pub async fn read(
 
 /// How many rows were copied, or 0 once all are sent.
 pub async fn total(connection: &Connection, slot: &str) -> Result<u64> {
-    let sql = "SELECT coalesce(max(first_ordinal + row_count), 0) AS total
-        FROM postrider.existing_rows WHERE slot = $1";
+    let sql = "SELECT coalesce(max(number + count), 0) AS total
+        FROM postrider.spool WHERE slot = $1 AND line = 0";
     let row = connection.row(sql, &[(&slot, Type::TEXT)]).await?;
     Ok(row.get::<_, i64>("total") as u64)
 }
@@ -218,8 +219,8 @@ pub async fn forget_sent(
     } else {
         watermark.ordinal as i64
     };
-    let sql = "DELETE FROM postrider.existing_rows
-        WHERE slot = $1 AND first_ordinal < $2 AND first_ordinal + row_count <= $2";
+    let sql = "DELETE FROM postrider.spool
+        WHERE slot = $1 AND line = 0 AND number < $2 AND number + count <= $2";
     connection
         .rows(sql, &[(&slot, Type::TEXT), (&sent, Type::INT8)])
         .await?;

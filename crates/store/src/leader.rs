@@ -11,7 +11,7 @@ use std::{
 };
 
 use postrider_event::{
-    Due, Fetch, Fetched, Hold, KeyId, Letter, LetterId, LetterState, Position, Record, Request,
+    Delivered, Due, Fetch, Fetched, Hold, KeyId, Letter, LetterId, LetterState, Position, Request,
     Result, Revision, RouteId,
 };
 use postrider_postgres::Connection;
@@ -52,7 +52,9 @@ pub async fn replace_bare_names(
 
 /// The letters that keys are waiting for, oldest first.
 pub async fn holds(connection: &Connection, slot: &str) -> Result<Vec<Hold>> {
-    let sql = "SELECT id, lane, state <> $2 AS blocked FROM postrider.dead_letters
+    let sql = "SELECT id, lane, state <> $2 AS blocked,
+            CASE WHEN is_for_one_route THEN route_id END AS only_route
+        FROM postrider.dead_letters
         WHERE slot = $1 AND lane IS NOT NULL ORDER BY id";
     let rows = connection
         .rows(
@@ -65,6 +67,7 @@ pub async fn holds(connection: &Connection, slot: &str) -> Result<Vec<Hold>> {
         .map(|row| Hold {
             id: row.get("id"),
             key: key_id(row.get("lane")),
+            route: row.get::<_, Option<&str>>("only_route").map(RouteId::from),
             blocked: row.get("blocked"),
         })
         .collect())
@@ -217,19 +220,19 @@ pub async fn next_due(
     }))
 }
 
-/// The positions, among those of `records`, that still have a dead letter.
+/// The positions, among those of `events`, that still have a dead letter.
 pub async fn undelivered(
     connection: &Connection,
     slot: &str,
-    records: &[Arc<Record>],
+    events: &[Delivered],
 ) -> Result<HashSet<Position>> {
-    let lsns: Vec<PgLsn> = records
+    let lsns: Vec<PgLsn> = events
         .iter()
-        .map(|record| record.position.lsn.0.into())
+        .map(|event| event.record.position.lsn.0.into())
         .collect();
-    let ordinals: Vec<i64> = records
+    let ordinals: Vec<i64> = events
         .iter()
-        .map(|record| record.position.ordinal as i64)
+        .map(|event| event.record.position.ordinal as i64)
         .collect();
     let sql = "SELECT lsn, ordinal FROM unnest($2, $3) AS wanted(lsn, ordinal)
         JOIN postrider.dead_letters USING (lsn, ordinal) WHERE slot = $1";

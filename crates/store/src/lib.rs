@@ -1,4 +1,4 @@
-//! The events that wait in Postgres: dead letters, and the copy of a table's existing rows.
+//! The events that wait in Postgres: the spool, with the copy of a table's existing rows, and dead letters.
 //!
 //! Operators only record requests on dead letters. The leader carries them out, and every change
 //! that it makes is part of its fenced save.
@@ -7,4 +7,8 @@ pub mod existing;
 mod large;
 pub mod leader;
 pub mod letter_row;
+mod outcomes;
 pub mod sending;
+pub mod spool;
+
+pub use outcomes::write_outcomes;

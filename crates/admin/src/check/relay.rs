@@ -99,7 +99,7 @@ async fn require_privileges(connection: &Connection, plan: &Plan) -> Result<()> 
         (SELECT coalesce(bool_and(has_table_privilege(oid, privilege)), true)
             FROM pg_class, unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) privilege
             WHERE relnamespace = to_regnamespace('postrider')
-                AND relname IN ('checkpoints', 'dead_letters', 'existing_rows', 'emit_keys')
+                AND relname IN ('checkpoints', 'dead_letters', 'spool', 'emit_keys')
         ) AS may_save";
     let oids: Vec<u32> = plan.tables().map(|table| table.oid).collect();
     let row = connection.row(sql, &[(&oids, Type::OID_ARRAY)]).await?;

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use postrider_event::{
-    Change, Dispatch, Fetch, KeyId, Letter, LetterId, Revision, RouteId, Ticket, Verdict,
+    Change, Delivered, Dispatch, Fetch, KeyId, Letter, LetterId, Revision, RouteId, Ticket, Verdict,
 };
 
 use super::Window;
@@ -179,7 +179,11 @@ impl Window {
             }
             None => {
                 if self.lists_delivered && !self.ledger.is_partly_settled(letter.record.position) {
-                    self.unsaved.add_delivered(letter.record, self.now);
+                    let event = Delivered {
+                        record: letter.record,
+                        has_other_routes: !letter.other_routes.is_empty(),
+                    };
+                    self.unsaved.add_delivered(event, self.now);
                 }
                 Change::Remove
             }

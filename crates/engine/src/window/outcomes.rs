@@ -1,8 +1,8 @@
 //! Hands messages to the sinks, and takes their outcomes.
 
 use postrider_event::{
-    Discipline, Dispatch, Failure, LetterState, NewLetter, Outcome, Publish, Reason, Sink, Ticket,
-    Unroutable, Verdict,
+    Delivered, Discipline, Dispatch, Failure, LetterState, NewLetter, Outcome, Publish, Reason,
+    Sink, Ticket, Unroutable, Verdict,
 };
 
 use super::{Confirmed, Window};
@@ -160,6 +160,7 @@ impl Window {
                 record: self.ledger.record(entry).clone(),
                 route: route.id.clone(),
                 other_routes: self.ledger.other_routes(entry, &route.id),
+                is_for_one_route: !dispatch.is_unrouted(),
                 verdict,
             };
             self.unsaved.add_letter(letter, self.now);
@@ -167,7 +168,11 @@ impl Window {
         if let Some(record) = self.ledger.settle(entry, &route.id)
             && self.lists_delivered
         {
-            self.unsaved.add_delivered(record, self.now);
+            let event = Delivered {
+                record,
+                has_other_routes: true,
+            };
+            self.unsaved.add_delivered(event, self.now);
         }
     }
 }

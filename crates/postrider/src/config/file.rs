@@ -90,6 +90,7 @@ pub(super) struct RelaySection {
     window_bytes: Option<usize>,
     max_attempts: Option<u32>,
     max_held: Option<usize>,
+    max_spool_bytes: Option<u64>,
     retry_delay: Option<Span>,
 }
 
@@ -101,6 +102,7 @@ impl RelaySection {
             window_bytes: self.window_bytes.unwrap_or(default.window_bytes),
             max_attempts: self.max_attempts.unwrap_or(default.max_attempts),
             max_held: self.max_held.unwrap_or(default.max_held),
+            max_spool_bytes: self.max_spool_bytes.unwrap_or(default.max_spool_bytes),
             retry_delay: self
                 .retry_delay
                 .map_or(default.retry_delay, |delay| delay.0),

@@ -16,6 +16,7 @@ struct LetterColumns<'a> {
     route_names: Vec<&'a str>,
     route_ids: Vec<&'a str>,
     other_routes: Vec<String>,
+    are_for_one_route: Vec<bool>,
     lsns: Vec<PgLsn>,
     ordinals: Vec<i64>,
     commit_times: Vec<i64>,
@@ -34,6 +35,7 @@ impl<'a> LetterColumns<'a> {
         self.route_names.push(letter.route.name());
         self.route_ids.push(letter.route.as_str());
         self.other_routes.push(to_json(&letter.other_routes));
+        self.are_for_one_route.push(letter.is_for_one_route);
         self.lsns.push(record.position.lsn.0.into());
         self.ordinals.push(record.position.ordinal as i64);
         self.commit_times.push(record.committed_at);
@@ -95,7 +97,7 @@ pub async fn insert(
     }
     for (tuple, number) in columns.tuples.iter_mut().zip(1..) {
         if let Some(bytes) = tuple.take_if(|bytes| bytes.len() > large::PART_BYTES) {
-            large::send(connection, number, bytes).await?;
+            large::send(connection, number, &[bytes]).await?;
         }
     }
     let relations: Vec<String> = columns.relations.iter().map(to_json).collect();
@@ -104,12 +106,12 @@ pub async fn insert(
     let sql = format!(
         "INSERT INTO postrider.dead_letters (slot, state, reason, error, attempts, due_at, lane,
             route, route_id, other_routes, event_id, aggregate, key, type, lsn, ordinal,
-            committed_at, relation, tuple)
+            committed_at, relation, tuple, is_for_one_route)
         SELECT $20, state, reason, error, attempts, now() + retry_seconds * interval '1 second',
             lane, route, route_id, ARRAY(SELECT json_array_elements_text(others::json)),
             event_id, aggregate, key, type, lsn, ordinal,
             timestamptz 'epoch' + micros * interval '1 microsecond', $19[relation],
-            coalesce(tuple, {})
+            coalesce(tuple, {}), $21[n]
         FROM unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18)
             WITH ORDINALITY AS new({}, route, route_id, others, event_id, aggregate, key, type,
                 lsn, ordinal, micros, relation, tuple, n)
@@ -133,6 +135,7 @@ pub async fn insert(
         (&columns.tuples as _, Type::BYTEA_ARRAY),
         (&relations as _, Type::TEXT_ARRAY),
         (&slot as _, Type::TEXT),
+        (&columns.are_for_one_route as _, Type::BOOL_ARRAY),
     ]);
     let inserted = connection.rows(&sql, &parameters).await?;
     if columns.tuples.contains(&None) {

@@ -56,6 +56,7 @@ pub(super) async fn import(session: &Session, queue: &str) -> Result<()> {
                 format!("queue {origin:?} gave up on it: {error}"),
             );
             letters.push(NewLetter {
+                is_for_one_route: true,
                 record: Arc::new(Record {
                     relation: Arc::clone(relation),
                     position,
