@@ -73,10 +73,13 @@ fn settle(events: Vec<(Arc<Record>, Vec<Dispatch>)>) {
         limits: Limits::default(),
         source: Source::Scan,
         goal: Goal::Forever,
-        routes: Routes {
-            configured: router.policies().cloned().collect(),
-            unmatched: router.unmatched().clone(),
-        },
+        routes: Routes::new(
+            router.policies().cloned().collect(),
+            router.unmatched().clone(),
+            |_, _| true,
+        ),
+        routing: 0,
+        can_read_broker: false,
         sinks: vec![Sink::Amqp],
         progress: Progress::default(),
         holds: Vec::new(),

@@ -302,9 +302,9 @@ async fn a_route_can_drop_or_hold_what_is_unroutable() -> Result<()> {
 }
 
 #[tokio::test]
-async fn at_max_held_the_rest_stays_in_the_wal() -> Result<()> {
+async fn at_max_held_and_without_a_spool_the_rest_stays_in_the_wal() -> Result<()> {
     let stack = stack().await?;
-    stack.configure("[relay]\nmax_held = 10")?;
+    stack.configure("[relay]\nmax_held = 10\nmax_spool_bytes = 0")?;
     let relay = stack.relay().await?;
     stack
         .sql

@@ -7,7 +7,7 @@ use postrider_testkit::{
     Expected, QUEUE, RabbitMq, Received, Result, Stack, Writers, http_get, within,
 };
 
-use crate::{BINARY, CLEAN, stack};
+use crate::{ALWAYS_FULL, BINARY, CLEAN, stack};
 
 #[tokio::test]
 async fn a_first_run_without_config_sends_the_documented_message() -> Result<()> {
@@ -286,13 +286,7 @@ async fn an_idle_slot_follows_another_databases_wal_and_the_relay_stays_quiet() 
 #[tokio::test]
 async fn a_queue_that_stays_full_does_not_flood_the_others_with_repeats() -> Result<()> {
     let stack = stack().await?;
-    stack
-        .amqp
-        .declare_queue(
-            "full",
-            &[("x-max-length", "0"), ("x-overflow", "reject-publish")],
-        )
-        .await?;
+    stack.amqp.declare_queue("full", &ALWAYS_FULL).await?;
     stack.amqp.bind("full", "outbox", "#").await?;
     let relay = stack.relay().await?;
     stack.insert(1000, 1000).await?;
@@ -304,7 +298,7 @@ async fn a_queue_that_stays_full_does_not_flood_the_others_with_repeats() -> Res
         .queue_delete("full".into(), Default::default())
         .await?;
     stack.caught_up().await?;
-    // Five quick tries of each, and then ten a second in all.
+    // One try of each that was under way, and then ten a second in all.
     let audit = stack.audit().await?;
     assert!(
         audit.but_for_repeats() == CLEAN && audit.repeated < 6000,

@@ -1,6 +1,7 @@
 //! End-to-end tests: the real binary, against real servers on loopback.
 
 mod application;
+mod bursts;
 mod clients;
 mod connections;
 mod consumer;
@@ -13,6 +14,7 @@ mod imports;
 mod key_order;
 mod large_rows;
 mod maintenance;
+mod management;
 mod mistakes;
 mod observability;
 mod outages;
@@ -23,10 +25,12 @@ mod replays;
 mod requests;
 mod restarts;
 mod route_changes;
+mod routes_apart;
 mod routing;
 mod saves;
 mod setup;
 mod slot_holes;
+mod spool;
 mod stream_history;
 mod streams;
 mod tables;
@@ -40,6 +44,9 @@ const BINARY: &str = env!("CARGO_BIN_EXE_postrider");
 /// A config with a second queue, which gets a dead-letter queue of its own.
 const BILLING: &str =
     "[[queue]]\nname = 'billing'\nbindings = [{ exchange = 'outbox', routing_key = 'order.*' }]";
+
+/// The arguments of a queue that refuses every message.
+const ALWAYS_FULL: [(&str, &str); 2] = [("x-max-length", "0"), ("x-overflow", "reject-publish")];
 
 /// Nothing lost, repeated, out of order or made up.
 const CLEAN: Audit = Audit {

@@ -158,10 +158,7 @@ async fn an_alarm_shows_as_blocked_on_one_connection_and_holds_up_no_shutdown() 
         "{}",
         relay.log()
     );
-    assert!(
-        relay.metric("postrider_slot_lag_bytes")? > 0.0
-            && relay.metric("postrider_retained_wal_bytes")? > 1e6
-    );
+    stack.spool_holds(40_000..).await?;
     assert_eq!(
         (proxy.connections(), stack.sql.text(walsender).await?),
         before

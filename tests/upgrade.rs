@@ -5,10 +5,10 @@ use std::{path::Path, process::Command};
 use futures_util::StreamExt;
 use postrider_testkit::{
     Amqp, Expected, Finished, FirstRelease, OUTBOX, Postgres, QUEUE, Received, Relay, Result,
-    Scratch, Stack, eventually,
+    Scratch, Signal, Stack, eventually,
 };
 
-use crate::{BINARY, CLEAN, stack, streams::send_and_forget};
+use crate::{ALWAYS_FULL, BINARY, CLEAN, stack, streams::send_and_forget};
 
 const STREAM: &str = "[rabbitmq]\nstream_url = '${STREAM_URL}'\n[[route]]\nstream = 'all'\n";
 
@@ -302,4 +302,33 @@ async fn an_upgrade_does_not_stop_a_subscriber_to_all_tables() -> Result<()> {
     stack.once().await?;
     stack.insert(1, 1).await?;
     copy.until("SELECT count(*) = 1 FROM outbox").await
+}
+
+#[tokio::test]
+async fn a_standby_of_the_first_release_does_not_take_over_a_spool() -> Result<()> {
+    let mut stack = stack_of_first_release("").await?;
+    stack.amqp.declare_queue("full", &ALWAYS_FULL).await?;
+    stack.amqp.bind("full", "outbox", "#").await?;
+    let first = stack.relay().await?;
+    let old_standby = stack.spawn()?;
+    old_standby.reaches("standby").await?;
+    old_standby.signal(Signal::SIGSTOP)?;
+    first.terminate().await?;
+
+    stack.binary = BINARY.into();
+    let leader = stack.relay().await?;
+    stack.insert(100, 1).await?;
+    stack.spool_holds(100..).await?;
+    old_standby.signal(Signal::SIGCONT)?;
+    let epoch = "SELECT epoch FROM postrider.checkpoints";
+    let epoch_before = stack.sql.number(epoch).await?;
+    leader.terminate().await?;
+    assert!(
+        old_standby
+            .reaches("halted")
+            .await?
+            .contains("Upgrade Postrider")
+    );
+    assert_eq!(stack.sql.number(epoch).await?, epoch_before);
+    Ok(())
 }

@@ -7,7 +7,7 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use anyhow::{Context, ensure};
 use postrider_delivery::{Delivery, Node, Report, Settings};
-use postrider_event::{Message, Outcome, Publish, Sink, SinkState, Ticket};
+use postrider_event::{Company, Message, Outcome, Publish, Sink, SinkState, Ticket};
 use postrider_testkit::{QUEUE, Result};
 
 use crate::{
@@ -170,7 +170,7 @@ fn to_publish((number, message): (usize, Message)) -> Publish {
         ticket: Ticket(number),
         message: Arc::new(message),
         sequence: Some(number as u64),
-        has_key_to_itself: true,
+        company: Company::None,
     }
 }
 

@@ -15,6 +15,7 @@ mod readers;
 mod report;
 mod run;
 mod servers;
+mod spool;
 mod suites;
 mod usage;
 
@@ -51,6 +52,10 @@ async fn main() -> Result<()> {
             Suite::Wide => {
                 measure::compare(&mut servers, &options, suites::wide()).await?;
             }
+            Suite::Keys => {
+                measure::compare(&mut servers, &options, suites::keys()).await?;
+            }
+            Suite::Spool => spool::compare(&mut servers, &options).await?,
             Suite::Large => large::compare(&mut servers, &options).await?,
             Suite::Latency => panels.extend(latency::compare(&mut servers, &options).await?),
             Suite::Emitting => emitting::compare(&mut servers, &options).await?,

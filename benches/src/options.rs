@@ -14,6 +14,10 @@ pub(crate) enum Suite {
     Features,
     /// Other sizes, keys and networks
     Wide,
+    /// Backlogs on one key and on ten, with and without the management API, beside Debezium
+    Keys,
+    /// Spooling and draining, and how long other keys wait beside a full queue or a hot key
+    Spool,
     /// A million events in one transaction and as dead letters, and ten million in a backfill
     Large,
     /// The three ways to emit, and the inbox

@@ -6,6 +6,9 @@ use std::time::Duration;
 pub(crate) const STREAM: &str =
     "[rabbitmq]\nstream_url = '${STREAM_URL}'\n[[route]]\nstream = 'orders'";
 
+/// The config that lets the relay see the broker.
+pub(crate) const MANAGEMENT: &str = "[rabbitmq]\nmanagement_url = '${MANAGEMENT_URL}'";
+
 /// The program that is measured.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Program {

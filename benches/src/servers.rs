@@ -21,7 +21,7 @@ autovacuum = off";
 
 pub(crate) struct Servers {
     pub stack: Stack,
-    broker: RabbitMq,
+    pub broker: RabbitMq,
     broker_tls_port: u16,
     /// Where runs with `tracing` export their traces.
     collector_url: String,
@@ -132,6 +132,16 @@ impl Servers {
 
     /// Commits the backlog, and returns what must arrive.
     pub(crate) async fn load(&self, run: &Run) -> Result<Expected> {
+        self.commit(run).await?;
+        let Run { key, events, .. } = run;
+        let payload = payload_sql(run);
+        let expected =
+            format!("SELECT n::text, ({key})::text, {payload} FROM generate_series(1, {events}) n");
+        Expected::from_query(&self.stack.sql, &expected).await
+    }
+
+    /// Commits the backlog.
+    pub(crate) async fn commit(&self, run: &Run) -> Result<()> {
         let Run {
             events,
             per_transaction,
@@ -139,10 +149,7 @@ impl Servers {
             noise,
             ..
         } = run;
-        let opening = r#"format('{"n":%s,"total":%s,"note":"', n, n % 100)"#;
-        let filler = format!("repeat(md5(n::text), {})", run.payload_bytes / 32 + 1);
-        let length = run.payload_bytes - 2;
-        let payload = format!(r#"rpad({opening} || {filler}, {length}) || '"}}'"#);
+        let payload = payload_sql(run);
         let write = if run.emitted {
             format!("PERFORM postrider.emit('order', ({key})::text, 'Placed', {payload}, n::text)")
         } else {
@@ -167,9 +174,7 @@ impl Servers {
             .await?;
         // Without a checkpoint, the disk would be busy with the backlog's pages during the run.
         sql.run("CHECKPOINT").await?;
-        let expected =
-            format!("SELECT n::text, ({key})::text, {payload} FROM generate_series(1, {events}) n");
-        Expected::from_query(sql, &expected).await
+        Ok(())
     }
 
     /// Times a whole `postrider` command, from its start to its exit.
@@ -227,4 +232,12 @@ impl Servers {
         ensure!(audit == Audit::default(), "{name}: {audit:?}");
         Ok(())
     }
+}
+
+/// The payload of event `n`.
+fn payload_sql(run: &Run) -> String {
+    let opening = r#"format('{"n":%s,"total":%s,"note":"', n, n % 100)"#;
+    let filler = format!("repeat(md5(n::text), {})", run.payload_bytes / 32 + 1);
+    let length = run.payload_bytes - 2;
+    format!(r#"rpad({opening} || {filler}, {length}) || '"}}'"#)
 }

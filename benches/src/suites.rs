@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use crate::run::{Content, DebeziumSink, Network, Program, Run, STREAM};
+use crate::run::{Content, DebeziumSink, MANAGEMENT, Network, Program, Run, STREAM};
 
 pub(crate) fn queue() -> Vec<Run> {
     let run = |name, program| Run {
@@ -53,6 +53,30 @@ pub(crate) fn stream() -> Vec<Run> {
             Program::BareReader,
             100,
         ),
+    ]
+}
+
+pub(crate) fn keys() -> Vec<Run> {
+    let run = |name, key, events| Run {
+        key,
+        events,
+        ..Run::named(name)
+    };
+    let with_api = |name, key| Run {
+        config: MANAGEMENT.into(),
+        ..run(name, key, 100_000)
+    };
+    let debezium = |name, key| Run {
+        program: Program::Debezium(DebeziumSink::RabbitMq),
+        ..run(name, key, 200_000)
+    };
+    vec![
+        with_api("Many keys, with the API", Run::default().key),
+        with_api("One key, with the API", "1"),
+        with_api("Ten keys, with the API", "n % 10"),
+        run("One key", "1", 10_000),
+        run("Ten keys", "n % 10", 30_000),
+        debezium("Debezium, one key", "1"),
     ]
 }
 
@@ -133,18 +157,8 @@ pub(crate) fn wide() -> Vec<Run> {
         },
         Run {
             key: "1",
-            events: 3000,
-            ..run("One key")
-        },
-        Run {
-            key: "1",
             config: "[[route]]\nordering = 'pipelined'".into(),
             ..run("One key, pipelined")
-        },
-        Run {
-            key: "n % 10",
-            events: 20_000,
-            ..run("Ten keys")
         },
         Run {
             key: "n / 5",
@@ -182,12 +196,6 @@ pub(crate) fn wide() -> Vec<Run> {
         Run {
             routable: false,
             ..run("Every event unroutable")
-        },
-        Run {
-            program: Program::Debezium(DebeziumSink::RabbitMq),
-            key: "1",
-            events: 200_000,
-            ..run("Debezium, one key")
         },
     ]
 }

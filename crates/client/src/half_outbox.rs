@@ -8,7 +8,7 @@ use std::{
 
 use postrider_delivery::{Delivery, Node, Report, Settings};
 use postrider_event::{
-    Fault, Message, Outcome, Position, Publish, Record, Relation, Sink, SinkState, Ticket,
+    Company, Fault, Message, Outcome, Position, Publish, Record, Relation, Sink, SinkState, Ticket,
 };
 use postrider_routing::{Binding, Router, TableConfig, Target};
 use tokio::sync::{mpsc, oneshot};
@@ -177,7 +177,7 @@ async fn serve_requests(mut delivery: Delivery, mut requests: mpsc::UnboundedRec
                         ticket,
                         message,
                         sequence: None,
-                        has_key_to_itself: false,
+                        company: Company::Any,
                     }));
                 }
             },
@@ -188,7 +188,7 @@ async fn serve_requests(mut delivery: Delivery, mut requests: mpsc::UnboundedRec
                     for (ticket, outcome) in outcomes {
                         let result = match outcome {
                             Outcome::Confirmed => Ok(()),
-                            Outcome::Nacked => Err("the broker refused it".into()),
+                            Outcome::Nacked | Outcome::GivenBack => Err("the broker refused it".into()),
                             Outcome::Failed(failure) => Err(failure.detail),
                         };
                         if let Some(answer) = waiting.remove(&ticket) {

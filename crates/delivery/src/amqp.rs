@@ -1,6 +1,6 @@
 //! Everything that speaks AMQP 0-9-1: the sink for exchanges, and requests about queues.
 
-mod bindings;
+pub(crate) mod bindings;
 pub(crate) mod broker;
 mod connection;
 mod encode;

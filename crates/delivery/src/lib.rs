@@ -17,6 +17,7 @@ mod stream;
 mod test_messages;
 
 pub use amqp::{
+    bindings::matches_topic,
     broker::Broker,
     rejected::{ERROR_HEADER, REJECTED_BY_HEADER, ROUTING_KEY_HEADER, Rejected, RejectedMessages},
     resender::Resender,

@@ -1,6 +1,9 @@
 //! RabbitMQ's URLs.
 
-use std::{fmt, path::PathBuf};
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+};
 
 use lapin::uri::AMQPUri;
 use postrider_event::{Fault, FaultKind, Result, Sink};
@@ -92,6 +95,14 @@ impl Node {
             &self.uri.authority.userinfo.username,
             &self.uri.authority.userinfo.password,
         )
+    }
+
+    /// The file of certificate authorities that the URL names.
+    pub fn authorities(&self) -> Option<&Path> {
+        match self.tls.as_ref()?.roots.as_ref()? {
+            Roots::File(path) => Some(path),
+            Roots::System => None,
+        }
     }
 
     pub(crate) fn server_name(&self) -> &str {

@@ -15,6 +15,10 @@ pub struct Settings {
     pub uses_amqp: bool,
     /// The exchanges with fixed names, each with the type to declare it with if it is absent.
     pub exchanges: BTreeMap<String, Option<&'static str>>,
+    /// Whether some route makes its exchange's name from each event.
+    pub has_templated_exchange: bool,
+    /// The management API. It may hold a password.
+    pub management_url: Option<String>,
     /// The queues to declare and watch.
     pub queues: Vec<QueueConfig>,
     /// The stream listeners of the cluster's nodes.

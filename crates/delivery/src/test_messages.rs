@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use postrider_event::{Destination, HeaderValue, Message, Properties, Publish, Ticket};
+use postrider_event::{Company, Destination, HeaderValue, Message, Properties, Publish, Ticket};
 
 /// A small message with only the properties that every message has.
 pub(crate) fn plain(exchange: &str) -> Message {
@@ -47,6 +47,6 @@ pub(crate) fn publish(ticket: usize, message: Message) -> Publish {
         ticket: Ticket(ticket),
         message: Arc::new(message),
         sequence: Some(ticket as u64),
-        has_key_to_itself: true,
+        company: Company::None,
     }
 }

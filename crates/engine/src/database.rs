@@ -4,9 +4,9 @@
 
 use std::{sync::Arc, time::Duration};
 
-use postrider_event::{Fault, FaultKind, Fetch, KeyId, LetterId, Lsn, Save};
+use postrider_event::{Fault, FaultKind, Fetch, LetterId, Lsn, Save, WantedChunks};
 
-use crate::{limits::Time, pause::pause_after};
+use crate::{lanes::Lane, limits::Time, pause::pause_after};
 
 /// What the engine asks of Postgres.
 #[derive(Clone, Debug)]
@@ -17,6 +17,8 @@ pub enum DatabaseRequest {
     /// Load stored letters, and list them as being sent. Answer with
     /// [`Engine::handle_fetched`](crate::Engine::handle_fetched).
     Fetch(Fetch),
+    /// Load chunks of the spool. Answer with [`Engine::handle_chunks`](crate::Engine::handle_chunks).
+    Unspool(Vec<WantedChunks>),
     /// Look for a hole, and for what else may have changed. Answer with
     /// [`Engine::handle_probed`](crate::Engine::handle_probed).
     Probe(Probe),
@@ -31,7 +33,7 @@ pub struct Probe {
     /// Whether the slot was acknowledged since the last one.
     pub has_acknowledged: bool,
     /// Some of the letters that keys wait for. Nothing else would show that someone has deleted one.
-    pub awaited: Vec<(LetterId, KeyId)>,
+    pub awaited: Vec<(LetterId, Lane)>,
 }
 
 /// The answer to a [`Probe`].
@@ -41,10 +43,14 @@ pub struct Probed {
     pub holds_slot: bool,
     /// How long until the next request or retry is due, if there is one.
     pub next_due: Option<Duration>,
+    /// The end of the WAL.
+    pub end_of_wal: Lsn,
+    /// How much more WAL can be written before the slot is lost. None if there is no limit.
+    pub wal_headroom: Option<u64>,
     /// None unless standbys synchronise the slot.
     pub standbys: Option<Standbys>,
     /// The awaited letters that are not in the table.
-    pub deleted: Vec<(LetterId, KeyId)>,
+    pub deleted: Vec<(LetterId, Lane)>,
 }
 
 /// How far the standbys that synchronise the slot have got.

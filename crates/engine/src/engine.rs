@@ -9,23 +9,26 @@ mod tests;
 use std::{sync::Arc, time::Duration};
 
 use postrider_event::{
-    Dispatch, Fault, Lsn, Outcome, Position, Publish, Record, Sink, SinkState, StreamAhead, Ticket,
+    ChunkOutline, Dispatch, Fault, Lsn, Outcome, Position, Publish, Record, Sink, SinkState,
+    StreamAhead, Ticket,
 };
 
 use crate::{
     acknowledger::Acknowledger,
+    bursts::BrokerReading,
     database::{DatabaseRequest, Pending},
     health::{Health, Load, Symptoms},
     limits::Time,
     notes::Note,
     phase::{End, Phase},
-    sinks::Sinks,
     start::{Goal, Source, Start},
     window::{Confirmed, Window},
 };
 
 /// How long a term that is ending waits for the broker's answers.
 const ANSWER_LIMIT: Duration = Duration::from_secs(5);
+/// How long a reconfiguration waits for events to be delivered or spooled.
+const DRAIN_LIMIT: Duration = Duration::from_secs(5);
 /// How long a stop may take here. With closing the connections, it must stay below 10 s.
 const STOP_LIMIT: Duration = Duration::from_millis(8500);
 
@@ -36,6 +39,8 @@ pub enum Command {
     Database(DatabaseRequest),
     /// Let Postgres forget every transaction that commits before this.
     Acknowledge(Lsn),
+    /// Read the broker's bindings and limits anew, and answer with [`Engine::handle_broker_reading`].
+    ReadBroker,
     /// Close the sinks, hand in their last outcomes, and then call [`Engine::handle_sinks_closed`].
     CloseSinks,
     /// The term is over. This is the last command.
@@ -61,7 +66,6 @@ pub struct Engine {
     source: Source,
     goal: Goal,
     window: Window,
-    sinks: Sinks,
     request: Option<Pending>,
     /// Whether the source can't go on before it has asked Postgres something.
     source_has_question: bool,
@@ -73,6 +77,12 @@ pub struct Engine {
     slot_lost_at: Option<Position>,
     /// When a stop ends the term, whatever is unsaved.
     stop_by: Option<Time>,
+    /// When a reconfiguration stops waiting for events to be settled.
+    drain_until: Option<Time>,
+    /// The end of the WAL at the last probe.
+    end_of_wal: Lsn,
+    /// Whether the last request was a save. Loading the spool then goes first, so that saves can't starve it.
+    has_just_saved: bool,
 }
 
 /// Starting, time, and the driver's own news.
@@ -87,7 +97,6 @@ impl Engine {
             phase: Phase::Reading,
             source: start.source,
             goal: start.goal,
-            sinks: Sinks::new(&start.sinks),
             window: Window::new(start),
             request: None,
             source_has_question: false,
@@ -96,7 +105,15 @@ impl Engine {
             last_probe: None,
             slot_lost_at: None,
             stop_by: None,
+            drain_until: None,
+            end_of_wal: Lsn(0),
+            has_just_saved: false,
         }
+    }
+
+    /// Takes the next chunk that the spool holds, by line and number. All come before any other call.
+    pub fn handle_stored_chunk(&mut self, chunk: &ChunkOutline) {
+        self.window.restore_chunk(chunk);
     }
 
     /// Takes the time since the engine began.
@@ -118,6 +135,15 @@ impl Engine {
             | Phase::ClosingSinks(end)
             | Phase::LastSave(end) => *end = End::Finished,
             Phase::Ended(_) => {}
+        }
+    }
+
+    /// Ends the term, unless it is ending anyway, so that the next can have other settings. It settles what it
+    /// has read first, since an edited route would send again its part of an event that is half settled.
+    pub fn handle_reconfiguration(&mut self) {
+        if matches!(self.phase, Phase::Reading | Phase::Draining(End::Finished)) {
+            self.phase = Phase::Draining(End::Reconfigure);
+            self.drain_until = Some(self.now() + DRAIN_LIMIT);
         }
     }
 
@@ -144,14 +170,11 @@ impl Engine {
         if !self.phase.publishes() {
             return None;
         }
-        let (sink, publish) = self.window.poll_publish()?;
-        self.sinks.sent(sink);
-        Some(publish)
+        self.window.poll_publish()
     }
 
     /// Takes the broker's answer to a publish.
     pub fn handle_outcome(&mut self, ticket: Ticket, outcome: Outcome) -> Option<Confirmed> {
-        self.sinks.answered(self.window.sink_of(ticket));
         self.window.take_outcome(ticket, outcome)
     }
 
@@ -168,14 +191,20 @@ impl Engine {
                 _ => self.stop_publishing(failed),
             }
         }
-        self.sinks.set_state(sink, state);
+        self.window.sinks.set_state(sink, state, self.now());
+        self.window.spool.look_again();
     }
 
     /// Takes note that a sink has stopped before its first message, because its destination remembers
     /// sequence numbers that the checkpoint does not.
     pub fn handle_stream_ahead(&mut self, sink: Sink, ahead: StreamAhead) {
-        self.sinks.remove(sink);
+        self.window.sinks.remove(sink);
         self.stop_publishing(End::StreamAhead(ahead));
+    }
+
+    /// The answer to [`Command::ReadBroker`]. There is none if the broker could not be read.
+    pub fn handle_broker_reading(&mut self, reading: Option<Arc<dyn BrokerReading>>) {
+        self.window.bursts.handle_reading(reading, self.now());
     }
 
     /// The answer to [`Command::CloseSinks`].
@@ -197,9 +226,10 @@ impl Engine {
     /// Whether events flow, and if not, why.
     pub fn health(&self) -> Health {
         let symptoms = Symptoms {
-            sinks: &self.sinks,
+            sinks: &self.window.sinks,
             request: self.request.as_ref(),
             is_at_max_held: self.window.is_at_max_held(),
+            is_spool_full: self.window.spool.is_blocking(),
             refused_since: self.window.outgoing.refused.since(),
         };
         symptoms.health(self.now())
@@ -208,9 +238,9 @@ impl Engine {
     /// How full it is.
     pub fn load(&self) -> Load {
         Load {
-            messages: self.window.ledger.messages(),
+            messages: self.window.ledger.messages() + self.window.spool.loaded_usage().messages,
             bytes: self.window.bytes(),
-            unconfirmed: self.sinks.unanswered(),
+            unconfirmed: self.window.sinks.unanswered(),
             waiting_on_keys: self.window.waiting(),
             oldest_committed_at: self
                 .window

@@ -2,31 +2,29 @@
 
 use std::sync::Arc;
 
-use postrider_event::{Discipline, Dispatch, KeyId, LetterId, Message};
+use postrider_event::{DestinationId, Discipline, Dispatch, LetterId, Message, RouteId};
 
-use crate::ledger::EntryId;
+use crate::{lanes::Lane, ledger::EntryId, limits::Time, refused, spool::LoadedId};
 
 /// Where a message comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Origin {
     /// An event that was read from the source.
-    Live {
-        entry: EntryId,
-        /// The number by which a stream drops repeats.
-        sequence: Option<u64>,
-    },
+    Live(EntryId),
+    /// A message in the spool.
+    Spooled(LoadedId),
     /// A stored letter.
     Replay(LetterId),
 }
 
-/// Names the messages that keep their order among each other.
+/// Names the queue in memory in which a message waits for earlier ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum LineId {
-    /// A key's live events, and the stored letters that they wait for.
-    Main(KeyId),
-    /// Replays of a key's letters that hold nothing. Later events have long overtaken those, so they
-    /// neither wait for the key nor make it wait.
-    Late(KeyId),
+    /// A lane's events, and the stored letters that they wait for.
+    Main(Lane),
+    /// Replays of a lane's letters that hold nothing. Later events have long overtaken those, so they
+    /// neither wait for the lane nor make it wait.
+    Late(Lane),
 }
 
 pub(crate) struct Flight {
@@ -34,6 +32,15 @@ pub(crate) struct Flight {
     /// None for an event without a key.
     pub line: Option<LineId>,
     pub dispatch: Dispatch,
+    /// The further routes that its failure stands for.
+    pub passengers: Vec<RouteId>,
+    /// The number by which a stream drops repeats.
+    pub sequence: Option<u64>,
+    /// Counts events as they come into memory, which within a lane is their order.
+    pub arrival: u64,
+    pub arrived_at: Time,
+    /// None while it waits in its line.
+    pub sent_as: Option<Discipline>,
 }
 
 impl Flight {
@@ -45,11 +52,35 @@ impl Flight {
             .expect("a failure is never sent")
     }
 
+    /// None for a failure.
+    pub(crate) fn destination(&self) -> Option<DestinationId> {
+        let message = self.dispatch.message.as_ref().ok()?;
+        Some(refused::destination_of(message, &self.dispatch.route))
+    }
+
+    /// The lane that it waits in, unless it is a late replay or has no key.
+    pub(crate) fn lane(&self) -> Option<Lane> {
+        match self.line? {
+            LineId::Main(lane) => Some(lane),
+            LineId::Late(_) => None,
+        }
+    }
+
+    pub(crate) fn is_replay(&self) -> bool {
+        matches!(self.origin, Origin::Replay(_))
+    }
+
     /// A replay has no sequence number, and a later letter must be able to stay stored if it fails.
     pub(crate) fn discipline(&self) -> Discipline {
-        match self.origin {
-            Origin::Live { .. } => self.dispatch.route.discipline(),
-            Origin::Replay(_) => Discipline::OneAtATime,
+        if self.is_replay() {
+            Discipline::OneAtATime
+        } else {
+            self.dispatch.route.discipline()
         }
+    }
+
+    /// Its place in its lane. A failure goes behind its own event's other messages, which it must not hold.
+    pub(crate) fn rank(&self) -> (u64, bool) {
+        (self.arrival, self.dispatch.message.is_err())
     }
 }

@@ -25,7 +25,7 @@ pub enum Health {
 /// How full the engine is.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Load {
-    /// Messages that are read and not settled.
+    /// Messages that are read or loaded from the spool, and not settled.
     pub messages: usize,
     /// The bytes of rows and messages in memory.
     pub bytes: usize,
@@ -42,6 +42,7 @@ pub(crate) struct Symptoms<'a> {
     pub sinks: &'a Sinks,
     pub request: Option<&'a Pending>,
     pub is_at_max_held: bool,
+    pub is_spool_full: bool,
     pub refused_since: Option<Time>,
 }
 
@@ -52,6 +53,21 @@ impl Symptoms<'_> {
         if let Some(fault) = slow_request.and_then(|request| request.last_fault.as_ref()) {
             return Health::Blocked(fault.clone());
         }
+        let health = self.health_of_delivery(now, slow_request.is_some());
+        if !self.is_spool_full {
+            return health;
+        }
+        let mut what =
+            "the spool has reached `max_spool_bytes`, so events wait in the WAL".to_owned();
+        if let Health::Blocked(fault) | Health::Reconnecting(fault) = health {
+            what = format!("{what}: {}", fault.what);
+        }
+        let fix = "Clear what the spooled events wait for, which `postrider status` shows, or raise the limit.";
+        Health::Blocked(Fault::new(FaultKind::Pushback, what).with_fix(fix))
+    }
+
+    fn health_of_delivery(&self, now: Time, is_postgres_slow: bool) -> Health {
+        let has_lasted = |since: Time| now > since + PATIENCE;
         for state in self.sinks.states() {
             match state {
                 None => return Health::Connecting,
@@ -76,7 +92,7 @@ impl Symptoms<'_> {
                 "RabbitMQ keeps refusing messages, as it does when a queue is full or unavailable",
                 "Check the queues' lengths, limits and consumers.",
             )
-        } else if slow_request.is_some() {
+        } else if is_postgres_slow {
             blocked(
                 "Postgres is slow to answer",
                 "Check the network, any synchronous standby, and locks on the outbox table.",

@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use postrider_event::{Discipline, Ticket};
+use postrider_event::{Discipline, LineNumber, Ticket};
 
 use crate::letter_line::{LetterLine, WaitsFor};
 
@@ -75,6 +75,8 @@ pub(crate) struct Key {
     letters: Option<Box<LetterLine>>,
     /// The messages in memory that come after those letters, in commit order.
     pub waiting: VecDeque<Ticket>,
+    /// The line of the spool that its latest message came from, or 0 for the source.
+    pub last_origin: Option<LineNumber>,
 }
 
 impl Key {
@@ -92,7 +94,8 @@ impl Key {
         match self.state {
             KeyState::Idle => message.unhindered(),
             KeyState::Sending { discipline, .. } => {
-                let is_alone = [discipline, message.discipline].contains(&Discipline::OneAtATime);
+                let is_alone =
+                    discipline != message.discipline || discipline == Discipline::OneAtATime;
                 // A letter must not be stored while an earlier message is unsettled. After a crash,
                 // that message would find its key held by a later one.
                 if is_alone || message.has_failed {

@@ -2,12 +2,13 @@
 
 use std::{collections::BTreeSet, ops::Bound};
 
-use postrider_event::{Hold, KeyId, LetterId};
+use postrider_event::{Hold, LetterId, LineNumber};
 use rustc_hash::FxHashMap;
 
 use crate::{
     flight::LineId,
-    key::Key,
+    key::{Key, KeyState},
+    lanes::{Lane, Lanes},
     letter_line::{LetterLine, WaitsFor},
 };
 
@@ -15,16 +16,16 @@ use crate::{
 pub(crate) struct Keys {
     all: FxHashMap<LineId, Key>,
     /// Those that may have a letter to load.
-    loadable: BTreeSet<KeyId>,
+    loadable: BTreeSet<Lane>,
     /// Those that have a letter which waits for a release.
-    unreleased: BTreeSet<KeyId>,
+    unreleased: BTreeSet<Lane>,
     /// The last of those that [`Self::next_unreleased`] gave.
-    last_listed: Option<KeyId>,
+    last_listed: Option<Lane>,
     letters: usize,
 }
 
 impl Keys {
-    pub(crate) fn new(holds: &[Hold]) -> Self {
+    pub(crate) fn new(holds: &[Hold], lanes: &Lanes) -> Self {
         let mut keys = Self::default();
         for hold in holds {
             let waits_for = if hold.blocked {
@@ -32,7 +33,8 @@ impl Keys {
             } else {
                 WaitsFor::ItsTurn
             };
-            keys.change_letters(hold.key, |letters| letters.push(Some(hold.id), waits_for));
+            let lane = lanes.of_stored(hold.key, hold.route.as_ref());
+            keys.change_letters(lane, |letters| letters.push(Some(hold.id), waits_for));
         }
         keys
     }
@@ -52,19 +54,42 @@ impl Keys {
         }
     }
 
+    pub(crate) fn state(&self, lane: Lane) -> KeyState {
+        self.get(LineId::Main(lane))
+            .map(Key::state)
+            .unwrap_or_default()
+    }
+
+    pub(crate) fn last_origin(&self, lane: Lane) -> Option<LineNumber> {
+        self.get(LineId::Main(lane))?.last_origin
+    }
+
+    /// It is not kept for a lane that has nothing under way.
+    pub(crate) fn set_last_origin(&mut self, lane: Lane, origin: Option<LineNumber>) {
+        if let Some(key) = self.all.get_mut(&LineId::Main(lane)) {
+            key.last_origin = origin;
+        }
+    }
+
+    /// How many messages wait in the lane's own line.
+    pub(crate) fn waiting_in(&self, lane: Lane) -> usize {
+        self.get(LineId::Main(lane))
+            .map_or(0, |key| key.waiting.len())
+    }
+
     /// How many stored letters hold keys.
     pub(crate) fn letter_count(&self) -> usize {
         self.letters
     }
 
-    pub(crate) fn letters(&self, key: KeyId) -> Option<&LetterLine> {
+    pub(crate) fn letters(&self, key: Lane) -> Option<&LetterLine> {
         self.get(LineId::Main(key))?.letters()
     }
 
     /// The one way to change a key's stored letters, which keeps the indexes true.
     pub(crate) fn change_letters<T>(
         &mut self,
-        id: KeyId,
+        id: Lane,
         change: impl FnOnce(&mut LetterLine) -> T,
     ) -> T {
         let key = self.all.entry(LineId::Main(id)).or_default();
@@ -94,7 +119,7 @@ impl Keys {
         limit: usize,
         per_key: usize,
         is_busy: impl Fn(LetterId) -> bool,
-    ) -> Vec<(LetterId, KeyId)> {
+    ) -> Vec<(LetterId, Lane)> {
         let mut found = Vec::new();
         let mut exhausted = Vec::new();
         for &key in &self.loadable {
@@ -119,9 +144,9 @@ impl Keys {
     }
 
     /// For up to `limit` keys, the first letter that waits for a release. Each call goes on from the last.
-    pub(crate) fn next_unreleased(&mut self, limit: usize) -> Vec<(LetterId, KeyId)> {
+    pub(crate) fn next_unreleased(&mut self, limit: usize) -> Vec<(LetterId, Lane)> {
         let from = self.last_listed.map_or(Bound::Unbounded, Bound::Excluded);
-        let keys: Vec<KeyId> = self
+        let keys: Vec<Lane> = self
             .unreleased
             .range((from, Bound::Unbounded))
             .take(limit)
@@ -141,11 +166,12 @@ mod tests {
     fn every_held_key_is_listed_in_turn() {
         let hold = |id| Hold {
             id,
-            key: KeyId(id as u64),
+            key: postrider_event::KeyId(id as u64),
             route: None,
             blocked: true,
         };
-        let mut keys = Keys::new(&[hold(1), hold(2), hold(3)]);
+        let lanes = Lanes::new(crate::samples::routes(&["a"], |_, _| true), &[]);
+        let mut keys = Keys::new(&[hold(1), hold(2), hold(3)], &lanes);
         let mut next = || {
             keys.next_unreleased(2)
                 .into_iter()

@@ -5,7 +5,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use postrider_event::{Dispatch, Position, Progress, Record, RouteId};
+use postrider_event::{Delivered, Dispatch, Position, Progress, Record, RouteId};
 
 use crate::numbering::Numbering;
 
@@ -26,6 +26,8 @@ struct Entry {
     unsettled: usize,
     /// Empty if it has only one route, which saves an allocation for most events.
     routes: Vec<RouteProgress>,
+    /// Whether an earlier leader settled some of its messages, perhaps for routes that have changed since.
+    was_partly_settled: bool,
 }
 
 /// An event that has messages to send.
@@ -45,6 +47,9 @@ pub(crate) struct Ledger {
     messages: usize,
     bytes: usize,
     version: u64,
+    /// As in [`Progress`].
+    confirmed_sequence: u64,
+    spooled_sequence: u64,
 }
 
 /// What an event and its messages take in memory.
@@ -64,27 +69,14 @@ pub(crate) fn size(record: &Record, dispatches: &[Dispatch]) -> usize {
     bytes
 }
 
-/// An event that can't be routed has one failure in each sink, under the first route's id. If that route
-/// was settled, the failure still stands for the routes that were not.
-fn drop_settled(dispatches: &mut Vec<Dispatch>, settled: &[RouteId]) {
-    let dropped: Vec<_> = dispatches
-        .extract_if(.., |dispatch| settled.contains(&dispatch.route.id))
-        .collect();
-    if dispatches.is_empty()
-        && let Some(failed) = dropped
-            .into_iter()
-            .find(|dispatch| dispatch.message.is_err())
-    {
-        dispatches.push(failed);
-    }
-}
-
 impl Ledger {
     pub(crate) fn new(inherited: Progress) -> Self {
         Self {
             frontier: inherited.watermark,
             numbering: Numbering::resume(&inherited),
             last_committed_at: inherited.complete_until,
+            confirmed_sequence: inherited.confirmed_sequence,
+            spooled_sequence: inherited.spooled_sequence,
             inherited,
             next_id: 0,
             open: BTreeMap::new(),
@@ -140,7 +132,7 @@ impl Ledger {
 
         let mut routes = Vec::new();
         if let Some(settled) = self.inherited_routes(record.position) {
-            drop_settled(dispatches, settled);
+            dispatches.retain(|dispatch| !settled.contains(&dispatch.route.id));
             let is_open = |id: &RouteId| dispatches.iter().any(|dispatch| dispatch.route.id == *id);
             let done = settled.iter().filter(|id| !is_open(id));
             routes.extend(done.map(|id| RouteProgress {
@@ -165,6 +157,7 @@ impl Ledger {
             bytes: size(record, dispatches),
             unsettled: dispatches.len(),
             routes,
+            was_partly_settled: self.inherited_routes(record.position).is_some(),
         };
         self.messages += entry.unsettled;
         self.bytes += entry.bytes;
@@ -175,8 +168,8 @@ impl Ledger {
         })
     }
 
-    /// Settles one message of an event. Returns its record if that was the last.
-    pub(crate) fn settle(&mut self, id: EntryId, route: &RouteId) -> Option<Arc<Record>> {
+    /// Settles one message of an event. Returns the event if that was its last.
+    pub(crate) fn settle(&mut self, id: EntryId, route: &RouteId) -> Option<Delivered> {
         let std::collections::btree_map::Entry::Occupied(mut found) = self.open.entry(id) else {
             unreachable!("an event stays open until its last message is settled")
         };
@@ -186,7 +179,11 @@ impl Ledger {
         entry.unsettled -= 1;
         if entry.unsettled == 0 {
             self.bytes -= entry.bytes;
-            return Some(found.remove().record);
+            let entry = found.remove();
+            return Some(Delivered {
+                record: entry.record,
+                has_other_routes: !entry.routes.is_empty() || entry.was_partly_settled,
+            });
         }
         if let Some(progress) = entry
             .routes
@@ -202,10 +199,10 @@ impl Ledger {
         &self.open[&id].record
     }
 
-    /// The event's routes but one.
-    pub(crate) fn other_routes(&self, id: EntryId, route: &RouteId) -> Vec<RouteId> {
-        let ids = self.open[&id].routes.iter().map(|progress| &progress.id);
-        ids.filter(|&id| id != route).cloned().collect()
+    /// The event's routes, if it has several.
+    pub(crate) fn routes(&self, id: EntryId) -> Vec<RouteId> {
+        let routes = self.open[&id].routes.iter();
+        routes.map(|progress| progress.id.clone()).collect()
     }
 
     /// Whether some message of the event at this position is still to be settled from the source.
@@ -217,11 +214,27 @@ impl Ledger {
         open.find(|&known| known >= position) == Some(position)
     }
 
+    pub(crate) fn stream_confirmed(&mut self, sequence: u64) {
+        self.confirmed_sequence = self.confirmed_sequence.max(sequence);
+    }
+
+    pub(crate) fn stream_spooled(&mut self, sequence: u64) {
+        self.spooled_sequence = self.spooled_sequence.max(sequence);
+    }
+
+    /// Whether an earlier leader has spooled a later message for a stream. A change of routes can bring
+    /// that about, and the stream would then drop a message that came with this number.
+    pub(crate) fn is_overtaken(&self, sequence: u64) -> bool {
+        sequence <= self.inherited.spooled_sequence
+    }
+
     pub(crate) fn progress(&self) -> Progress {
         let mut progress = Progress {
             watermark: self.frontier,
             sequence: self.numbering.last(),
             complete_until: self.last_committed_at,
+            confirmed_sequence: self.confirmed_sequence,
+            spooled_sequence: self.spooled_sequence,
             clock_ids_until: self.inherited.clock_ids_until,
             ..Progress::default()
         };

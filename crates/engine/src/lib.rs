@@ -23,29 +23,31 @@
 //!
 //! # Why nothing is lost
 //!
-//! An event stays in the ledger until each of its messages is confirmed or is a letter that awaits the
-//! next save. A save takes the ledger's progress and those letters together. The slot is acknowledged
-//! only as far as a save that has succeeded.
+//! An event stays in the ledger until each of its messages is confirmed, or is a letter or a spooled message
+//! that awaits the next save. A save takes the ledger's progress, those letters and those chunks together.
+//! The slot is acknowledged only as far as a save that has succeeded.
 //!
 //! # Why a key keeps its order
 //!
-//! Everything of one key waits in one line: first its stored letters, and then its messages in memory. A
-//! message leaves only from the front. Under the default discipline it also waits until the one before it
-//! is confirmed. A message that can't wait in memory joins the stored letters at their end. [`KeyState`]
-//! names the stages.
+//! Everything of one key waits in one row: first its stored letters, then its messages in memory, and then
+//! those in the spool. A message leaves only from the front. Under the default discipline it also waits
+//! until the one before it is confirmed. [`KeyState`] names the stages, and `spool.rs` has the argument for
+//! the spool.
 //!
 //! # Events that wait in Postgres
 //!
-//! They go in as the letters of a `Save`, and come back through a `Fetch` when their key's turn comes. Only
-//! their ids stay in memory. Neither way depends on why an event was stored.
+//! They go in with a `Save`. Letters come back through a `Fetch`, and only their ids stay in memory. The
+//! spool's chunks come back through an `Unspool`, and memory holds only where each line stands.
 
 mod acknowledger;
+mod bursts;
 mod database;
 mod engine;
 mod flight;
 mod health;
 mod key;
 mod keys;
+mod lanes;
 mod ledger;
 mod letter_line;
 mod limits;
@@ -64,18 +66,23 @@ mod routes;
 #[cfg(test)]
 mod samples;
 mod sinks;
+mod spool;
 mod start;
 mod unsaved;
+mod usage;
 mod verdict;
+mod wal_pressure;
 mod window;
 
+pub use bursts::BrokerReading;
 pub use database::{DatabaseFailure, DatabaseRequest, Probe, Probed, Standbys};
 pub use engine::{Command, Engine, UnfitRow};
 pub use health::{Health, Load};
 pub use key::KeyState;
+pub use lanes::Lane;
 pub use limits::{Limits, Time};
 pub use notes::{Happening, Note};
-pub use numbering::IdSearch;
+pub use numbering::{IdSearch, highest_known_id};
 pub use phase::{End, Phase};
 pub use requests::{Whereabouts, may_edit, may_request};
 pub use restarts::{Mode, Restart, Restarts, Stall};

@@ -2,6 +2,10 @@
 
 use std::time::Duration;
 
+use postrider_event::CHUNK_MESSAGES;
+
+use crate::usage::Usage;
+
 /// The time since some fixed moment.
 pub type Time = Duration;
 
@@ -44,6 +48,42 @@ impl Limits {
     /// How many messages a burst begins with.
     pub(crate) fn first_of_burst(&self) -> usize {
         (self.window_events / 16).max(4)
+    }
+
+    /// How many messages must wait in a lane for it to ask for a burst.
+    pub(crate) fn least_for_burst(&self) -> usize {
+        (self.window_events / 128).clamp(2, 32)
+    }
+
+    /// How many letters may hold keys before a message that fails must wait. The letters that only wait
+    /// behind others stop at `max_held`, so that one busy key can't use up the room of all.
+    pub(crate) fn most_holds(&self) -> usize {
+        if self.max_spool_bytes == 0 {
+            self.max_held
+        } else {
+            self.max_held.saturating_mul(2)
+        }
+    }
+
+    /// How much of the spool may be in memory for one sink's shared lines, and as much for its keys' lines.
+    pub(crate) fn window(&self) -> Usage {
+        Usage {
+            messages: self.window_events,
+            bytes: self.window_bytes,
+        }
+    }
+
+    /// The size at which a chunk is full.
+    pub(crate) fn chunk(&self) -> Usage {
+        Usage {
+            messages: (self.window_events / 62).clamp(2, CHUNK_MESSAGES),
+            bytes: (self.window_bytes / 64).clamp(1, 1 << 20),
+        }
+    }
+
+    /// How many keys a line of the spool remembers exactly.
+    pub(crate) fn exact_keys(&self) -> usize {
+        (self.window_events * 4).min(1 << 16)
     }
 
     /// How many stored letters may be in memory. They have a budget of their own, so that a window

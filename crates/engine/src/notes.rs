@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc};
 
-use postrider_event::{LetterId, LetterState, Reason, Record, RoutePolicy};
+use postrider_event::{Cause, LetterId, LetterState, Reason, Record, RoutePolicy};
 
 use crate::key::KeyState;
 
@@ -25,6 +25,12 @@ pub enum Happening {
     Dropped,
     /// The next save stores it as a dead letter, or keeps it one.
     Stored(LetterState, Reason),
+    /// The next save puts it into the spool.
+    Spooled(Cause),
+    /// It was loaded from the spool.
+    Unspooled,
+    /// Its sink gave it back, because an earlier message of its burst was not confirmed.
+    GivenBack,
     /// Its letter was loaded to be sent.
     Loaded,
     /// Its letter is to be sent once the earlier letters of its key are gone.
@@ -53,6 +59,9 @@ impl fmt::Display for Happening {
                 state.name(),
                 reason.name()
             ),
+            Self::Spooled(cause) => write!(f, "spooled, because {}", cause.explanation()),
+            Self::Unspooled => f.write_str("loaded from the spool"),
+            Self::GivenBack => f.write_str("given back by its sink, and will be sent again"),
             Self::Loaded => f.write_str("loaded from the dead letters"),
             Self::Queued => f.write_str("queued behind an earlier dead letter of its key"),
             Self::Discarded => f.write_str("discarded"),
@@ -79,6 +88,10 @@ pub(crate) struct Notes(Option<Vec<Note>>);
 impl Notes {
     pub(crate) fn new(are_wanted: bool) -> Self {
         Self(are_wanted.then(Vec::new))
+    }
+
+    pub(crate) fn are_wanted(&self) -> bool {
+        self.0.is_some()
     }
 
     pub(crate) fn add(&mut self, note: impl FnOnce() -> Note) {

@@ -47,8 +47,20 @@ impl Numbering {
     }
 }
 
-/// Looks among the events after a checkpoint for the one that has a stream's last id. If none has it, the
-/// stream's events were erased from the database, and its producer needs a new name.
+/// The highest id that a stream may remember without that needing an explanation: no message that is yet to
+/// be sent has a lower one, or else the stream has confirmed it. `first_spooled` is the lowest in the spool.
+pub fn highest_known_id(progress: &Progress, first_spooled: Option<u64>) -> u64 {
+    match first_spooled {
+        None => progress.sequence,
+        Some(first) => {
+            let before_spool = progress.sequence.min(first.saturating_sub(1));
+            before_spool.max(progress.confirmed_sequence)
+        }
+    }
+}
+
+/// Looks among the events after a checkpoint for the one that has a stream's last id. If none has it, and no
+/// spooled message either, the stream's events were erased from the database, and its producer needs a new name.
 #[derive(Clone, Copy, Debug)]
 pub struct IdSearch {
     numbering: Numbering,
@@ -57,7 +69,7 @@ pub struct IdSearch {
 }
 
 impl IdSearch {
-    /// None if the id is not past the checkpoint, so that no later event can be taken for a repeat.
+    /// None if the id is not past the checkpoint.
     pub fn start(progress: &Progress, wanted: u64) -> Option<Self> {
         let search = Self {
             numbering: Numbering::resume(progress),

@@ -2,14 +2,9 @@
 
 use std::collections::VecDeque;
 
-use postrider_event::{Discipline, Ticket};
+use postrider_event::{DestinationId, Discipline, Ticket};
 
-use crate::{
-    limits::Time,
-    ramp::Ramp,
-    refused::{DestinationId, Refused},
-    unsaved::SaveNumber,
-};
+use crate::{limits::Time, ramp::Ramp, refused::Refused, unsaved::SaveNumber};
 
 pub(crate) struct Outgoing {
     /// Those whose destination drops repeats, each with the save that must be durable first.
@@ -21,6 +16,8 @@ pub(crate) struct Outgoing {
     ramp: Ramp,
     /// When the ramp lets the next of those go, if it is holding that back.
     next_step: Option<Time>,
+    /// Whether nothing more may be sent before an answer or a save.
+    is_at_limit: bool,
     pub refused: Refused,
 }
 
@@ -34,6 +31,7 @@ impl Outgoing {
             repeatable_unanswered: 0,
             ramp: Ramp::new(first_limit),
             next_step: None,
+            is_at_limit: false,
             refused: Refused::default(),
         }
     }
@@ -41,7 +39,7 @@ impl Outgoing {
     pub(crate) fn push(&mut self, ticket: Ticket, discipline: Discipline) {
         match discipline {
             Discipline::Fifo => self.fifo.push_back((ticket, self.fifo_needs_save)),
-            Discipline::OneAtATime | Discipline::Pipelined | Discipline::Burst => {
+            Discipline::OneAtATime | Discipline::Pipelined | Discipline::Burst(_) => {
                 self.repeatable.push_back((ticket, discipline))
             }
         }
@@ -63,10 +61,15 @@ impl Outgoing {
         if let Some((ticket, _)) = self.fifo.pop_front_if(|(_, save)| *save <= last_durable) {
             return Some(ticket);
         }
+        self.next_step = None;
+        self.is_at_limit = self.repeatable_unanswered >= room;
+        if self.is_at_limit {
+            return None;
+        }
         let ticket = self
             .refused
             .pop(now)
-            .or_else(|| self.pop_new(now, room, destination_of))?;
+            .or_else(|| self.pop_new(now, destination_of))?;
         self.repeatable_unanswered += 1;
         Some(ticket)
     }
@@ -74,12 +77,9 @@ impl Outgoing {
     fn pop_new(
         &mut self,
         now: Time,
-        room: usize,
         destination_of: impl Fn(Ticket) -> DestinationId,
     ) -> Option<Ticket> {
-        self.next_step = None;
-        // Nacked messages count too, since another queue may have taken them.
-        while self.repeatable_unanswered + self.refused.len() < room {
+        loop {
             let &(ticket, discipline) = self.repeatable.front()?;
             if let Err(next_step) = self.ramp.admit(self.repeatable_unanswered, now) {
                 self.next_step = Some(next_step);
@@ -94,16 +94,12 @@ impl Outgoing {
                 return Some(ticket);
             }
         }
-        None
     }
 
     /// When [`Self::pop`] may give another message, even if nothing happens.
     pub(crate) fn next_due(&self) -> Option<Time> {
-        self.refused
-            .next_due()
-            .into_iter()
-            .chain(self.next_step)
-            .min()
+        let next_try = self.refused.next_due().filter(|_| !self.is_at_limit);
+        next_try.into_iter().chain(self.next_step).min()
     }
 
     pub(crate) fn answered(&mut self, discipline: Discipline) {

@@ -19,6 +19,8 @@ pub enum End {
     Finished,
     /// It was told to stop, and Postgres did not take the last save in time.
     StoppedUnsaved,
+    /// It was told to end, so that the next term can begin with other settings. Every answer is saved.
+    Reconfigure,
     /// Start over, as far as the fault's retry class allows.
     Failed(Fault),
     /// What comes next in the slot stops the leader, and would again. Halt until a person acts.

@@ -12,12 +12,16 @@
 
 use std::{
     collections::{BTreeSet, VecDeque},
-    hash::BuildHasher,
     ops::Bound,
+    time::Duration,
 };
 
-use postrider_event::{Message, Ticket};
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use postrider_event::{
+    Destination as Address, DestinationId, KEY_HEADER, Message, RoutePolicy, TRACEPARENT_HEADER,
+    Ticket,
+};
+use rustc_hash::{FxHashMap, FxHashSet};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::{limits::Time, pacer::Pacer};
 
@@ -27,14 +31,31 @@ const TRY_COST: u32 = 16;
 /// event, many destinations stand for one queue, and recover together.
 const TRIES_PER_RECOVERY: usize = 2;
 
-/// A hash of exchange and routing key. A collision only makes two destinations share their pace.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct DestinationId(u64);
+/// A destination is remembered for this long after it has refused, since the spool may have more for it.
+const LINGER: Duration = Duration::from_secs(1);
+/// With more destinations than this, each is forgotten as soon as nothing waits for it.
+const MOST_LINGERING: usize = 256;
+/// A nack leaves a line credit for at most this many tries.
+const TRIES_AFTER_NACK: u32 = 16;
+/// The relay's own headers, which differ from event to event and which no binding is likely to name.
+const OWN_HEADERS: [&str; 4] = [
+    KEY_HEADER,
+    "event-position",
+    "causation-id",
+    TRACEPARENT_HEADER,
+];
 
-impl DestinationId {
-    pub(crate) fn of(message: &Message) -> Self {
-        Self(FxBuildHasher.hash_one((&message.destination, &message.routing_key)))
+/// Hashes what the broker routes a message by. A collision only makes two destinations share their pace.
+pub(crate) fn destination_of(message: &Message, route: &RoutePolicy) -> DestinationId {
+    let mut hash = xxh3_64(message.routing_key.as_bytes());
+    if let Address::Exchange(name) = &message.destination {
+        hash = xxh3_64_with_seed(name.as_bytes(), hash);
     }
+    let headers = message.headers.iter().filter(|_| route.routes_by_headers);
+    for (name, value) in headers.filter(|(name, _)| !OWN_HEADERS.contains(&&**name)) {
+        hash = xxh3_64_with_seed(format!("{name}={value:?}").as_bytes(), hash);
+    }
+    DestinationId(hash)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -52,12 +73,13 @@ struct Line {
     credit: u32,
 }
 
-/// A destination that refuses, for as long as any message for it waits or is being tried.
+/// A destination that refuses, for as long as any message for it waits or is being tried, and a little longer.
 #[derive(Default)]
 struct Destination {
     nacked: Line,
     new: Line,
     tries_under_way: usize,
+    last_refusal: Time,
 }
 
 impl Destination {
@@ -88,17 +110,13 @@ pub(crate) struct Refused {
     /// Turns that need not wait for the pacer.
     free_turns: usize,
     since: Option<Time>,
+    last_sweep: Time,
 }
 
 impl Refused {
     /// Whether any destination refuses.
     pub(crate) fn is_empty(&self) -> bool {
         self.destinations.is_empty()
-    }
-
-    /// How many messages wait here.
-    pub(crate) fn len(&self) -> usize {
-        self.waiting
     }
 
     /// Since when messages have been nacked and none of them has got through.
@@ -108,7 +126,7 @@ impl Refused {
 
     /// Takes a message that has not been sent yet, if its destination refuses. Returns whether it did.
     pub(crate) fn hold_back(&mut self, ticket: Ticket, destination: DestinationId) -> bool {
-        let refuses = self.destinations.contains_key(&destination);
+        let refuses = self.knows(destination);
         if refuses {
             self.push(ticket, (destination, Kind::New));
         }
@@ -120,6 +138,15 @@ impl Refused {
         self.since.get_or_insert(now);
         self.pacer.handle_nack(now);
         self.push(ticket, (destination, Kind::Nacked));
+        self.destinations
+            .entry(destination)
+            .or_default()
+            .last_refusal = now;
+        for kind in [Kind::Nacked, Kind::New] {
+            self.change_line((destination, kind), |line| {
+                line.credit = line.credit.min(TRIES_AFTER_NACK * TRY_COST);
+            });
+        }
     }
 
     /// Takes any other outcome of any message.
@@ -135,11 +162,76 @@ impl Refused {
             line.credit = line.credit.saturating_add(TRY_COST + 1);
         });
         if self.destinations[&id].is_clear() {
-            self.destinations.remove(&id);
+            self.forget_if_many(id);
             self.free_turns = (self.free_turns + TRIES_PER_RECOVERY).min(self.waiting_lines.len());
         }
+        if self.waiting == 0 && self.tries.is_empty() {
+            self.since = None;
+        }
+    }
+
+    fn forget_if_many(&mut self, id: DestinationId) {
+        if self.destinations.len() > MOST_LINGERING && self.destinations[&id].is_clear() {
+            self.destinations.remove(&id);
+        }
+    }
+
+    fn forget_recovered(&mut self, now: Time) {
+        if self.is_empty() || now < self.last_sweep + LINGER / 4 {
+            return;
+        }
+        self.last_sweep = now;
+        self.destinations
+            .retain(|_, known| !known.is_clear() || now < known.last_refusal + LINGER);
         if self.is_empty() {
             self.since = None;
+        }
+    }
+
+    /// Whether the destination has refused a message lately.
+    pub(crate) fn knows(&self, id: DestinationId) -> bool {
+        self.destinations.contains_key(&id)
+    }
+
+    /// Whether a message that the destination has refused is still to get through.
+    pub(crate) fn is_refusing(&self, id: DestinationId) -> bool {
+        self.destinations
+            .get(&id)
+            .is_some_and(|known| !known.is_clear())
+    }
+
+    /// The messages that wait here, with their destinations.
+    pub(crate) fn waiting(&self) -> FxHashMap<Ticket, DestinationId> {
+        let mut all = FxHashMap::default();
+        for (&id, known) in &self.destinations {
+            let tickets = known.nacked.waiting.iter().chain(&known.new.waiting);
+            all.extend(tickets.map(|&ticket| (ticket, id)));
+        }
+        all
+    }
+
+    /// The messages that were nacked and are being tried again, with their destinations.
+    pub(crate) fn retried(&self) -> impl Iterator<Item = (Ticket, DestinationId)> {
+        let retries = self
+            .tries
+            .iter()
+            .filter(|(_, (_, kind))| *kind == Kind::Nacked);
+        retries.map(|(&ticket, &(id, _))| (ticket, id))
+    }
+
+    /// Gives up those of these messages that wait here.
+    pub(crate) fn withdraw(&mut self, tickets: &FxHashSet<Ticket>, now: Time) {
+        for line @ (id, _) in self.waiting_lines.clone() {
+            let count = self.change_line(line, |line| {
+                let before = line.waiting.len();
+                line.waiting.retain(|ticket| !tickets.contains(ticket));
+                before - line.waiting.len()
+            });
+            if count > 0 {
+                self.waiting -= count;
+                self.destinations.entry(id).or_default().last_refusal = now;
+                self.forget_if_many(id);
+            }
         }
     }
 
@@ -150,6 +242,7 @@ impl Refused {
 
     /// The next message to try.
     pub(crate) fn pop(&mut self, now: Time) -> Option<Ticket> {
+        self.forget_recovered(now);
         let line @ (id, _) = match self.lines_with_credit.first() {
             Some(&line) => line,
             None => self.take_turn(now)?,

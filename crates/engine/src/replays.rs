@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use postrider_event::{Fetch, KeyId, Letter, LetterId, Revision, RouteId, Verdict};
+use postrider_event::{Fetch, Letter, LetterId, Revision, RouteId, Verdict};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::{
     keys::Keys,
+    lanes::Lane,
     limits::{Limits, Time},
 };
 
@@ -16,6 +17,8 @@ const FETCH_PATIENCE: Duration = Duration::from_millis(100);
 /// A letter that is being sent.
 pub(crate) struct Replay {
     pub letter: Letter,
+    /// The lane that waits for it.
+    pub lane: Option<Lane>,
     pub bytes: usize,
     /// How many of its messages have yet to be confirmed or to fail.
     pub unfinished: usize,
@@ -44,7 +47,7 @@ pub(crate) struct Replays {
     has_passed_over: bool,
     last_fetch: Time,
     /// The letters that the fetch under way asks for by id.
-    asked_for: Vec<(LetterId, KeyId)>,
+    asked_for: Vec<(LetterId, Lane)>,
 }
 
 impl Replays {
@@ -169,7 +172,7 @@ impl Replays {
     }
 
     /// Ends the fetch under way. Returns the keys of the letters that it found missing.
-    pub(crate) fn finish_fetch(&mut self, missing: &[LetterId]) -> Vec<(LetterId, KeyId)> {
+    pub(crate) fn finish_fetch(&mut self, missing: &[LetterId]) -> Vec<(LetterId, Lane)> {
         let mut asked_for = std::mem::take(&mut self.asked_for);
         asked_for.retain(|(id, _)| missing.contains(id));
         asked_for

@@ -1,4 +1,4 @@
-//! Finds today's route for one that a checkpoint or a dead letter remembers.
+//! Today's routes: which of them wait for each other, and which one a stored route has become.
 //!
 //! Taking a route for another would lose events, while failing to recognise it only repeats some. So
 //! every doubt is settled by sending.
@@ -6,18 +6,112 @@
 use std::sync::Arc;
 
 use postrider_event::{
-    Dispatch, Failure, Progress, Reason, RouteId, RoutePolicy, RouteTraits, Sink,
+    Dispatch, Failure, Progress, Reason, RouteId, RoutePolicy, RouteTraits, Sink, SpooledMessage,
 };
 
+/// Routes that wait for each other on a key. It is named after the place of the first of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Group(pub u32);
+
 /// The routes of today's config.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Routes {
     /// In the config's order.
     pub configured: Vec<Arc<RoutePolicy>>,
     /// Stands for the route of an event that has none.
     pub unmatched: Arc<RoutePolicy>,
+    /// Each configured route's group.
+    groups: Vec<Group>,
 }
 
+/// Grouping.
+impl Routes {
+    /// Two routes of one sink wait for each other if they `may_share` a queue, or if each may share one with
+    /// a third. An independent route waits for no other.
+    pub fn new(
+        configured: Vec<Arc<RoutePolicy>>,
+        unmatched: Arc<RoutePolicy>,
+        may_share: impl Fn(&RoutePolicy, &RoutePolicy) -> bool,
+    ) -> Self {
+        let mut groups: Vec<Group> = (0..configured.len() as u32).map(Group).collect();
+        for (place, route) in configured.iter().enumerate() {
+            for (earlier_place, earlier) in configured[..place].iter().enumerate() {
+                let is_apart =
+                    route.sink != earlier.sink || route.is_independent || earlier.is_independent;
+                let pair = [groups[earlier_place], groups[place]];
+                if is_apart || pair[0] == pair[1] || !may_share(earlier, route) {
+                    continue;
+                }
+                for group in groups.iter_mut().filter(|group| pair.contains(group)) {
+                    *group = pair[0].min(pair[1]);
+                }
+            }
+        }
+        Self {
+            configured,
+            unmatched,
+            groups,
+        }
+    }
+
+    /// The names of the routes in each group.
+    pub fn group_names(&self) -> Vec<Vec<&str>> {
+        let mut names = vec![Vec::new(); self.configured.len()];
+        for (route, group) in self.configured.iter().zip(&self.groups) {
+            names[group.0 as usize].push(&*route.name);
+        }
+        names.retain(|group| !group.is_empty());
+        names
+    }
+
+    /// An event without a route goes with the first one.
+    pub(crate) fn group_of(&self, route: &RoutePolicy) -> Group {
+        self.groups.get(route.index).copied().unwrap_or(Group(0))
+    }
+
+    /// Gives each route its own copy of a failure that concerns it too.
+    pub(crate) fn spread_failures(&self, dispatches: &mut Vec<Dispatch>) {
+        for place in 0..dispatches.len() {
+            if !dispatches[place].is_unrouted() {
+                continue;
+            }
+            let failed = dispatches[place].clone();
+            let later = self.configured.iter().skip(failed.route.index + 1);
+            for route in later.filter(|route| route.sink == failed.route.sink) {
+                dispatches.push(Dispatch {
+                    route: route.clone(),
+                    ..failed.clone()
+                });
+            }
+        }
+    }
+
+    /// Whether one message or one letter can stand for all of these.
+    pub(crate) fn are_one(&self, dispatches: &[Dispatch]) -> bool {
+        let mut pairs = dispatches.windows(2);
+        pairs.all(|pair| self.are_copies(&pair[0], &pair[1]))
+    }
+
+    fn are_copies(&self, a: &Dispatch, b: &Dispatch) -> bool {
+        a.is_unrouted() && b.is_unrouted() && self.group_of(&a.route) == self.group_of(&b.route)
+    }
+
+    /// Takes out the other copies of this dispatch's failure in its group, since one letter can stand for
+    /// them all. Returns their routes.
+    pub(crate) fn gather_failures(
+        &self,
+        first: &Dispatch,
+        rest: &mut Vec<Dispatch>,
+    ) -> Vec<RouteId> {
+        if !first.is_unrouted() {
+            return Vec::new();
+        }
+        let copies = rest.extract_if(.., |other| self.are_copies(first, other));
+        copies.map(|copy| copy.route.id.clone()).collect()
+    }
+}
+
+/// Recognising.
 impl Routes {
     fn with_traits(&self, is_wanted: impl Fn(RouteTraits) -> bool) -> Option<&Arc<RoutePolicy>> {
         self.configured
@@ -37,7 +131,7 @@ impl Routes {
     }
 
     /// The route that the stored one has become, if it was at most edited.
-    fn successor(&self, stored: &RouteId) -> Option<&Arc<RoutePolicy>> {
+    pub(crate) fn successor(&self, stored: &RouteId) -> Option<&Arc<RoutePolicy>> {
         self.unchanged(stored).or_else(|| {
             let then = stored.traits()?.destination?;
             self.with_traits(|now| now.destination == Some(then))
@@ -57,6 +151,32 @@ impl Routes {
             let unchanged = settled.iter().filter_map(|stored| self.unchanged(stored));
             *settled = unchanged.map(|route| route.id.clone()).collect();
         }
+    }
+
+    /// Picks a spooled message's share of `dispatches`. It keeps to its own route as long as that wants the
+    /// event, since a route that was added later has had newer events already.
+    pub(crate) fn owed_for_spooled(
+        &self,
+        message: &SpooledMessage,
+        dispatches: &[Dispatch],
+    ) -> Vec<Dispatch> {
+        let of_route = |id: &RouteId| dispatches.iter().find(|dispatch| dispatch.route.id == *id);
+        let own =
+            of_route(&message.route).or_else(|| of_route(&self.successor(&message.route)?.id));
+        if let Some(own) = own.filter(|_| !message.is_unrouted) {
+            return vec![own.clone()];
+        }
+        let mut owed = self.still_owed(&message.route, &message.other_routes, dispatches.to_vec());
+        // A row that can't be read at all has no route and no key, and must still hold those that it had.
+        if let [only] = &mut owed[..]
+            && only.route == self.unmatched
+            && matches!(&only.message, Err(failure) if failure.reason != Reason::NoRoute)
+            && let Some(own) = self.successor(&message.route)
+        {
+            only.route = own.clone();
+            only.key = message.key;
+        }
+        owed
     }
 
     /// Picks a dead letter's share of the messages that today's routes make of its event. `own` is the
@@ -125,10 +245,7 @@ mod tests {
 
     /// The names of today's routes that a letter of `own` goes to, when `other` has its event.
     fn owed(own: &RoutePolicy, other: &RoutePolicy, today: &[Arc<RoutePolicy>]) -> Vec<String> {
-        let routes = Routes {
-            configured: today.to_vec(),
-            unmatched: route("", 0, None),
-        };
+        let routes = Routes::new(today.to_vec(), route("", 0, None), |_, _| true);
         let dispatch = |route: &Arc<RoutePolicy>| Dispatch {
             route: route.clone(),
             key: None,
@@ -142,6 +259,16 @@ mod tests {
         owed.iter()
             .map(|dispatch| dispatch.route.name.clone())
             .collect()
+    }
+
+    #[test]
+    fn routes_that_share_a_queue_with_a_third_are_one_group_unless_they_are_independent() {
+        let mut routes = crate::samples::routes(&["a", "b", "c", "d"], |_, later| later == "c");
+        assert_eq!(routes.group_names(), [&["a", "b", "c"][..], &["d"]]);
+
+        Arc::make_mut(&mut routes.configured[1]).is_independent = true;
+        let routes = Routes::new(routes.configured, routes.unmatched, |_, _| true);
+        assert_eq!(routes.group_names(), [&["a", "c", "d"][..], &["b"]]);
     }
 
     #[test]

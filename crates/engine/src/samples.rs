@@ -3,8 +3,10 @@
 use std::sync::Arc;
 
 use postrider_event::{
-    Destination, Dispatch, KeyId, Message, Position, Record, Relation, RoutePolicy, Sink, Tuple,
+    Destination, Dispatch, KeyId, Message, Position, Record, Relation, RoutePolicy, Tuple,
 };
+
+use crate::routes::Routes;
 
 pub(crate) fn record(position: Position) -> Arc<Record> {
     let relation = Relation {
@@ -28,6 +30,17 @@ pub(crate) fn route(name: &str) -> Arc<RoutePolicy> {
         id: name.into(),
         ..RoutePolicy::default()
     })
+}
+
+pub(crate) fn routes(names: &[&str], may_share: impl Fn(&str, &str) -> bool) -> Routes {
+    let numbered = |(index, name): (usize, &&str)| {
+        Arc::new(RoutePolicy {
+            index,
+            ..RoutePolicy::clone(&route(name))
+        })
+    };
+    let configured = names.iter().enumerate().map(numbered).collect();
+    Routes::new(configured, route(""), |a, b| may_share(&a.name, &b.name))
 }
 
 pub(crate) fn dispatch(route_name: &str, key: Option<KeyId>) -> Dispatch {

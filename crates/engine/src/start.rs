@@ -17,7 +17,7 @@ pub enum Source {
         is_misled_by_gap: bool,
     },
     /// A scan of a table, beside the leader. Its events are late anyway. So they get no sequence
-    /// numbers, their dead letters hold no key, and the stored letters are left to the leader.
+    /// numbers, nothing is spooled, their dead letters hold no key, and the stored letters are left to the leader.
     Scan,
 }
 
@@ -43,6 +43,10 @@ pub struct Start {
     pub goal: Goal,
     /// Today's routes.
     pub routes: Routes,
+    /// Changes whenever the same event might become different messages.
+    pub routing: u64,
+    /// Whether the driver can answer [`Command::ReadBroker`](crate::Command::ReadBroker).
+    pub can_read_broker: bool,
     /// The sinks that are running.
     pub sinks: Vec<Sink>,
     /// The saved progress.

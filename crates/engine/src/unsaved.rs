@@ -3,10 +3,13 @@
 use std::time::Duration;
 
 use postrider_event::{
-    Change, Delivered, Discipline, KeyId, LetterId, NewLetter, Progress, Revision, Save,
+    Change, Delivered, Discipline, LetterId, NewLetter, Progress, Record, Revision, Save,
 };
 
-use crate::limits::{Limits, Time};
+use crate::{
+    lanes::Lane,
+    limits::{Limits, Time},
+};
 
 /// Keys and streams can be waiting for letters to be saved.
 const LETTER_DELAY: Duration = Duration::from_millis(10);
@@ -24,11 +27,13 @@ pub(crate) type SaveNumber = u64;
 #[derive(Default)]
 pub(crate) struct Summary {
     /// For each new letter, the key that it holds.
-    pub new_letters: Vec<Option<KeyId>>,
+    pub new_letters: Vec<Option<Lane>>,
     /// Each stored letter that changes, with the key that it held.
-    pub changed: Vec<(LetterId, Option<KeyId>)>,
+    pub changed: Vec<(LetterId, Option<Lane>)>,
     /// Confirmed messages that a crash would repeat.
     repeatable: usize,
+    /// Messages that it puts into the spool.
+    spooled: usize,
     bytes: usize,
     /// When it got its first content, other than progress through WAL that has no events.
     since: Option<Time>,
@@ -59,10 +64,17 @@ impl Unsaved {
         self.touch(now);
     }
 
-    pub(crate) fn add_letter(&mut self, letter: NewLetter, now: Time) {
+    pub(crate) fn add_letter(&mut self, letter: NewLetter, holds: Option<Lane>, now: Time) {
         self.next_summary.bytes += letter.record.tuple.bytes().len() + RECORD_OVERHEAD;
-        self.next_summary.new_letters.push(letter.verdict.holds);
+        self.next_summary.new_letters.push(holds);
         self.next.letters.push(letter);
+        self.touch(now);
+    }
+
+    /// The spool itself keeps the message until the save starts.
+    pub(crate) fn add_spooled(&mut self, record: &Record, now: Time) {
+        self.next_summary.bytes += record.tuple.bytes().len() + RECORD_OVERHEAD;
+        self.next_summary.spooled += 1;
         self.touch(now);
     }
 
@@ -75,7 +87,7 @@ impl Unsaved {
     pub(crate) fn add_change(
         &mut self,
         revision: Revision,
-        key: Option<KeyId>,
+        key: Option<Lane>,
         change: Change,
         now: Time,
     ) {
@@ -97,7 +109,7 @@ impl Unsaved {
         let summary = &self.next_summary;
         // Half a window of confirms is as much as a crash may repeat beside a full window.
         let is_large = summary.repeatable * 2 >= limits.window_events
-            || summary.new_letters.len() * 4 >= limits.window_events
+            || (summary.new_letters.len() + summary.spooled) * 4 >= limits.window_events
             || summary.changed.len() * 8 >= limits.window_events
             || summary.bytes * 4 >= limits.window_bytes;
         let has_letters = !summary.new_letters.is_empty() || !summary.changed.is_empty();
@@ -142,8 +154,9 @@ impl Unsaved {
         self.total(|summary| summary.repeatable)
     }
 
-    pub(crate) fn letters(&self) -> usize {
-        self.total(|summary| summary.new_letters.len())
+    /// How many messages are in memory until they are stored.
+    pub(crate) fn messages(&self) -> usize {
+        self.total(|summary| summary.new_letters.len() + summary.spooled)
     }
 
     pub(crate) fn bytes(&self) -> usize {

@@ -1,35 +1,46 @@
 //! The messages in memory, from when they are read or fetched until they are settled and saved.
 //!
 //! ```text
-//!  source ─▶ ledger ──▶ keys ──▶ outgoing ─▶ sinks
-//!              ▲       ▲   │        ▲          │
-//!  store ─▶ replays ───┘   │ letter └── nack ──┤
-//!              │           ▼                   │
-//!              └──────▶ unsaved ◀── confirm ───┘
+//!  source ─▶ ledger ──┬──▶ keys ──▶ outgoing ─▶ sinks
+//!                     │    ▲  │        ▲          │
+//!  chunks ─▶ spool ───┘    │  │ letter,└── nack ──┤
+//!  letters ─▶ replays ─────┘  │ or stuck          │
+//!                             ▼                   │
+//!                          unsaved ◀── confirm ───┘
 //! ```
 
+mod admission;
 mod letters;
 mod lines;
 mod outcomes;
+mod spooling;
+mod stuck;
 
 use std::{collections::VecDeque, sync::Arc};
 
-use postrider_event::{Delivered, Dispatch, KeyId, LetterId, Record, Save, Ticket};
+use postrider_event::{Cause, LetterId, Record, RouteId, Save, Sink, Ticket};
 use rustc_hash::FxHashSet;
 use slab::Slab;
 
+use self::stuck::Lookout;
 use crate::{
-    flight::{Flight, LineId, Origin},
+    bursts::Bursts,
+    flight::{Flight, Origin},
+    key::KeyState,
     keys::Keys,
+    lanes::{Lane, Lanes},
     ledger::Ledger,
     letter_line::LetterLine,
     limits::{Limits, Time},
     notes::{Happening, Note, Notes},
     outgoing::Outgoing,
     replays::Replays,
-    routes::Routes,
+    sinks::Sinks,
+    spool::{Readiness, Spool},
     start::{Source, Start},
     unsaved::Unsaved,
+    usage::Usage,
+    wal_pressure::WalPressure,
 };
 
 /// A message that the broker has confirmed.
@@ -47,55 +58,116 @@ pub(crate) struct Window {
     pub now: Time,
     limits: Limits,
     source: Source,
-    routes: Routes,
+    lanes: Lanes,
     lists_delivered: bool,
     flights: Slab<Flight>,
+    /// How many events have come into memory.
+    arrivals: u64,
     pub ledger: Ledger,
     pub keys: Keys,
-    /// Live [`Discipline::Fifo`] messages wait here, and not with their keys.
+    /// [`Discipline::Fifo`] messages wait here, and not with their keys.
     fifo_line: VecDeque<Ticket>,
-    /// Keys whose next message waits for letters to leave: their own, or any at `max_held`.
-    awaiting_letters: FxHashSet<KeyId>,
+    /// For each route, the last sequence number that went to its stream.
+    last_sequences: Vec<u64>,
+    /// Lanes whose next message waits for letters to leave: their own, or any at `max_held`.
+    awaiting_letters: FxHashSet<Lane>,
     waiting: usize,
     pub replays: Replays,
+    pub spool: Spool,
+    lookout: Lookout,
+    pub wal_pressure: WalPressure,
+    pub bursts: Bursts,
     pub outgoing: Outgoing,
+    pub sinks: Sinks,
     pub unsaved: Unsaved,
     pub notes: Notes,
 }
 
-/// Taking messages in, and what there is to know of them.
+/// What the spool needs to know of the window, apart from the spool itself.
+struct Surroundings<'a> {
+    keys: &'a Keys,
+    sinks: &'a Sinks,
+    limits: &'a Limits,
+    now: Time,
+}
+
+impl Readiness for Surroundings<'_> {
+    fn is_working(&self, sink: Sink) -> bool {
+        self.sinks.is_working(sink, self.now)
+    }
+
+    fn has_letters(&self, lane: Lane) -> bool {
+        self.keys.letters(lane).is_some()
+    }
+
+    fn unanswered(&self, lane: Lane) -> usize {
+        match self.keys.state(lane) {
+            KeyState::Sending { unanswered, .. } => unanswered as usize,
+            _ => 0,
+        }
+    }
+
+    fn can_park(&self) -> bool {
+        self.keys.letter_count() < self.limits.most_holds()
+    }
+}
+
+/// What there is to know of the messages in memory.
 impl Window {
     pub(crate) fn new(mut start: Start) -> Self {
         start.routes.translate(&mut start.progress);
         if start.source == Source::Scan {
             start.limits.max_held = 0;
+            start.limits.max_spool_bytes = 0;
         }
+        let lanes = Lanes::new(start.routes, &start.holds);
         Self {
             now: Time::ZERO,
             limits: start.limits,
             source: start.source,
-            routes: start.routes,
             lists_delivered: start.lists_delivered,
             flights: Slab::new(),
+            arrivals: 0,
             ledger: Ledger::new(start.progress),
-            keys: Keys::new(&start.holds),
+            keys: Keys::new(&start.holds, &lanes),
             fifo_line: VecDeque::new(),
+            last_sequences: vec![0; lanes.routes.configured.len()],
+            lanes,
             awaiting_letters: FxHashSet::default(),
             waiting: 0,
             replays: Replays::default(),
+            spool: Spool::new(start.limits, start.routing),
+            lookout: Lookout::default(),
+            wal_pressure: WalPressure::default(),
+            bursts: Bursts::new(start.can_read_broker),
             outgoing: Outgoing::new(start.limits.first_of_burst()),
+            sinks: Sinks::new(&start.sinks),
             unsaved: Unsaved::default(),
             notes: Notes::new(start.keeps_notes),
         }
     }
 
+    fn with_spool<T>(&mut self, work: impl FnOnce(&mut Spool, &Surroundings<'_>) -> T) -> T {
+        let surroundings = Surroundings {
+            keys: &self.keys,
+            sinks: &self.sinks,
+            limits: &self.limits,
+            now: self.now,
+        };
+        work(&mut self.spool, &surroundings)
+    }
+
     pub(crate) fn has_room(&self) -> bool {
-        self.ledger.messages() + self.unsaved.letters() < self.limits.window_events
-            && self.ledger.bytes() + self.unsaved.bytes() < self.limits.window_bytes
+        let used = Usage {
+            messages: self.ledger.messages() + self.unsaved.messages(),
+            bytes: self.ledger.bytes() + self.unsaved.bytes(),
+        };
+        used.is_below(self.limits.window())
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        self.ledger.bytes() + self.unsaved.bytes() + self.replays.bytes()
+        let stored = self.replays.bytes() + self.spool.loaded_usage().bytes;
+        self.ledger.bytes() + self.unsaved.bytes() + stored
     }
 
     /// How many messages wait for an earlier one.
@@ -103,59 +175,45 @@ impl Window {
         self.waiting
     }
 
-    /// Whether every event that was read is settled, and no letter is ready to be sent.
-    pub(crate) fn is_idle(&self) -> bool {
-        self.flights.is_empty() && self.replays.is_idle(self.now) && !self.keys.may_have_loadable()
+    /// Whether every event that was read is settled, and all that is stored waits for a dead letter.
+    pub(crate) fn is_drained(&mut self) -> bool {
+        self.flights.is_empty()
+            && self.replays.is_idle(self.now)
+            && !self.keys.may_have_loadable()
+            && !self.with_spool(|spool, world| spool.has_sendable(world))
     }
 
     pub(crate) fn is_all_saved(&self) -> bool {
         self.unsaved.is_all_saved(self.ledger.version())
     }
 
-    fn can_hold_more(&self) -> bool {
-        self.keys.letter_count() < self.limits.max_held
-    }
-
     pub(crate) fn is_at_max_held(&self) -> bool {
-        !self.can_hold_more() && !self.awaiting_letters.is_empty()
+        self.keys.letter_count() >= self.limits.most_holds()
+            && (!self.awaiting_letters.is_empty() || self.spool.has_line_for(Cause::MaxHeld, None))
     }
 
-    /// Takes an event that was not settled before, and empties `dispatches`.
-    pub(crate) fn add_event(&mut self, record: &Arc<Record>, dispatches: &mut Vec<Dispatch>) {
-        let opened = self.ledger.open(record, dispatches);
-        let happening = if opened.is_some() {
-            Happening::Read
-        } else {
-            Happening::AlreadySettled
-        };
-        self.note_event(happening, record, None);
-        let Some(opened) = opened else {
-            // The routes that it was still waiting for have left the config.
-            if self.lists_delivered {
-                let event = Delivered {
-                    record: record.clone(),
-                    has_other_routes: true,
-                };
-                self.unsaved.add_delivered(event, self.now);
-            }
-            return;
-        };
-        let sequence = (self.source != Source::Scan).then_some(opened.sequence);
-        // Failures go last, so that they don't hold the same event's other messages.
-        dispatches.sort_by_key(|dispatch| dispatch.message.is_err());
-        for dispatch in dispatches.drain(..) {
-            let origin = Origin::Live {
-                entry: opened.entry,
-                sequence,
-            };
-            let flight = Flight {
-                origin,
-                line: dispatch.key.map(LineId::Main),
-                dispatch,
-            };
-            let ticket = Ticket(self.flights.insert(flight));
-            self.line_up(ticket);
+    fn record(&self, flight: &Flight) -> &Arc<Record> {
+        match flight.origin {
+            Origin::Live(entry) => self.ledger.record(entry),
+            Origin::Spooled(id) => &self.spool.loaded(id).record,
+            Origin::Replay(id) => &self.replays.get(id).letter.record,
         }
+    }
+
+    /// The routes of the flight's event, if it has several.
+    fn routes(&self, flight: &Flight) -> Vec<RouteId> {
+        match flight.origin {
+            Origin::Live(entry) => self.ledger.routes(entry),
+            Origin::Spooled(id) => self.spool.loaded(id).routes.clone(),
+            Origin::Replay(id) => self.replays.get(id).letter.other_routes.clone(),
+        }
+    }
+
+    /// Those of them that the flight does not stand for.
+    fn other_routes(&self, flight: &Flight) -> Vec<RouteId> {
+        let mut routes = self.routes(flight);
+        routes.retain(|id| *id != flight.dispatch.route.id && !flight.passengers.contains(id));
+        routes
     }
 
     pub(crate) fn note_event(
@@ -173,19 +231,20 @@ impl Window {
     }
 
     fn note(&mut self, happening: Happening, ticket: Ticket) {
-        self.notes.add(|| {
-            let flight = &self.flights[ticket.0];
-            let (record, letter) = match flight.origin {
-                Origin::Live { entry, .. } => (self.ledger.record(entry), None),
-                Origin::Replay(id) => (&self.replays.get(id).letter.record, Some(id)),
-            };
-            Note {
-                happening,
-                record: record.clone(),
-                route: Some(flight.dispatch.route.clone()),
-                letter,
-            }
-        });
+        if !self.notes.are_wanted() {
+            return;
+        }
+        let flight = &self.flights[ticket.0];
+        let note = Note {
+            happening,
+            record: self.record(flight).clone(),
+            route: Some(flight.dispatch.route.clone()),
+            letter: match flight.origin {
+                Origin::Replay(id) => Some(id),
+                Origin::Live(_) | Origin::Spooled(_) => None,
+            },
+        };
+        self.notes.add(|| note);
     }
 }
 
@@ -199,13 +258,12 @@ impl Window {
         if self.save_due()? > self.now {
             return None;
         }
-        let save = self
+        let mut save = self
             .unsaved
             .start(self.ledger.progress(), self.ledger.version(), self.now);
-        Some(Save {
-            sending: self.replays.loaded_ids(),
-            ..save
-        })
+        save.sending = self.replays.loaded_ids();
+        self.spool.start_save(&mut save);
+        Some(save)
     }
 
     /// Takes note that the save is durable, with the ids of its new letters.
@@ -226,8 +284,10 @@ impl Window {
             self.replays.change_saved(id);
             if let Some(key) = key {
                 self.keys.change_letters(key, LetterLine::change_saved);
+                self.spool.wake(key);
             }
         }
+        self.spool.saved();
         self.advance_after_letters();
     }
 }

@@ -70,6 +70,9 @@ pub struct RoutePolicy {
     pub routes_by_headers: bool,
 }
 
+/// Rises each time that a message of a burst is not confirmed.
+pub type BurstNumber = u32;
+
 /// What keeps a route's messages in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Discipline {
@@ -79,7 +82,7 @@ pub enum Discipline {
     Pipelined,
     /// As `Pipelined`, for a key of a `OneAtATime` route, while the broker is known to refuse nothing.
     /// If a message fails all the same, the sink gives back those behind it.
-    Burst,
+    Burst(BurstNumber),
     /// All keys leave strictly in commit order. The destination drops repeats by their sequence
     /// numbers, and so would also drop a message that a later one has overtaken.
     Fifo,

@@ -23,7 +23,8 @@ mod tuple;
 
 pub use bytestring::ByteString as Text;
 pub use dispatch::{
-    Discipline, Dispatch, Extent, Failure, KeyId, Ordering, Reason, RoutePolicy, Unroutable,
+    BurstNumber, Discipline, Dispatch, Extent, Failure, KeyId, Ordering, Reason, RoutePolicy,
+    Unroutable,
 };
 pub use event::{Event, EventLabels};
 pub use fault::{Fault, FaultKind, Result, Retry};
@@ -36,7 +37,7 @@ pub use message::{
 };
 pub use position::{Lsn, Position};
 pub use progress::{Delivered, Progress, Save};
-pub use publish::{Outcome, Publish, SinkState, StreamAhead, Ticket};
+pub use publish::{Company, Outcome, Publish, SinkState, StreamAhead, Ticket};
 pub use read_failure::ReadFailure;
 pub use record::{Column, ColumnKind, DAMAGED, EMITTED, Record, Relation};
 pub use route_id::{RouteId, RouteTraits};

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Failure, Fault, Message};
+use crate::{BurstNumber, Failure, Fault, Message};
 
 /// Names a message between its [`Publish`] and its [`Outcome`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -17,8 +17,20 @@ pub struct Publish {
     pub message: Arc<Message>,
     /// The id by which a stream drops repeats. Replays have none.
     pub sequence: Option<u64>,
-    /// Whether no other message of its key is sent until it is answered, so that any connection will do.
-    pub has_key_to_itself: bool,
+    /// What else of its key may be unanswered with it.
+    pub company: Company,
+}
+
+/// The other messages of a key that a sink may have at the same time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Company {
+    /// There are none, so any connection will do.
+    None,
+    /// There may be any, and they are sent in the order given.
+    Any,
+    /// As `Any`. But once a message of this burst or a later one is not confirmed, the sink gives back
+    /// all of the burst that it has yet to send.
+    Burst(BurstNumber),
 }
 
 /// What the broker made of a message.
@@ -28,6 +40,8 @@ pub enum Outcome {
     Confirmed,
     /// It can't take it now, as when a queue is full.
     Nacked,
+    /// The sink did not send it, because its burst has ended.
+    GivenBack,
     /// It returned or refused this message in particular.
     Failed(Failure),
 }

@@ -223,6 +223,11 @@ impl Connection {
         // decoded. A durable commit of our own flushes them.
         self.run("SELECT pg_logical_emit_message(true, 'postrider', '')")
             .await?;
+        self.flushed_wal().await
+    }
+
+    /// The end of the WAL that is on disk.
+    pub async fn flushed_wal(&self) -> Result<Lsn> {
         let row = self
             .row("SELECT pg_current_wal_flush_lsn() AS flushed", &[])
             .await?;

@@ -54,6 +54,16 @@ pub(crate) struct Global {
         value_name = "URL"
     )]
     pub amqp: Option<String>,
+    /// The broker's management API, such as http://localhost:15672
+    #[arg(
+        long,
+        global = true,
+        env = "POSTRIDER_MANAGEMENT",
+        hide_env_values = true,
+        value_name = "URL"
+    )]
+    #[allow(rustdoc::bare_urls, reason = "the comment is the flag's help")]
+    pub management: Option<String>,
     /// The outbox table [default: public.outbox]
     #[arg(long, global = true, env = "POSTRIDER_TABLE")]
     pub table: Option<String>,

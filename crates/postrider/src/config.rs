@@ -43,7 +43,6 @@ pub(crate) struct Config {
     pub listen: SocketAddr,
     /// Whether the user chose `listen`.
     pub listen_is_explicit: bool,
-    pub management_url: Option<String>,
     routing_hash: u64,
     /// Of all but the URLs, to tell whether relays agree.
     pub hash: String,
@@ -108,7 +107,6 @@ impl Config {
             limits,
             listen: listen.unwrap_or(DEFAULT_LISTEN),
             listen_is_explicit: listen.is_some(),
-            management_url: file.rabbitmq.management_url,
             routing_hash: xxh3_64(routing.to_string().as_bytes()),
             hash: format!("{:08x}", xxh3_64(everything.to_string().as_bytes()) as u32),
         })

@@ -1,4 +1,4 @@
-//! For traces, and for the management API.
+//! The HTTP client that traces are sent with.
 
 use std::time::Duration;
 

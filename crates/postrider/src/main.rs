@@ -7,7 +7,6 @@ mod config;
 mod exit;
 mod http;
 mod http_client;
-mod management;
 mod output;
 mod progress;
 mod rows;

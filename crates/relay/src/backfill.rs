@@ -3,7 +3,7 @@
 //! It needs no leader and moves no checkpoint. Its failures become dead letters that hold no key,
 //! since its events are late anyway.
 
-use std::{pin::pin, time::UNIX_EPOCH};
+use std::{future::pending, pin::pin, time::UNIX_EPOCH};
 
 use postrider_checkpoint::Checkpoint;
 use postrider_delivery::Delivery;
@@ -12,6 +12,7 @@ use postrider_event::{Position, Progress, Result};
 use postrider_outbox::{AfterPublish, CopiedRows, Outbox, Plan};
 
 use crate::{
+    broker_view::BrokerView,
     config::RelayConfig,
     database::{Database, Role},
     dispatcher::{Age, Dispatcher},
@@ -61,11 +62,14 @@ pub async fn backfill(
     };
     let database = Database::new(connection, plan, Role::Backfill).await?;
     let delivery = Delivery::start(&config.delivery);
+    let view = BrokerView::new(config)?;
     let engine = Engine::new(Start {
         limits: config.limits,
         source: Source::Scan,
         goal: Goal::EndOfSource,
         routes: config.routes(),
+        routing: config.routing_hash,
+        can_read_broker: view.is_possible(),
         sinks: delivery.sinks().collect(),
         progress: Progress {
             watermark: first,
@@ -80,6 +84,7 @@ pub async fn backfill(
         dispatcher,
         database: &database,
         delivery,
+        view: &view,
         instruments: &mut Instruments::new(config, board),
         board,
     };
@@ -87,7 +92,7 @@ pub async fn backfill(
     // Only trouble, and its end, are worth a line in a command's output.
     board.write().state = State::Streaming;
     let before = board.read();
-    let ending = drive(engine, world, std::future::pending()).await;
+    let ending = drive(engine, world, pending(), pending()).await;
     let after = board.read();
     match ending.end {
         End::Finished => Ok(Backfilled {

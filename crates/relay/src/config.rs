@@ -23,12 +23,10 @@ pub struct RelayConfig {
 }
 
 impl RelayConfig {
-    /// The routes, as the engine knows them.
+    /// The routes, as they are grouped while nothing is known of the bindings.
     pub(crate) fn routes(&self) -> Routes {
         let router = &self.source.router;
-        Routes {
-            configured: router.policies().cloned().collect(),
-            unmatched: router.unmatched().clone(),
-        }
+        let configured = router.policies().cloned().collect();
+        Routes::new(configured, router.unmatched().clone(), |_, _| true)
     }
 }

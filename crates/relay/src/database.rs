@@ -9,12 +9,15 @@ use std::{
 
 use postrider_checkpoint::{Lease, SaveDetails};
 use postrider_engine::{DatabaseFailure, Probe, Probed, Standbys};
-use postrider_event::{Fault, FaultKind, Fetch, Fetched, LetterId, Result, Save};
+use postrider_event::{
+    Chunk, Fault, FaultKind, Fetch, Fetched, LetterId, Result, Save, WantedChunks,
+};
 use postrider_outbox::Plan;
 use postrider_postgres::{Connection, redact, within};
 use postrider_replication::slot::{self, Slot};
 use postrider_store::{
     leader::{self, Bookmark},
+    spool::{self, ChunkReader},
     write_outcomes,
 };
 
@@ -31,6 +34,7 @@ const SILENCE_LIMIT: Duration = Duration::from_secs(10);
 pub(crate) enum Job {
     Save(Arc<Save>, Rc<SaveDetails>),
     Fetch(Fetch),
+    Unspool(Vec<WantedChunks>),
     Probe(Probe),
     SourceQuestion(Question),
 }
@@ -46,6 +50,7 @@ pub(crate) enum Done {
         fetched: Fetched,
         next_due: Option<Duration>,
     },
+    Chunks(Vec<Chunk>),
     Probed(Probed),
     SourceAnswer(Answer),
 }
@@ -73,6 +78,7 @@ pub(crate) struct Database<'a> {
     is_committing: Cell<bool>,
     /// The first request or retry that is due. Each probe looks for it from the start.
     bookmark: Cell<Bookmark>,
+    chunk_reader: Cell<ChunkReader>,
 }
 
 impl<'a> Database<'a> {
@@ -89,6 +95,7 @@ impl<'a> Database<'a> {
             silence_limit: Cell::new(SILENCE_LIMIT),
             is_committing: Cell::new(false),
             bookmark: Cell::new(Bookmark::START),
+            chunk_reader: Cell::default(),
         })
     }
 
@@ -172,6 +179,13 @@ impl<'a> Database<'a> {
                 let look = self.probe(connection, probe, walsender_pid);
                 connection.atomically(look).await.map(Done::Probed)
             }
+            (Job::Unspool(wanted), Role::Leader { .. }) => {
+                let mut reader = self.chunk_reader.take();
+                let chunks =
+                    spool::fetch(connection, &self.plan.slot, &wanted, &mut reader).await?;
+                self.chunk_reader.set(reader);
+                Ok(Done::Chunks(chunks))
+            }
             (Job::SourceQuestion(question), Role::Leader { lease, .. }) => {
                 let answer = question.ask(connection, self.plan, lease).await?;
                 Ok(Done::SourceAnswer(answer))
@@ -219,7 +233,10 @@ impl<'a> Database<'a> {
         let slot = Slot::find(connection, &self.plan.slot).await?;
         let next_due = self.next_due(connection, Bookmark::START).await?;
         let standbys = slot::standby_progress(connection).await?;
+        let headroom = slot.as_ref().and_then(|slot| slot.headroom_bytes);
         Ok(Probed {
+            end_of_wal: connection.flushed_wal().await?,
+            wal_headroom: headroom.map(|bytes| bytes.max(0) as u64),
             holds_slot: slot.is_some_and(|slot| slot.active_pid == Some(walsender_pid)),
             next_due,
             standbys: standbys.map(|progress| Standbys {

@@ -224,26 +224,24 @@ impl<'a> Dispatcher<'a> {
             .reject(Failure::new(Reason::Invalid, detail))
     }
 
-    /// What today's routes make of a dead letter's record.
-    pub(crate) fn dispatch_stored(&mut self, record: &Arc<Record>) -> Vec<Dispatch> {
+    /// Fills the empty `dispatches` with what today's routes make of a stored record.
+    pub(crate) fn dispatch_stored(&mut self, record: &Arc<Record>, dispatches: &mut Vec<Dispatch>) {
         if record.relation.table == DAMAGED {
-            return vec![self.reject(
+            return dispatches.push(self.reject(
                 "its row in postrider.dead_letters is damaged: restore that row, or discard it",
-            )];
+            ));
         }
-        let mut dispatches = Vec::new();
         match self.binding(record) {
             Ok(binding) => {
                 let router = &self.config.source.router;
-                router.route(&binding, record, &mut dispatches);
+                router.route(&binding, record, dispatches);
             }
             Err(fault) => dispatches.push(self.reject(&fault.to_string())),
         }
         if let Some(flaw) = flaw(record) {
-            fail_all(&mut dispatches, &flaw);
+            fail_all(dispatches, &flaw);
         }
-        self.config.delivery.judge(&mut dispatches);
-        dispatches
+        self.config.delivery.judge(dispatches);
     }
 
     /// What a replay would send for a dead letter that failed on `route`.
@@ -253,7 +251,8 @@ impl<'a> Dispatcher<'a> {
         route: &RouteId,
         other_routes: &[RouteId],
     ) -> Vec<Dispatch> {
-        let dispatches = self.dispatch_stored(record);
+        let mut dispatches = Vec::new();
+        self.dispatch_stored(record, &mut dispatches);
         self.routes.still_owed(route, other_routes, dispatches)
     }
 

@@ -1,15 +1,18 @@
 //! Moves batches between the engine and the world, as the engine's calling contract prescribes.
 
-use std::{pin::pin, rc::Rc};
+use std::{pin::pin, rc::Rc, sync::Arc};
 
 use futures_util::future::{FutureExt, LocalBoxFuture, OptionFuture};
 use postrider_checkpoint::SaveDetails;
 use postrider_delivery::{Delivery, Report};
-use postrider_engine::{Command, DatabaseFailure, DatabaseRequest, End, Engine, Health, Time};
-use postrider_event::{Position, Sink, StreamAhead};
+use postrider_engine::{
+    BrokerReading, Command, DatabaseFailure, DatabaseRequest, End, Engine, Health, Time,
+};
+use postrider_event::{Position, Sink, SinkState, StreamAhead};
 use tokio::time::Instant;
 
 use crate::{
+    broker_view::BrokerView,
     database::{Database, Done, Job},
     dispatcher::Dispatcher,
     feed::Feed,
@@ -23,6 +26,7 @@ pub(crate) struct World<'a, F> {
     pub dispatcher: Dispatcher<'a>,
     pub database: &'a Database<'a>,
     pub delivery: Delivery,
+    pub view: &'a BrokerView<'a>,
     pub instruments: &'a mut Instruments,
     pub board: &'a StatusBoard,
 }
@@ -42,6 +46,8 @@ struct Driver<'a, F> {
     started: Instant,
     /// The try of a request to Postgres that is under way.
     job: Option<LocalBoxFuture<'a, Result<Done, DatabaseFailure>>>,
+    /// The reading of the broker that is under way.
+    reading: Option<LocalBoxFuture<'static, Option<Arc<dyn BrokerReading>>>>,
     /// What goes with the save that has yet to succeed, so that each try writes the same.
     details: Option<Rc<SaveDetails>>,
     saved: Option<Position>,
@@ -49,23 +55,25 @@ struct Driver<'a, F> {
     reported_phase: &'static str,
 }
 
-/// Runs the engine until it ends.
+/// Runs the engine until it ends. `reconfigure` asks it to end for a term with other settings.
 pub(crate) async fn drive<F: Feed>(
     engine: Engine,
     world: World<'_, F>,
     stop: impl Future<Output = ()>,
+    reconfigure: impl Future<Output = ()>,
 ) -> Ending {
     let mut driver = Driver {
         engine,
         world,
         started: Instant::now(),
         job: None,
+        reading: None,
         details: None,
         saved: None,
         reported_at: Time::ZERO,
         reported_phase: "",
     };
-    let end = driver.run(stop).await;
+    let end = driver.run(stop, reconfigure).await;
     Ending {
         end,
         frontier: driver.engine.frontier(),
@@ -76,6 +84,8 @@ pub(crate) async fn drive<F: Feed>(
 /// Why the driver woke.
 enum Wake {
     Stop,
+    Reconfigure,
+    Reading(Option<Arc<dyn BrokerReading>>),
     Database(Result<Done, DatabaseFailure>),
     Sink(Report),
     StreamAhead(StreamAhead),
@@ -84,7 +94,12 @@ enum Wake {
 }
 
 impl<F: Feed> Driver<'_, F> {
-    async fn run(&mut self, stop: impl Future<Output = ()>) -> End {
+    async fn run(
+        &mut self,
+        stop: impl Future<Output = ()>,
+        reconfigure: impl Future<Output = ()>,
+    ) -> End {
+        let mut reconfigure = pin!(reconfigure.fuse());
         let mut stop = pin!(stop.fuse());
         let mut stream_ahead = pin!(self.world.delivery.stream_ahead().fuse());
         let mut timer = pin!(tokio::time::sleep_until(self.started));
@@ -104,6 +119,8 @@ impl<F: Feed> Driver<'_, F> {
                 biased;
                 () = &mut stop => Wake::Stop,
                 Some(outcome) = OptionFuture::from(self.job.as_mut()) => Wake::Database(outcome),
+                Some(reading) = OptionFuture::from(self.reading.as_mut()) => Wake::Reading(reading),
+                () = &mut reconfigure => Wake::Reconfigure,
                 Some(report) = delivery.report() => Wake::Sink(report),
                 () = feed.receive(), if self.engine.is_reading() && feed.is_empty() => Wake::Other,
                 ahead = &mut stream_ahead => Wake::StreamAhead(ahead),
@@ -112,6 +129,11 @@ impl<F: Feed> Driver<'_, F> {
             self.engine.set_time(self.started.elapsed());
             match wake {
                 Wake::Stop => self.engine.handle_stop(),
+                Wake::Reconfigure => self.engine.handle_reconfiguration(),
+                Wake::Reading(reading) => {
+                    self.reading = None;
+                    self.engine.handle_broker_reading(reading);
+                }
                 Wake::Database(outcome) => self.take_outcome(outcome),
                 Wake::Sink(report) => self.take_report(report),
                 Wake::StreamAhead(ahead) => self.engine.handle_stream_ahead(Sink::Stream, ahead),
@@ -134,6 +156,7 @@ impl<F: Feed> Driver<'_, F> {
                     self.job = Some(Box::pin(self.world.database.try_once(job)));
                 }
                 Command::Acknowledge(lsn) => self.world.feed.acknowledge(lsn),
+                Command::ReadBroker => self.reading = Some(self.world.view.read()),
                 Command::CloseSinks => self.close_sinks().await,
                 Command::End(end) => return Some(end),
             }
@@ -154,6 +177,7 @@ impl<F: Feed> Driver<'_, F> {
                 Job::Save(save, details.clone())
             }
             DatabaseRequest::Fetch(fetch) => Job::Fetch(fetch),
+            DatabaseRequest::Unspool(wanted) => Job::Unspool(wanted),
             DatabaseRequest::Probe(probe) => {
                 self.world.instruments.flush_log();
                 Job::Probe(probe)
@@ -179,11 +203,18 @@ impl<F: Feed> Driver<'_, F> {
             Ok(Done::Fetched { fetched, next_due }) => {
                 let dispatcher = &mut self.world.dispatcher;
                 let routed = fetched.letters.into_iter().map(|letter| {
-                    let dispatches = dispatcher.dispatch_stored(&letter.record);
+                    let mut dispatches = Vec::new();
+                    dispatcher.dispatch_stored(&letter.record, &mut dispatches);
                     (letter, dispatches)
                 });
                 self.engine
                     .handle_fetched(routed.collect(), &fetched.missing, next_due);
+            }
+            Ok(Done::Chunks(chunks)) => {
+                let dispatcher = &mut self.world.dispatcher;
+                self.engine.handle_chunks(chunks, |record, dispatches| {
+                    dispatcher.dispatch_stored(record, dispatches);
+                });
             }
             Ok(Done::Probed(probed)) => self.engine.handle_probed(probed),
             Ok(Done::SourceAnswer(answer)) => {
@@ -197,7 +228,12 @@ impl<F: Feed> Driver<'_, F> {
     fn take_report(&mut self, report: Report) {
         match report {
             Report::Outcomes(outcomes) => self.world.instruments.settle(&mut self.engine, outcomes),
-            Report::State(sink, state) => self.engine.handle_sink_state(sink, state),
+            Report::State(sink, state) => {
+                if let (Sink::Amqp, SinkState::Down(_)) = (sink, &state) {
+                    self.world.view.distrust();
+                }
+                self.engine.handle_sink_state(sink, state);
+            }
         }
     }
 

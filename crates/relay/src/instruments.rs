@@ -5,7 +5,10 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 use metrics::{Counter, Histogram, counter, histogram};
 use postrider_delivery::Delivery;
 use postrider_engine::Engine;
-use postrider_event::{Change, EventLabels, LetterId, LetterState, Outcome, Reason, Save, Ticket};
+use postrider_event::{
+    Cause, Change, Chunk, Company, EventLabels, LetterId, LetterState, Outcome, Reason, Save,
+    Ticket,
+};
 use postrider_routing::{contract::Contract, imported::IMPORTED};
 
 use crate::{config::RelayConfig, spans::Spans, status::StatusBoard};
@@ -26,10 +29,12 @@ pub(crate) struct Instruments {
     latency: Histogram,
     spans: Option<Spans>,
     nacks: Counter,
+    in_bursts: Counter,
     returns: Counter,
     log_period_start: Instant,
     logged: u32,
     unlogged: u64,
+    logged_causes: Vec<&'static str>,
 }
 
 /// What the broker has confirmed for one route.
@@ -45,6 +50,10 @@ pub(crate) fn wants_notes() -> bool {
 
 fn parked(reason: Reason) -> Counter {
     counter!("postrider_events_parked_total", "reason" => reason.name())
+}
+
+fn spooled(cause: Cause) -> Counter {
+    counter!("postrider_spool_writes_total", "cause" => cause.name())
 }
 
 fn retries(reason: Reason) -> Counter {
@@ -78,7 +87,7 @@ impl Instruments {
             .into_iter()
             .flat_map(|reason| [parked(reason), retries(reason)]);
         let by_server = ["postgres", "rabbitmq", "rabbitmq_stream"].map(reconnects);
-        for counter in by_reason.chain(by_server) {
+        for counter in by_reason.chain(by_server).chain(Cause::ALL.map(spooled)) {
             counter.increment(0);
         }
         Self {
@@ -96,17 +105,23 @@ impl Instruments {
                 .map(for_route)
                 .collect(),
             latency: histogram!("postrider_commit_to_confirm_seconds"),
+            in_bursts: counter!("postrider_burst_messages_total"),
             nacks: counter!("postrider_nacks_total"),
             returns: counter!("postrider_returns_total"),
             log_period_start: Instant::now(),
             logged: 0,
             unlogged: 0,
+            logged_causes: Vec::new(),
         }
     }
 
     /// Hands the sinks all that the engine is ready to send.
     pub(crate) fn publish(&mut self, engine: &mut Engine, delivery: &Delivery) {
-        let ready = std::iter::from_fn(|| engine.poll_publish());
+        let ready = std::iter::from_fn(|| engine.poll_publish()).inspect(|publish| {
+            if let Company::Burst(_) = publish.company {
+                self.in_bursts.increment(1);
+            }
+        });
         match &mut self.spans {
             Some(spans) => delivery.publish(ready.map(|publish| spans.start(publish))),
             None => delivery.publish(ready),
@@ -136,7 +151,7 @@ impl Instruments {
                 Outcome::Failed(failure) if failure.reason == Reason::Unroutable => {
                     self.returns.increment(1)
                 }
-                Outcome::Failed(_) | Outcome::Confirmed => {}
+                Outcome::Failed(_) | Outcome::GivenBack | Outcome::Confirmed => {}
             }
             let Some(confirmed) = engine.handle_outcome(ticket, outcome) else {
                 continue;
@@ -157,6 +172,7 @@ impl Instruments {
     pub(crate) fn saved(&mut self, save: &Save, labels: &[EventLabels], ids: &[LetterId]) {
         self.board.write().parked += ids.len() as u64;
         self.flush_log();
+        self.count_spooled(&save.spooled);
         for ((letter, event), id) in save.letters.iter().zip(labels).zip(ids) {
             let state = letter.verdict.state;
             let reason = letter.verdict.failure.reason;
@@ -187,6 +203,23 @@ impl Instruments {
         }
     }
 
+    /// Logs each cause at most once a period, since a busy spool gets many chunks a second.
+    fn count_spooled(&mut self, chunks: &[Chunk]) {
+        for chunk in chunks {
+            let cause = chunk.cause;
+            spooled(cause).increment(chunk.messages.len() as u64);
+            if chunk.id.number == 0 && !self.logged_causes.contains(&cause.name()) {
+                self.logged_causes.push(cause.name());
+                tracing::warn!(
+                    route = chunk.messages.first().map(|message| message.route.name()),
+                    cause = cause.name(),
+                    "events are being spooled, because {}; see `postrider status`",
+                    cause.explanation()
+                );
+            }
+        }
+    }
+
     /// Once a period, sums up the letters that got no line of their own.
     pub(crate) fn flush_log(&mut self) {
         if self.log_period_start.elapsed() >= LOG_PERIOD {
@@ -198,6 +231,7 @@ impl Instruments {
             }
             self.log_period_start = Instant::now();
             self.logged = 0;
+            self.logged_causes.clear();
             self.unlogged = 0;
         }
     }

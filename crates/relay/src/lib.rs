@@ -5,6 +5,8 @@
 //! Postgres and the sinks.
 
 mod backfill;
+mod broker_view;
+mod busy_keys;
 mod config;
 mod database;
 mod dispatcher;
@@ -25,6 +27,7 @@ mod takeover;
 mod term;
 
 pub use backfill::{Backfilled, backfill};
+pub use busy_keys::{BusyKey, busiest_keys};
 pub use config::RelayConfig;
 pub use dispatcher::Dispatcher;
 pub use instruments::LATENCY_BUCKETS;

@@ -110,6 +110,7 @@ impl Spans {
         let error = match outcome {
             Outcome::Confirmed => return,
             Outcome::Nacked => "nack",
+            Outcome::GivenBack => "not_sent",
             Outcome::Failed(failure) => failure.reason.name(),
         };
         span.set_attribute(KeyValue::new("error.type", error));

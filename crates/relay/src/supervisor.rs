@@ -22,7 +22,7 @@ pub async fn run(
 ) -> Result<()> {
     let stop = Stop(stop);
     let mut candidate = Candidate::new(config, mode, board);
-    let mut leader = Leader::new(config, mode, board, stop.clone());
+    let mut leader = Leader::new(config, mode, board, stop.clone())?;
     let mut restarts = Restarts::new(mode);
 
     // A wrong broker password should not leave a new slot behind, retaining WAL.

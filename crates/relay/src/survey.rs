@@ -4,23 +4,29 @@ use std::ops::ControlFlow;
 
 use postrider_admin::survey::read;
 use postrider_checkpoint::{Checkpoint, Phase};
-use postrider_engine::IdSearch;
+use postrider_engine::{IdSearch, highest_known_id};
 use postrider_event::{ReadFailure, Result};
 use postrider_outbox::Plan;
 use postrider_postgres::Connection;
 use postrider_replication::{Item, LargeRow};
-use postrider_store::existing;
+use postrider_store::{existing, spool};
 
-/// Whether this sequence number is that of an event in the slot or among the existing rows, or is no longer
-/// past the checkpoint.
+/// Whether this sequence number is that of an event in the slot, in the spool or among the existing rows, or
+/// needs no explanation any more.
 pub(crate) async fn has_event_numbered(
     connection: &Connection,
     plan: &Plan,
     wanted: u64,
 ) -> Result<bool> {
     let checkpoint = Checkpoint::require(connection, &plan.slot).await?;
-    let Some(mut search) = IdSearch::start(&checkpoint.progress, wanted) else {
+    let first_spooled = spool::first_sequence(connection, &plan.slot).await?;
+    if wanted <= highest_known_id(&checkpoint.progress, first_spooled)
+        || spool::has_sequence(connection, &plan.slot, wanted).await?
+    {
         return Ok(true);
+    }
+    let Some(mut search) = IdSearch::start(&checkpoint.progress, wanted) else {
+        return Ok(false);
     };
     if checkpoint.phase == Phase::Backfilling {
         let mut next = checkpoint.progress.watermark.ordinal;

@@ -1,19 +1,24 @@
 //! One term as leader: from fencing off the last one, to carrying out what the engine ends with.
 
+use std::time::Duration;
+
 use postrider_admin::{Purpose, adopt_new_tables, can_run};
 use postrider_checkpoint::Lease;
 use postrider_delivery::{Delivery, Producer};
-use postrider_engine::{End, Engine, Goal, Mode, Restarts, Source, Start};
+use postrider_engine::{
+    End, Engine, Goal, Mode, Restarts, Routes, Source, Start, highest_known_id,
+};
 use postrider_event::{
     EMITTED, Fault, FaultKind, Hold, Lsn, Relation, Result, RouteId, StreamAhead,
 };
 use postrider_outbox::{AfterPublish, Plan, source_name};
 use postrider_postgres::{Connection, within};
 use postrider_replication::{slot, storage::overlooks_attach};
-use postrider_store::{existing, leader};
+use postrider_store::{existing, leader, spool};
 use tokio::time::Instant;
 
 use crate::{
+    broker_view::BrokerView,
     config::RelayConfig,
     database::{Database, Role},
     dispatcher::Dispatcher,
@@ -26,6 +31,9 @@ use crate::{
     survey,
     takeover::{Circumstances, STEP_DEADLINE, Taken},
 };
+
+/// Reading the outlines of a full spool takes some seconds.
+const SPOOL_DEADLINE: Duration = Duration::from_secs(120);
 
 /// What the relay does after a term that did not fail.
 pub(crate) enum Next {
@@ -42,6 +50,7 @@ pub(crate) struct Leader<'a> {
     board: &'a StatusBoard,
     stop: Stop,
     instruments: Instruments,
+    view: BrokerView<'a>,
     /// With `--once`, the end of the WAL when the first term began.
     until: Option<Lsn>,
     /// A publishing id that the last term found to belong to an event in the slot.
@@ -53,6 +62,8 @@ struct Inheritance {
     lease: Lease,
     holds: Vec<Hold>,
     existing_rows: u64,
+    /// The lowest publishing id in the spool.
+    first_spooled: Option<u64>,
     emitted: Relation,
     end_of_wal: Lsn,
 }
@@ -63,8 +74,9 @@ impl<'a> Leader<'a> {
         mode: Mode,
         board: &'a StatusBoard,
         stop: Stop,
-    ) -> Self {
-        Self {
+    ) -> Result<Self> {
+        Ok(Self {
+            view: BrokerView::new(config)?,
             config,
             mode,
             board,
@@ -72,7 +84,7 @@ impl<'a> Leader<'a> {
             instruments: Instruments::new(config, board),
             until: None,
             recognised_id: None,
-        }
+        })
     }
 
     /// After any fault, the database may come back from a restored disk.
@@ -119,8 +131,29 @@ impl<'a> Leader<'a> {
             self.until.get_or_insert(inheritance.end_of_wal);
         }
 
-        let delivery = Delivery::resume(&config.delivery, self.producer(lease, reader.timeline));
-        let engine = self.engine(source, plan, lease, inheritance.holds, &delivery);
+        let producer = self.producer(lease, inheritance.first_spooled, reader.timeline);
+        let delivery = Delivery::resume(&config.delivery, producer);
+        let routes = self.view.routes().await;
+        let mut engine = self.engine(
+            source,
+            plan,
+            lease,
+            inheritance.holds,
+            routes.clone(),
+            &delivery,
+        );
+        let session = database.session();
+        let restore = |chunk| engine.handle_stored_chunk(&chunk);
+        let restore = spool::for_each_outline(&session.connection, &plan.slot, restore);
+        let Some(restored) = self
+            .stop
+            .or(within(SPOOL_DEADLINE, "reading the spool", restore))
+            .await
+        else {
+            return Ok(Next::Exit);
+        };
+        restored?;
+        drop(session);
         let mut feed = SlotFeed::new(
             reader,
             &lease.checkpoint,
@@ -133,12 +166,14 @@ impl<'a> Leader<'a> {
             dispatcher,
             database: &database,
             delivery,
+            view: &self.view,
             instruments: &mut self.instruments,
             board: self.board,
         };
         let began = Instant::now();
+        let reconfigure = self.view.regrouping(&routes, self.board);
         let ending = tokio::select! {
-            ending = drive(engine, world, self.stop.clone().requested()) => ending,
+            ending = drive(engine, world, self.stop.clone().requested(), reconfigure) => ending,
             never = expire_rows(&config.source.postgres, plan) => match never {},
         };
         self.instruments.abandon_messages();
@@ -157,7 +192,7 @@ impl<'a> Leader<'a> {
             .await
     }
 
-    fn producer(&mut self, lease: &Lease, timeline: u32) -> Producer {
+    fn producer(&mut self, lease: &Lease, first_spooled: Option<u64>, timeline: u32) -> Producer {
         let checkpoint = &lease.checkpoint;
         let recognised_id = self.recognised_id.take().unwrap_or_default();
         Producer {
@@ -166,7 +201,7 @@ impl<'a> Leader<'a> {
                 "postrider/{}/{}/{timeline}/{:016x}",
                 checkpoint.slot, checkpoint.incarnation, self.config.routing_hash
             ),
-            known_until: checkpoint.progress.sequence.max(recognised_id),
+            known_until: highest_known_id(&checkpoint.progress, first_spooled).max(recognised_id),
             may_be_restored: checkpoint.was_restarted,
         }
     }
@@ -177,6 +212,7 @@ impl<'a> Leader<'a> {
         plan: &Plan,
         lease: &Lease,
         holds: Vec<Hold>,
+        routes: Routes,
         delivery: &Delivery,
     ) -> Engine {
         let checkpoint = &lease.checkpoint;
@@ -185,7 +221,9 @@ impl<'a> Leader<'a> {
             limits: self.config.limits,
             source,
             goal: self.until.map_or(Goal::Forever, Goal::Until),
-            routes: self.config.routes(),
+            routes,
+            routing: self.config.routing_hash,
+            can_read_broker: self.view.is_possible(),
             sinks: delivery.sinks().collect(),
             progress: checkpoint.progress.clone(),
             holds,
@@ -206,6 +244,7 @@ impl<'a> Leader<'a> {
         let stop = self.stop.clone();
         let done = match end {
             End::Finished => return Ok(Next::Exit),
+            End::Reconfigure => return Ok(Next::StartOver),
             End::StoppedUnsaved => {
                 tracing::warn!(
                     "stopping without a last save, since Postgres does not answer; the latest events will be sent again"
@@ -301,6 +340,7 @@ async fn take_over(
             lease,
             holds: leader::holds(connection, slot).await?,
             existing_rows: existing::total(connection, slot).await?,
+            first_spooled: spool::first_sequence(connection, slot).await?,
             emitted: Relation::emitted(source_name(connection, EMITTED, 0).await?),
             end_of_wal: connection.end_of_wal().await?,
         })

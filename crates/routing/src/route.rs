@@ -135,6 +135,13 @@ impl Route {
         })
     }
 
+    pub(crate) fn fixed_routing_key(&self) -> Option<&str> {
+        match self.routing_key.as_ref()? {
+            Template::Fixed(key) => Some(key),
+            Template::Compiled(_) => None,
+        }
+    }
+
     pub(crate) fn is_conditional(&self) -> bool {
         self.when.is_some()
     }

@@ -106,6 +106,11 @@ impl Router {
             .map(|route| (&*route.policy, &route.target))
     }
 
+    /// The route's routing key, if it is the same for every event.
+    pub fn fixed_routing_key(&self, route: &RoutePolicy) -> Option<&str> {
+        self.routes.get(route.index)?.fixed_routing_key()
+    }
+
     /// How each route wants its messages treated.
     pub fn policies(&self) -> impl Iterator<Item = &Arc<RoutePolicy>> {
         self.routes.iter().map(|route| &route.policy)

@@ -127,7 +127,10 @@ impl AmqpSink {
                 "broker: {reaction:?} for {label} on connection {number}"
             ));
             let is_set_aside = reaction == Reaction::Return && label.target != Target::Ledger;
-            if is_set_aside || label.target == Target::Clicks {
+            let surprises_burst = matches!(reaction, Reaction::Nack | Reaction::Return)
+                && world.audit.in_bursts.contains(&label)
+                && world.broker.has_changed_since(label);
+            if is_set_aside || surprises_burst || label.target == Target::Clicks {
                 world.audit.allow_overtaking(label);
             }
         }

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
+use postrider_engine::BrokerReading;
+use postrider_event::{Message, Sink};
 
 use crate::{
     label::Label,
@@ -44,12 +46,37 @@ pub(crate) struct Producer {
 #[derive(Default)]
 pub(crate) struct Broker {
     pub conditions: BTreeMap<Target, Condition>,
-    /// While it is set, no sink can connect.
-    pub is_down: bool,
+    /// For each exchange, how many events had committed when its condition last changed.
+    pub changed_after: BTreeMap<Target, usize>,
+    /// The sinks that can't connect.
+    pub down: Vec<Sink>,
     last_ids: BTreeMap<Producer, u64>,
 }
 
+/// The exchanges that were not healthy when the broker was read.
+pub(crate) struct Reading(Vec<Target>);
+
+impl BrokerReading for Reading {
+    fn cannot_refuse(&self, message: &Message) -> bool {
+        !self.0.contains(&Label::of(message).target)
+    }
+}
+
 impl Broker {
+    pub(crate) fn read(&self) -> Reading {
+        let unhealthy = self
+            .conditions
+            .iter()
+            .filter(|(_, now)| **now != Condition::Healthy);
+        Reading(unhealthy.map(|(&target, _)| target).collect())
+    }
+
+    /// Whether the event had committed when its exchange last changed, so that a reading could be older.
+    pub(crate) fn has_changed_since(&self, label: Label) -> bool {
+        let events = self.changed_after.get(&label.target);
+        events.is_some_and(|&events| label.event < events)
+    }
+
     pub(crate) fn react(&self, label: Label, wal: &Wal, random: &mut Rng) -> Reaction {
         let flaw = wal.flaw(label.event, label.replayed);
         let condition = self.conditions.get(&label.target);

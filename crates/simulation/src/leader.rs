@@ -1,16 +1,16 @@
 //! One term: a driver for the real engine, whose every step the schedule can delay.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use postrider_engine::{
     Command, DatabaseFailure, DatabaseRequest, End, Engine, Goal, Health, Limits, Probed, Source,
     Start, Time,
 };
-use postrider_event::{Fault, FaultKind, LetterId, Lsn, ReadFailure, Save, Sink};
+use postrider_event::{Chunk, Fault, FaultKind, LetterId, Lsn, ReadFailure, Save, Sink};
 
 use crate::{
     amqp_sink::AmqpSink,
-    broker::Producer,
+    broker::{Producer, Reading},
     label::Label,
     postgres::Found,
     routes::{Config, Target},
@@ -29,10 +29,13 @@ pub(crate) enum Step {
     /// Postgres carries the request out, or its answer comes back.
     Database,
     Sink(SinkStep),
+    /// A reading of the broker comes back.
+    Management,
 }
 
 impl Step {
-    pub(crate) const ALL: [Self; 10] = [
+    pub(crate) const ALL: [Self; 11] = [
+        Self::Management,
         Self::Read,
         Self::Database,
         Self::Sink(SinkStep::Connect(Sink::Amqp)),
@@ -49,6 +52,7 @@ impl Step {
 enum Answer {
     Saved(Vec<LetterId>),
     Fetched(Found),
+    Chunks(Vec<Chunk>),
     Probed(Probed),
     Failed(DatabaseFailure),
 }
@@ -69,6 +73,9 @@ pub(crate) struct Launch {
     pub limits: Limits,
     pub config: &'static Config,
     pub goal: Goal,
+    /// Stands for the bindings, which say which routes may share a queue.
+    pub bindings: u64,
+    pub can_read_broker: bool,
     /// A publishing id that the last term found in the slot.
     pub recognised_id: u64,
 }
@@ -83,6 +90,8 @@ pub(crate) struct Leader {
     engine: Engine,
     sinks: Sinks,
     exchange: Exchange,
+    /// The reading that is on its way to the engine.
+    reading: Option<Reading>,
     failing_since: Option<Time>,
     began: Time,
     next_item: usize,
@@ -103,8 +112,8 @@ impl Leader {
             config: launch.config.number,
             incarnation: postgres.incarnation,
         };
-        let known_until = postgres.progress.sequence.max(launch.recognised_id);
-        let engine = Engine::new(Start {
+        let known_until = postgres.highest_known_id().max(launch.recognised_id);
+        let mut engine = Engine::new(Start {
             limits: launch.limits,
             source: Source::Slot {
                 start_lsn: Lsn(0),
@@ -115,13 +124,18 @@ impl Leader {
                     && epoch.is_multiple_of(2),
             },
             goal: launch.goal,
-            routes: launch.config.routes.clone(),
+            routes: launch.config.grouped(launch.bindings),
+            routing: launch.config.number as u64,
+            can_read_broker: launch.can_read_broker,
             sinks: vec![Sink::Amqp, Sink::Stream],
             progress: postgres.progress.clone(),
             holds,
             lists_delivered: true,
             keeps_notes: world.tracing == Tracing::Print,
         });
+        for chunk in postgres.spool.outlines() {
+            engine.handle_stored_chunk(&chunk);
+        }
         let stream = StreamSink::new(epoch, producer, known_until);
         let mut leader = Self {
             epoch,
@@ -132,6 +146,7 @@ impl Leader {
             engine,
             sinks: Sinks::new(AmqpSink::new(epoch), stream),
             exchange: Exchange::Idle,
+            reading: None,
             failing_since: None,
             began: world.now,
             next_item: world.wal.resume_at(postgres.acknowledged),
@@ -150,6 +165,7 @@ impl Leader {
         }
         let has_news = self.end.is_none()
             && match step {
+                Step::Management => self.hand_over_reading(world),
                 Step::Read => self.read(world),
                 Step::Database => self.use_database(world),
                 Step::Sink(step) => self.sinks.step(step, &mut self.engine, world),
@@ -171,7 +187,7 @@ impl Leader {
 
     fn poll(&mut self, world: &mut World) {
         while let Some(publish) = self.engine.poll_publish() {
-            self.sinks.push(publish);
+            self.sinks.push(publish, world);
         }
         while self.end.is_none()
             && let Some(command) = self.engine.poll_command()
@@ -210,6 +226,7 @@ impl Leader {
                 world.postgres.acknowledge(lsn);
             }
             Command::Acknowledge(_) => {}
+            Command::ReadBroker => self.reading = Some(world.broker.read()),
             Command::CloseSinks => {
                 self.sinks.close(&mut self.engine, world);
                 self.engine.handle_sinks_closed();
@@ -222,15 +239,22 @@ impl Leader {
         let limits = self.launch.limits;
         let load = self.engine.load();
         let routes = Target::ALL.len();
+        // Each sink has two windows for what it loads, and one for what it could not give back.
+        let from_spool = if world.postgres.has_spooled {
+            6 * (limits.window_events + 2 * routes) + 4 * 3 * routes
+        } else {
+            0
+        };
         assert!(
-            load.messages < limits.window_events + routes,
+            load.messages < limits.window_events * 2 + routes + from_spool,
             "P6: {} messages are in memory",
             load.messages
         );
         // The last event may overshoot. A row also counts for each letter and cleanup yet to be saved.
         let per_message = LARGEST_ROW + 200;
         let overshoot = LARGE_BODY.len() * (2 + limits.window_events / 4);
-        let unsaved = per_message * 2 * (limits.window_events + routes);
+        let unsaved = per_message * 2 * (limits.window_events + routes + from_spool);
+        let overshoot = overshoot + LARGE_BODY.len() * from_spool / 4;
         assert!(
             load.bytes <= limits.window_bytes * 2 + overshoot + unsaved,
             "P6: {} bytes are in memory",
@@ -244,6 +268,16 @@ impl Leader {
                 "P7: a request has been failing since {since:?}, and the state does not show it"
             );
         }
+    }
+
+    fn hand_over_reading(&mut self, world: &mut World) -> bool {
+        let Some(reading) = self.reading.take() else {
+            return false;
+        };
+        let has_failed = world.one_in(10);
+        self.engine
+            .handle_broker_reading((!has_failed).then(|| Arc::new(reading) as _));
+        true
     }
 
     fn read(&mut self, world: &mut World) -> bool {
@@ -303,9 +337,15 @@ impl Leader {
                 let found = world.postgres.fetch(self.epoch, fetch, world.now)?;
                 Ok(Answer::Fetched(found))
             }
+            DatabaseRequest::Unspool(wanted) => {
+                world.postgres.check_epoch(self.epoch)?;
+                Ok(Answer::Chunks(world.postgres.spool.fetch(wanted)))
+            }
             DatabaseRequest::Probe(probe) => {
                 world.postgres.check_for_hole()?;
-                let probed = world.postgres.probe(self.epoch, probe, world.now);
+                let probed = world
+                    .postgres
+                    .probe(self.epoch, probe, &world.wal, world.now);
                 Ok(Answer::Probed(probed))
             }
             DatabaseRequest::SourceQuestion => unreachable!("the model slot asks nothing"),
@@ -321,15 +361,20 @@ impl Leader {
         let config = self.launch.config;
         let ids = world.postgres.save(save, config, &world.wal, world.now);
         world.trace(format_args!(
-            "postgres: saves {:?}, new letters {ids:?}, changes {:?}",
-            save.progress.watermark, save.changes
+            "postgres: saves {:?}, new letters {ids:?}, changes {:?}, chunks {:?}, removals {:?}",
+            save.progress.watermark,
+            save.changes,
+            Vec::from_iter(save.spooled.iter().map(|chunk| (chunk.id, chunk.cause))),
+            save.unspooled
         ));
         world
             .postgres
             .check_nothing_is_lost(&world.wal, &world.audit);
         let holds = world.postgres.holds().count();
+        let limits = self.launch.limits;
+        let shares = if limits.max_spool_bytes == 0 { 1 } else { 2 };
         assert!(
-            holds <= self.launch.limits.max_held,
+            holds <= limits.max_held * shares,
             "P6: {holds} letters hold keys"
         );
         Ok(ids)
@@ -340,6 +385,11 @@ impl Leader {
         match answer {
             Answer::Saved(ids) => self.engine.handle_saved(&ids),
             Answer::Probed(probed) => self.engine.handle_probed(probed),
+            Answer::Chunks(chunks) => self.engine.handle_chunks(chunks, |record, dispatches| {
+                let event = world.wal.event_at(record.position);
+                self.sinks.nack_budget.forget(event);
+                dispatches.extend(world.wal.route(event, None, self.launch.config));
+            }),
             Answer::Fetched(found) => {
                 let route = |(letter, event, replayed)| {
                     let dispatches = world.wal.route(event, Some(replayed), self.launch.config);
@@ -365,6 +415,12 @@ impl Leader {
         self.is_stopping = true;
         self.engine.set_time(world.now - self.began);
         self.engine.handle_stop();
+        self.poll(world);
+    }
+
+    pub(crate) fn reconfigure(&mut self, world: &mut World) {
+        self.engine.set_time(world.now - self.began);
+        self.engine.handle_reconfiguration();
         self.poll(world);
     }
 
@@ -395,10 +451,11 @@ impl Leader {
     pub(crate) fn allow_unsaved_repeats(&self, world: &mut World) {
         let mut exposed = 0;
         for &label in &self.sinks.arrivals {
-            let has_publishing_id = label.target == Target::Log && label.replayed.is_none();
+            let has_publishing_id =
+                label.target == Target::Log && !self.sinks.without_id.contains(&label);
             if !has_publishing_id && !self.is_saved(label, world) {
                 world.audit.allow_repeat(label.event, label.target);
-                exposed += usize::from(label.replayed.is_none());
+                exposed += usize::from(label.replayed.is_none() && label.target != Target::Log);
             }
         }
         assert!(
@@ -413,6 +470,9 @@ impl Leader {
         if let Some(replayed) = label.replayed {
             let row = postgres.rows.get(&replayed.letter);
             return row.is_none_or(|row| row.letter.other_routes.contains(route));
+        }
+        if postgres.spool.keeps(label.event, label.target) {
+            return false;
         }
         let position = world.wal.events[label.event].record.position;
         let mut partly_settled = postgres.progress.partly_settled.iter();

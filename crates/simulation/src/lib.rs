@@ -15,6 +15,8 @@ mod postgres;
 mod routes;
 mod schedule;
 mod sinks;
+mod spool;
+mod starvation;
 mod stream_sink;
 mod wal;
 mod world;

@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 
 use postrider_engine::Time;
-use postrider_event::{Outcome, Ticket};
+use postrider_event::Outcome;
+
+use crate::label::{EventNumber, Label};
 
 /// The promise: a few quick retries, then ten a second in all, and more only as others get through.
 const QUICK_RETRIES: u128 = 4;
@@ -13,7 +15,7 @@ const RETRIES_PER_SUCCESS: u128 = 3;
 
 #[derive(Default)]
 pub(crate) struct NackBudget {
-    nacked: BTreeSet<Ticket>,
+    nacked: BTreeSet<Label>,
     /// When the first message was nacked.
     since: Option<Time>,
     failed_retries: u128,
@@ -21,13 +23,18 @@ pub(crate) struct NackBudget {
 }
 
 impl NackBudget {
-    pub(crate) fn answered(&mut self, ticket: Ticket, outcome: &Outcome, now: Time) {
+    /// A message that comes back from the spool may be tried at once, if its destination was forgotten meanwhile.
+    pub(crate) fn forget(&mut self, event: EventNumber) {
+        self.nacked.retain(|label| label.event != event);
+    }
+
+    pub(crate) fn answered(&mut self, label: Label, outcome: &Outcome, now: Time) {
         if *outcome != Outcome::Nacked {
-            self.successes += u128::from(self.nacked.remove(&ticket));
+            self.successes += u128::from(self.nacked.remove(&label));
             return;
         }
         let elapsed = now - *self.since.get_or_insert(now);
-        if self.nacked.insert(ticket) {
+        if self.nacked.insert(label) {
             return;
         }
         self.failed_retries += 1;

@@ -70,6 +70,7 @@ fn edit(world: &mut World, id: LetterId) {
 fn delete_by_sql(world: &mut World, id: LetterId) {
     give_up(world, id);
     world.postgres.rows.remove(&id);
+    world.has_deleted_letters = true;
     world.trace(format_args!("operator: deletes letter {id} by SQL"));
 }
 

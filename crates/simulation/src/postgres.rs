@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use postrider_engine::{Probe, Probed, Standbys, Time, Whereabouts};
+use postrider_engine::{Probe, Probed, Standbys, Time, Whereabouts, highest_known_id};
 use postrider_event::{
     Change, Due, Fault, FaultKind, Fetch, Hold, Letter, LetterId, LetterState, Lsn, NewLetter,
     Progress, Request, Revision, Save, Verdict,
@@ -15,7 +15,8 @@ use crate::{
     audit::Audit,
     label::{EventNumber, Replayed},
     routes::{Config, Target},
-    wal::{Flaw, Wal},
+    spool::Spool,
+    wal::Wal,
 };
 
 /// A row of `postrider.dead_letters`.
@@ -25,6 +26,7 @@ pub(crate) struct Row {
     pub due_at: Option<Time>,
     pub edits: u16,
     pub event: EventNumber,
+    is_for_one_route: bool,
     /// The targets that would lose the event if this row were lost.
     pub stands_for: Vec<Target>,
 }
@@ -55,9 +57,13 @@ pub(crate) struct Postgres {
     pub acknowledged: Lsn,
     pub is_slot_active: bool,
     pub rows: BTreeMap<LetterId, Row>,
+    pub spool: Spool,
+    pub has_spooled: bool,
     /// The events whose outbox rows `after_publish` has marked.
     pub marked: BTreeSet<EventNumber>,
     pub standby: Option<Standby>,
+    /// What probes are told. The model slot is never lost.
+    pub wal_headroom: Option<u64>,
     /// The watermark of each save so far.
     pub watermarks: Vec<Lsn>,
     sending: BTreeSet<LetterId>,
@@ -78,10 +84,15 @@ impl Postgres {
             Some(Hold {
                 id,
                 key: row.letter.holds?,
-                route: None,
+                route: row.is_for_one_route.then(|| row.letter.route.clone()),
                 blocked: row.state != LetterState::Held,
             })
         })
+    }
+
+    /// The highest publishing id that needs no explanation.
+    pub(crate) fn highest_known_id(&self) -> u64 {
+        highest_known_id(&self.progress, self.spool.sequences().min())
     }
 
     pub(crate) fn whereabouts(&self, id: LetterId) -> Whereabouts {
@@ -125,12 +136,14 @@ impl Postgres {
         Some(earliest.saturating_sub(now))
     }
 
-    pub(crate) fn probe(&self, epoch: u32, probe: &Probe, now: Time) -> Probed {
+    pub(crate) fn probe(&self, epoch: u32, probe: &Probe, wal: &Wal, now: Time) -> Probed {
         let mut deleted = probe.awaited.clone();
         deleted.retain(|(id, _)| !self.rows.contains_key(id));
         Probed {
             holds_slot: epoch == self.epoch,
             next_due: self.next_due(now),
+            end_of_wal: wal.end,
+            wal_headroom: self.wal_headroom,
             // The number of saves stands for a place in the WAL.
             standbys: self.standby.as_ref().map(|standby| Standbys {
                 end_of_wal: Lsn(self.watermarks.len() as u64),
@@ -209,6 +222,8 @@ impl Postgres {
         self.progress = save.progress.clone();
         self.watermarks.push(save.progress.watermark.lsn);
         self.sending = save.sending.iter().copied().collect();
+        self.has_spooled |= !save.spooled.is_empty();
+        self.spool.save(save, config, wal);
         for (revision, change) in &save.changes {
             self.apply(*revision, change, now);
         }
@@ -219,7 +234,9 @@ impl Postgres {
             .collect();
         for finished in &save.finished {
             let event = wal.event_at(finished.record.position);
-            if self.rows.values().all(|row| row.event != event) {
+            let is_spooled =
+                finished.has_other_routes && self.spool.events().any(|other| other == event);
+            if !is_spooled && self.rows.values().all(|row| row.event != event) {
                 self.marked.insert(event);
             }
         }
@@ -260,12 +277,7 @@ impl Postgres {
         self.last_id += 1;
         let number = wal.event_at(new.record.position);
         let event = &wal.events[number];
-        let own = config.target_of(&new.route).expect("a route of today");
-        let mut stands_for = event.targets.clone();
-        stands_for.retain(|&target| match event.flaw {
-            Some(Flaw::Unreadable) => target.sink() == own.sink(),
-            _ => target == own,
-        });
+        let stands_for = event.stands_for(config, &new.route, &new.other_routes);
         let letter = Letter {
             revision: Revision {
                 id: self.last_id,
@@ -285,6 +297,7 @@ impl Postgres {
             due_at: retry_at(&new.verdict, now),
             edits: 0,
             event: number,
+            is_for_one_route: new.is_for_one_route,
             stands_for,
         };
         self.rows.insert(self.last_id, row);
@@ -304,7 +317,7 @@ impl Postgres {
                 }
                 let keeps_it = |row: &Row| row.event == number && row.stands_for.contains(&target);
                 assert!(
-                    self.rows.values().any(keeps_it),
+                    self.rows.values().any(keeps_it) || self.spool.keeps(number, target),
                     "P1: event {number} counts as settled, and {target:?} will never get it"
                 );
                 assert!(

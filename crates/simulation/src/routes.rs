@@ -72,7 +72,8 @@ impl Target {
 pub(crate) struct Config {
     /// Stands for the hash that is part of a stream producer's name.
     pub number: usize,
-    pub routes: Routes,
+    pub routes: Vec<Arc<RoutePolicy>>,
+    unmatched: Arc<RoutePolicy>,
     /// In the order of the routes.
     pub targets: Vec<Target>,
 }
@@ -94,10 +95,8 @@ impl Config {
         let router = Router::new(&written).expect("the routes are valid");
         Self {
             number,
-            routes: Routes {
-                configured: router.policies().cloned().collect(),
-                unmatched: router.unmatched().clone(),
-            },
+            routes: router.policies().cloned().collect(),
+            unmatched: router.unmatched().clone(),
             targets,
         }
     }
@@ -107,7 +106,7 @@ impl Config {
     }
 
     pub(crate) fn each_route(&self) -> impl Iterator<Item = (Target, &Arc<RoutePolicy>)> {
-        self.targets.iter().copied().zip(&self.routes.configured)
+        self.targets.iter().copied().zip(&self.routes)
     }
 
     pub(crate) fn target_of(&self, id: &RouteId) -> Option<Target> {
@@ -115,9 +114,26 @@ impl Config {
         Some(target)
     }
 
+    /// Its routes, of which those may share a queue that the bindings of this number put together.
+    pub(crate) fn grouped(&self, bindings: u64) -> Routes {
+        let side = |route: &RoutePolicy| {
+            let target = self.targets[route.index] as u64;
+            Rng::with_seed(bindings ^ target << 32).u64(..=bindings % 4)
+        };
+        Routes::new(self.routes.clone(), self.unmatched.clone(), |a, b| {
+            side(a) == side(b)
+        })
+    }
+
+    pub(crate) fn route_of(&self, wanted: Target) -> Option<&Arc<RoutePolicy>> {
+        let (_, route) = self.each_route().find(|(target, _)| *target == wanted)?;
+        Some(route)
+    }
+
     pub(crate) fn id_of(&self, wanted: Target) -> &RouteId {
-        let found = self.each_route().find(|(target, _)| *target == wanted);
-        let (_, route) = found.expect("only a route of this config has sent anything");
-        &route.id
+        let route = self.route_of(wanted);
+        &route
+            .expect("only a route of this config has sent anything")
+            .id
     }
 }

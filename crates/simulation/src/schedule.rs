@@ -2,7 +2,7 @@
 
 use std::{ops::ControlFlow, time::Duration};
 
-use postrider_engine::{End, Goal, IdSearch, Limits};
+use postrider_engine::{End, Goal, IdSearch, Limits, Time};
 use postrider_event::{FaultKind, Lsn, Position, Sink, StreamAhead};
 
 use crate::{
@@ -11,12 +11,15 @@ use crate::{
     operator,
     postgres::Standby,
     routes::{Config, Target},
+    starvation::first_starved,
     wal::Item,
     world::{Tracing, World},
 };
 
 /// Far more rounds than any calm needs.
 const CALM_ROUNDS: usize = 20_000;
+/// It allows for the longest pause before a line of the spool is sorted anew.
+const STARVATION_LIMIT: Duration = Duration::from_secs(600);
 
 /// Runs the schedule of this seed, and panics if it breaks a promise.
 pub fn run_schedule(seed: u64, tracing: Tracing) {
@@ -24,6 +27,7 @@ pub fn run_schedule(seed: u64, tracing: Tracing) {
     for _ in 0..schedule.world.random.usize(300..4000) {
         schedule.take_any_step();
     }
+    schedule.check_nobody_starves();
     schedule.calm_down();
     schedule.drain();
 }
@@ -35,6 +39,8 @@ enum Trouble {
     /// Another relay takes over from one that goes on without knowing.
     SecondLeader,
     ChangedRoutes,
+    /// Routes come apart or together.
+    ChangedBindings,
     LostBrokerConnection,
     BrokerOutage,
     ExchangeCondition,
@@ -68,15 +74,18 @@ impl Schedule {
             window_bytes: random.usize(100..16_000),
             max_attempts: random.u32(1..4),
             max_held: random.usize(1..60),
-            max_spool_bytes: 0,
+            max_spool_bytes: [0, 4000, u64::MAX, u64::MAX][random.usize(..4)],
             retry_delay: Duration::from_millis(50),
         };
         let config = Config::any(random);
+        let bindings = random.u64(..);
+        let can_read_broker = random.bool();
         let mut troubles = vec![
             Trouble::Stop,
             Trouble::Crash,
             Trouble::SecondLeader,
             Trouble::ChangedRoutes,
+            Trouble::ChangedBindings,
             Trouble::LostBrokerConnection,
             Trouble::BrokerOutage,
             Trouble::ExchangeCondition,
@@ -92,6 +101,9 @@ impl Schedule {
         if world.one_in(4) {
             world.postgres.standby = Some(Standby::default());
         }
+        if world.one_in(10) {
+            world.postgres.wal_headroom = Some(0);
+        }
         if world.one_in(20) {
             world.cleanup_takes = Duration::from_secs(40);
         }
@@ -102,6 +114,8 @@ impl Schedule {
                 limits,
                 config,
                 goal: Goal::Forever,
+                bindings,
+                can_read_broker,
                 recognised_id: 0,
             },
             troubles,
@@ -173,12 +187,17 @@ impl Schedule {
                 self.launch.config = Config::any(&mut world.random);
                 leader.stop(world);
             }
+            Trouble::ChangedBindings => {
+                self.launch.bindings = world.random.u64(..);
+                leader.reconfigure(world);
+            }
             Trouble::LostBrokerConnection => {
                 let sink = [Sink::Amqp, Sink::Stream][world.random.usize(..2)];
                 leader.lose_broker(sink, world);
             }
             Trouble::BrokerOutage => {
-                world.broker.is_down = world.one_in(3);
+                world.broker.down = Sink::ALL.to_vec();
+                world.broker.down.retain(|_| world.random.u8(..3) == 0);
                 leader.lose_broker(Sink::Amqp, world);
                 leader.lose_broker(Sink::Stream, world);
             }
@@ -221,6 +240,7 @@ impl Schedule {
             // An edited route sends again what it had settled, and a stream's producer gets a new name.
             allow_repeats_of_unsettled(&Target::ALL, world);
             allow_repeats_of_partly_replayed(world);
+            world.audit.has_new_routes = true;
             self.launch.recognised_id = 0;
             self.last_config = self.launch.config;
         }
@@ -267,8 +287,14 @@ impl Schedule {
         let watermark = world.postgres.progress.watermark;
         match (end, leader.launch.goal) {
             (End::Finished, _) if leader.is_stopping => {}
+            (End::Reconfigure, _) => {}
             (End::Finished, Goal::Until(lsn)) => {
                 assert!(watermark.lsn >= lsn, "P1: a drain has ended early");
+                let is_held = world.postgres.holds().next().is_some();
+                assert!(
+                    is_held || world.has_deleted_letters || world.postgres.spool.is_empty(),
+                    "P1: a drain has left the spool"
+                );
             }
             (End::StoppedUnsaved, _) if leader.is_stopping => leader.allow_unsaved_repeats(world),
             // A drain gives up on a save in the end, since someone waits for it.
@@ -289,13 +315,79 @@ impl Schedule {
         }
     }
 
-    /// Ends every fault. A leader that is still sound goes on, so that a stall is not cured by a restart.
-    fn calm_down(&mut self) {
-        self.world.trace(format_args!("calm"));
+    /// Leaves full queues, dead letters and sinks that are down as they are, and ends all other faults.
+    fn check_nobody_starves(&mut self) {
         self.troubles.clear();
         self.former_leader = None;
         self.world.save_fault = None;
-        self.world.broker.is_down = false;
+        if self.launch.limits.max_spool_bytes < u64::MAX {
+            return;
+        }
+        self.world
+            .trace(format_args!("only stuck destinations are left"));
+        // A drain would wait for those destinations, and read no further.
+        if let Some(leader) = &mut self.leader
+            && leader.launch.goal != Goal::Forever
+        {
+            leader.stop(&mut self.world);
+        }
+        let began = self.world.now;
+        let mut next_look = began;
+        loop {
+            let deadline = self.settle_down();
+            self.let_standby_catch_up();
+            if self.world.now >= next_look {
+                let Some(complaint) = self.find_starvation() else {
+                    return;
+                };
+                let waited = self.world.now - began;
+                assert!(
+                    waited < STARVATION_LIMIT + self.world.cleanup_takes * 200,
+                    "P8: {complaint}"
+                );
+                // Looking costs far more than a step.
+                next_look = self.world.now + waited / 2;
+            }
+            self.world.now = deadline;
+        }
+    }
+
+    fn find_starvation(&self) -> Option<String> {
+        let Launch {
+            config, bindings, ..
+        } = self.launch;
+        let World { wal, postgres, .. } = &self.world;
+        if !wal.items.is_empty() && postgres.acknowledged < wal.end {
+            return Some(format!("the slot is held at {}", postgres.acknowledged));
+        }
+        // A relay that has no room for another dead letter is blocked, and says so.
+        if postgres.holds().count() >= self.launch.limits.max_held * 2 {
+            return None;
+        }
+        let (event, target) = first_starved(&self.world, config, &config.grouped(bindings))?;
+        Some(format!("event {event} never gets to {target:?}"))
+    }
+
+    /// Takes steps until nothing more happens at this time. Returns when the leader next has something to do.
+    fn settle_down(&mut self) -> Time {
+        for _ in 0..CALM_ROUNDS {
+            let mut has_news = false;
+            for step in Step::ALL {
+                has_news |= self.step_leader(step);
+            }
+            if let Some(leader) = self.leader.as_ref().filter(|_| !has_news) {
+                let deadline = leader.next_deadline();
+                assert!(deadline > self.world.now, "P7: the leader would spin");
+                return deadline;
+            }
+        }
+        panic!("P7: the leader never comes to rest");
+    }
+
+    /// Ends every fault. A leader that is still sound goes on, so that a stall is not cured by a restart.
+    fn calm_down(&mut self) {
+        self.world.trace(format_args!("calm"));
+        self.world.broker.down.clear();
         for condition in self.world.broker.conditions.values_mut() {
             *condition = Condition::Healthy;
         }
@@ -304,14 +396,7 @@ impl Schedule {
     /// Time moves only to the deadlines that the engine asks for.
     fn drain(&mut self) {
         for _ in 0..CALM_ROUNDS {
-            let mut has_news = false;
-            for step in Step::ALL {
-                has_news |= self.step_leader(step);
-            }
-            let Some(leader) = self.leader.as_ref().filter(|_| !has_news) else {
-                continue;
-            };
-            let deadline = leader.next_deadline();
+            let deadline = self.settle_down();
             if self.is_drained() {
                 return self.check_rows_are_marked();
             }
@@ -329,7 +414,9 @@ impl Schedule {
 
     fn is_drained(&self) -> bool {
         let World { postgres, wal, .. } = &self.world;
-        postgres.rows.is_empty() && (wal.items.is_empty() || postgres.acknowledged == wal.end)
+        postgres.rows.is_empty()
+            && postgres.spool.is_empty()
+            && (wal.items.is_empty() || postgres.acknowledged == wal.end)
     }
 
     fn check_rows_are_marked(&self) {
@@ -371,12 +458,17 @@ fn change_an_exchange(world: &mut World) {
     world.trace(format_args!("broker: {target:?} is {condition:?}"));
     if condition != Condition::Healthy || world.broker.conditions.contains_key(&target) {
         world.broker.conditions.insert(target, condition);
+        world
+            .broker
+            .changed_after
+            .insert(target, world.wal.events.len());
     }
 }
 
 fn allow_repeats_of_unsettled(targets: &[Target], world: &mut World) {
     for (number, event) in world.wal.events.iter().enumerate() {
-        if !world.postgres.progress.is_settled(event.record.position) {
+        let is_spooled = world.postgres.spool.events().any(|other| other == number);
+        if is_spooled || !world.postgres.progress.is_settled(event.record.position) {
             for &target in targets {
                 world.audit.allow_repeat(number, target);
             }
@@ -410,8 +502,12 @@ fn skip_to(lsn: Lsn, world: &mut World) {
 
 /// The model database is never restored, so every id that a stream has must be found.
 fn has_event_numbered(id: u64, world: &World) -> bool {
-    let Some(mut search) = IdSearch::start(&world.postgres.progress, id) else {
+    let postgres = &world.postgres;
+    if id <= postgres.highest_known_id() || postgres.spool.sequences().any(|other| other == id) {
         return true;
+    }
+    let Some(mut search) = IdSearch::start(&postgres.progress, id) else {
+        return false;
     };
     let found = world
         .wal

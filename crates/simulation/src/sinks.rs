@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use postrider_engine::Engine;
-use postrider_event::{Fault, FaultKind, Outcome, Publish, Reason, Sink, SinkState, Ticket};
+use postrider_event::{
+    Company, Fault, FaultKind, Outcome, Publish, Reason, Sink, SinkState, Ticket,
+};
 
 use crate::{
     amqp_sink::{Activity, AmqpSink},
@@ -40,9 +42,11 @@ pub(crate) struct Sinks {
     unanswered: BTreeMap<Ticket, Label>,
     /// Those that the engine has yet to get.
     outcomes: Vec<(Ticket, Outcome)>,
-    nack_budget: NackBudget,
+    pub nack_budget: NackBudget,
     /// The messages of this leader that have reached their queues, and have not failed since.
     pub arrivals: BTreeSet<Label>,
+    /// Its messages for the stream that had no publishing id.
+    pub without_id: BTreeSet<Label>,
 }
 
 impl Sinks {
@@ -56,6 +60,7 @@ impl Sinks {
             outcomes: Vec::new(),
             nack_budget: NackBudget::default(),
             arrivals: BTreeSet::new(),
+            without_id: BTreeSet::new(),
         }
     }
 
@@ -66,8 +71,16 @@ impl Sinks {
         }
     }
 
-    pub(crate) fn push(&mut self, publish: Publish) {
+    pub(crate) fn push(&mut self, publish: Publish, world: &mut World) {
         let label = Label::of(&publish.message);
+        world.audit.in_bursts.remove(&label);
+        if let Company::Burst(_) = publish.company {
+            world.audit.in_bursts.insert(label);
+        }
+        if label.target == Target::Log && publish.sequence.is_none() {
+            check_may_lack_id(label, world);
+            self.without_id.insert(label);
+        }
         let earlier = self.unanswered.insert(publish.ticket, label);
         assert!(earlier.is_none(), "{label} has a ticket that is in use");
         match label.target.sink() {
@@ -102,7 +115,7 @@ impl Sinks {
     }
 
     fn connect(&mut self, sink: Sink, engine: &mut Engine, world: &mut World) -> bool {
-        if world.broker.is_down || *self.connection(sink) != Connection::Down {
+        if world.broker.down.contains(&sink) || *self.connection(sink) != Connection::Down {
             return false;
         }
         if sink == Sink::Stream
@@ -163,11 +176,31 @@ impl Sinks {
                 check_blame(label, failure.reason, world);
                 self.arrivals.remove(&label);
             }
-            self.nack_budget.answered(ticket, &outcome, world.now);
+            if !world.audit.in_bursts.contains(&label) {
+                self.nack_budget.answered(label, &outcome, world.now);
+            }
             engine.handle_outcome(ticket, outcome);
         }
         has_news
     }
+}
+
+/// A stream's message keeps its publishing id through the spool, unless it has waited for a dead letter.
+fn check_may_lack_id(label: Label, world: &mut World) {
+    if label.replayed.is_some() {
+        return;
+    }
+    let events = &world.wal.events[..=label.event];
+    let key = events[label.event].key;
+    let has_waited = events
+        .iter()
+        .any(|event| event.key == key && event.flaw.is_some());
+    assert!(
+        has_waited || world.audit.has_new_routes,
+        "P3: {label} has lost its publishing id"
+    );
+    // An earlier leader may have sent it with its id.
+    world.audit.allow_repeat(label.event, label.target);
 }
 
 /// A message that merely shared a channel with a bad one must not become a dead letter.

@@ -70,11 +70,11 @@ impl StreamSink {
         Activity::Some
     }
 
-    /// Only a replay may be repeated, since it has no publishing id.
+    /// Only a message without a publishing id may be repeated.
     pub(crate) fn disconnect(&mut self, world: &mut World) {
         for publish in self.unconfirmed.range(..self.received) {
             let label = Label::of(&publish.message);
-            if label.replayed.is_some() {
+            if publish.sequence.is_none() {
                 world.audit.allow_repeat(label.event, label.target);
             }
         }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use fastrand::Rng;
 use postrider_event::{
-    Destination, Dispatch, Failure, KeyId, Lsn, Message, Position, Properties, Reason, Record,
-    Relation, RoutePolicy, Sink, Text, Tuple,
+    Destination, Dispatch, Extent, Failure, KeyId, Lsn, Message, Position, Properties, Reason,
+    Record, Relation, RouteId, RoutePolicy, Sink, Text, Tuple,
 };
 
 use crate::{
@@ -41,6 +41,31 @@ pub(crate) struct Event {
     /// Those whose `when` it meets.
     pub targets: Vec<Target>,
     pub flaw: Option<Flaw>,
+}
+
+impl Event {
+    /// The targets that would lose it if its stored message for the route `own` were lost.
+    pub(crate) fn stands_for(
+        &self,
+        config: &Config,
+        own: &RouteId,
+        others: &[RouteId],
+    ) -> Vec<Target> {
+        let Some(own) = config.target_of(own) else {
+            return Vec::new();
+        };
+        let is_served = |target| {
+            config
+                .route_of(target)
+                .is_some_and(|route| others.contains(&route.id))
+        };
+        let mut targets = self.targets.clone();
+        targets.retain(|&target| match self.flaw {
+            Some(Flaw::Unreadable) => target.sink() == own.sink() && !is_served(target),
+            _ => target == own,
+        });
+        targets
+    }
 }
 
 /// What a slot gives.
@@ -164,15 +189,14 @@ impl Wal {
         };
         if flaw == Some(Flaw::Unreadable) {
             // The first route of each sink stands for all of that sink's.
-            let first_of = |sink| {
-                config
-                    .routes
-                    .configured
-                    .iter()
-                    .find(|route| route.sink == sink)
-            };
+            let first_of = |sink| config.routes.iter().find(|route| route.sink == sink);
             let firsts = [Sink::Amqp, Sink::Stream].into_iter().filter_map(first_of);
-            let failure = || Err(Failure::new(Reason::Invalid, ""));
+            let failure = || {
+                Err(Failure {
+                    extent: Extent::LaterRoutes,
+                    ..Failure::new(Reason::Invalid, "")
+                })
+            };
             return firsts.map(|route| dispatch(route, failure())).collect();
         }
         let message = |target| {

@@ -33,6 +33,8 @@ pub(crate) struct World {
     pub audit: Audit,
     /// While it is set, every save fails with it.
     pub save_fault: Option<FaultKind>,
+    /// Whether anyone has deleted a letter by SQL, which a leader notices only later.
+    pub has_deleted_letters: bool,
     /// How long a save takes that marks rows. It stays so in the calm.
     pub cleanup_takes: Duration,
 }
@@ -48,6 +50,7 @@ impl World {
             broker: Broker::default(),
             audit: Audit::default(),
             save_fault: None,
+            has_deleted_letters: false,
             cleanup_takes: Duration::ZERO,
             random,
         }

@@ -15,7 +15,10 @@ use postrider_event::{
     Result, Revision, RouteId,
 };
 use postrider_postgres::Connection;
-use tokio_postgres::types::{PgLsn, Type};
+use tokio_postgres::{
+    Row,
+    types::{PgLsn, Type},
+};
 
 pub use self::{changes::apply, insertion::insert};
 use crate::{
@@ -71,6 +74,33 @@ pub async fn holds(connection: &Connection, slot: &str) -> Result<Vec<Hold>> {
             blocked: row.get("blocked"),
         })
         .collect())
+}
+
+/// A key that letters hold.
+#[derive(Clone, Debug)]
+#[allow(missing_docs, reason = "the names are the columns'")]
+pub struct HeldKey {
+    pub aggregate: Option<String>,
+    pub key: Option<String>,
+    pub letters: u64,
+}
+
+/// The keys that the most letters hold.
+pub async fn most_held_keys(
+    connection: &Connection,
+    slot: &str,
+    limit: i64,
+) -> Result<Vec<HeldKey>> {
+    let sql = "SELECT aggregate, key, count(*) AS letters FROM postrider.dead_letters
+        WHERE slot = $1 AND lane IS NOT NULL GROUP BY aggregate, key ORDER BY letters DESC, min(id) LIMIT $2";
+    let parameters = [(&slot as _, Type::TEXT), (&limit as _, Type::INT8)];
+    let rows = connection.rows(sql, &parameters).await?;
+    let held = |row: &Row| HeldKey {
+        aggregate: row.get("aggregate"),
+        key: row.get("key"),
+        letters: row.get::<_, i64>("letters") as u64,
+    };
+    Ok(rows.iter().map(held).collect())
 }
 
 /// The column that stores it is named `lane`.

@@ -53,9 +53,14 @@ impl RabbitMq {
     }
 
     /// One node for the whole process. Each user takes a virtual host of its own.
+    ///
+    /// Unlike other nodes it collects statistics, which a relay needs to recognise its management
+    /// API when AMQP goes through a proxy.
     pub async fn shared() -> Result<&'static Self> {
         static SHARED: tokio::sync::OnceCell<RabbitMq> = tokio::sync::OnceCell::const_new();
-        SHARED.get_or_try_init(|| Self::start("")).await
+        let settings = "management_agent.disable_metrics_collector = false\n\
+            collect_statistics_interval = 1000";
+        SHARED.get_or_try_init(|| Self::start(settings)).await
     }
 
     /// Starts a cluster.
@@ -229,6 +234,36 @@ impl RabbitMq {
         Ok(())
     }
 
+    /// The URL of its management API.
+    pub fn management_url(&self) -> String {
+        format!("http://127.0.0.1:{}", self.management_port)
+    }
+
+    /// Adds a user with the `management` tag and [`Self::PASSWORD`], and returns its AMQP URL.
+    /// The permissions are those to configure, to write and to read.
+    pub fn add_user(&self, vhost: &str, permissions: [&str; 3]) -> Result<String> {
+        let user = format!("user-of-{vhost}");
+        let account = json!({"password": Self::PASSWORD, "tags": "management"});
+        self.manage("PUT", &format!("users/{user}"), &account)?;
+        let [configure, write, read] = permissions;
+        let permissions = json!({"configure": configure, "write": write, "read": read});
+        self.manage("PUT", &format!("permissions/{vhost}/{user}"), &permissions)?;
+        Ok(Self::url_at(self.port, vhost).replacen("app", &user, 1))
+    }
+
+    /// Makes a queue refuse messages beyond this length, or lifts that limit.
+    pub fn limit_queue(&self, vhost: &str, queue: &str, length: Option<usize>) -> Result<()> {
+        let path = format!("policies/{vhost}/limit-{queue}");
+        let policy = serde_json::json!({
+            "pattern": format!("^{queue}$"),
+            "apply-to": "queues",
+            "definition": {"max-length": length, "overflow": "reject-publish"},
+        });
+        let method = if length.is_some() { "PUT" } else { "DELETE" };
+        self.manage(method, &path, &policy)?;
+        Ok(())
+    }
+
     /// Calls the management API.
     pub fn manage(&self, method: &str, path: &str, body: &Value) -> Result<String> {
         let request = ureq::http::Request::builder()
@@ -253,7 +288,7 @@ impl RabbitMq {
     }
 
     /// Makes an empty virtual host, and returns its name.
-    pub(crate) fn new_vhost(&self) -> Result<String> {
+    pub fn new_vhost(&self) -> Result<String> {
         static NEXT: AtomicU32 = AtomicU32::new(0);
         let name = format!("vhost{}", NEXT.fetch_add(1, Ordering::Relaxed));
         self.manage("PUT", &format!("vhosts/{name}"), &json!({}))?;

@@ -1,10 +1,12 @@
 //! A database with an outbox, a virtual host with a queue, and the binary between them.
 
-use std::{path::PathBuf, process::Command};
+use std::{fmt::Debug, ops::RangeBounds, path::PathBuf, process::Command};
 
 use anyhow::Result;
 
-use crate::{Amqp, Audit, Expected, Finished, Postgres, RabbitMq, Relay, Scratch, Signal, Sql};
+use crate::{
+    Amqp, Audit, Expected, Finished, Postgres, RabbitMq, Relay, Scratch, Signal, Sql, eventually,
+};
 
 /// The outbox table of most tests. Each key has one writer at a time, so ids give commit order.
 pub const OUTBOX: &str = "CREATE TABLE outbox (id bigserial PRIMARY KEY,
@@ -32,6 +34,7 @@ pub struct Stack {
     /// The commands' working and home folder.
     pub files: Scratch,
     stream_url: String,
+    management_url: String,
     /// The program that commands run.
     pub binary: PathBuf,
 }
@@ -63,6 +66,7 @@ impl Stack {
             amqp_url,
             files: Scratch::new()?,
             stream_url,
+            management_url: broker.management_url(),
             binary: binary.into(),
         })
     }
@@ -76,7 +80,7 @@ impl Stack {
         Ok(())
     }
 
-    /// Gives later commands this config file. `${STREAM_URL}` in it is the broker's.
+    /// Gives later commands this config file. `${STREAM_URL}` and `${MANAGEMENT_URL}` in it are the broker's.
     pub fn configure(&self, config: &str) -> Result<()> {
         self.files.write("postrider.toml", config)?;
         Ok(())
@@ -95,7 +99,8 @@ impl Stack {
         command
             .env("POSTRIDER_POSTGRES", &self.postgres_url)
             .env("POSTRIDER_AMQP", &self.amqp_url)
-            .env("STREAM_URL", &self.stream_url);
+            .env("STREAM_URL", &self.stream_url)
+            .env("MANAGEMENT_URL", &self.management_url);
         if config.exists() {
             command.env("POSTRIDER_CONFIG", config);
         }
@@ -179,8 +184,15 @@ impl Stack {
         self.audit_where("true").await
     }
 
-    /// Waits until a running relay has saved all that is committed now as settled.
+    /// Waits until all that is committed now is delivered, or is a dead letter or waits behind one.
     pub async fn caught_up(&self) -> Result<()> {
+        self.settled().await?;
+        let spool = "SELECT count(*) = 0 FROM postrider.spool WHERE cause <> 'dead_letter'";
+        self.sql.until(spool).await
+    }
+
+    /// Waits until a running relay has saved all that is committed now as settled, which includes spooled.
+    pub async fn settled(&self) -> Result<()> {
         // An event of its own makes the relay save at once, where an idle one would wait.
         let last = "INSERT INTO outbox (aggregate_id, payload)
             VALUES ('last', '{}') RETURNING pg_current_wal_insert_lsn()";
@@ -190,6 +202,24 @@ impl Stack {
                 "SELECT bool_and(lsn > '{lsn}') FROM postrider.checkpoints"
             ))
             .await
+    }
+
+    /// How many messages wait in the spool.
+    pub async fn spooled(&self) -> Result<i64> {
+        let count = "SELECT coalesce(sum(bit_count(pending::bit(64))), 0) FROM postrider.spool";
+        self.sql.number(count).await
+    }
+
+    /// Waits until the number of messages in the spool is in this range.
+    pub async fn spool_holds(&self, wanted: impl RangeBounds<i64> + Debug) -> Result<()> {
+        let what = format!("{wanted:?} messages in the spool");
+        eventually(&what, async || Ok(wanted.contains(&self.spooled().await?))).await
+    }
+
+    /// Waits until a queue holds at least this many messages.
+    pub async fn queue_holds(&self, queue: &str, count: usize) -> Result<()> {
+        let what = format!("{count} messages in {queue}");
+        eventually(&what, async || Ok(self.amqp.depth(queue).await? >= count)).await
     }
 
     /// Each dead letter as `event id:state:reason`, oldest first.

@@ -1,25 +1,24 @@
 //! The checks of RabbitMQ. None of them declares or publishes anything.
 
+use std::sync::Arc;
+
 use postrider_delivery::{Broker, Settings};
 use postrider_event::{Fault, Result};
+use postrider_management::{Management, Topology};
 
 use super::findings::Findings;
 
 const CHECK: &str = "exchanges";
 
-/// Checks the login and the routes' exchanges. It fails where it can't go on checking.
-///
-/// AMQP can't list bindings, so `count_bindings` says how many an exchange has, or why it can't.
-pub async fn rabbitmq(
-    settings: &Settings,
-    count_bindings: impl Fn(&str) -> Result<usize, String>,
-    findings: &mut Findings,
-) -> Result<()> {
+/// Checks the login, the management API and the routes' exchanges. It fails where it can't go on
+/// checking.
+pub async fn rabbitmq(settings: &Settings, findings: &mut Findings) -> Result<()> {
     settings.try_login().await?;
     findings.ok("rabbitmq", "the broker accepts the login");
     if !settings.uses_amqp {
         return Ok(());
     }
+    let topology = read_topology(settings, findings).await?;
     let broker = Broker::connect(&settings.nodes).await?;
     for (exchange, declared_as) in &settings.exchanges {
         // The default exchange has every queue bound to it.
@@ -38,9 +37,11 @@ pub async fn rabbitmq(
             .filter(|binding| binding.exchange == *exchange)
             .count();
         let count = if configured == 0 && exists {
-            count_bindings(exchange)
+            topology
+                .as_ref()
+                .map(|topology| topology.bound_queues(exchange).len())
         } else {
-            Ok(configured)
+            Some(configured)
         };
         judge_bindings(exchange, count, findings);
     }
@@ -48,21 +49,38 @@ pub async fn rabbitmq(
     Ok(())
 }
 
-fn judge_bindings(exchange: &str, count: Result<usize, String>, findings: &mut Findings) {
+/// The relay works without the API, so a fault of it is a warning.
+async fn read_topology(
+    settings: &Settings,
+    findings: &mut Findings,
+) -> Result<Option<Arc<Topology>>> {
+    let Some(management) = Management::of(settings)? else {
+        return Ok(None);
+    };
+    let reading = management.read().await;
+    management.disconnect().await;
+    match &reading {
+        Ok(_) => findings.ok("management", "the API belongs to this broker"),
+        Err(fault) => findings.warn_of("management", fault.clone()),
+    }
+    Ok(reading.ok())
+}
+
+fn judge_bindings(exchange: &str, count: Option<usize>, findings: &mut Findings) {
     let fix = format!(
         "Start its consumers first, or add: [[queue]] name = \"...\", \
         bindings = [{{ exchange = {exchange:?}, routing_key = \"#\" }}]"
     );
     match count {
-        Ok(1..) => findings.ok(CHECK, format!("{exchange:?} has a binding")),
-        Ok(0) => {
+        Some(1..) => findings.ok(CHECK, format!("{exchange:?} has a binding")),
+        Some(0) => {
             let message =
                 format!("nothing is bound to {exchange:?}, so its events would be unroutable");
             findings.warn(CHECK, message, fix);
         }
-        Err(why) => {
+        None => {
             let message = format!(
-                "no [[queue]] is bound to {exchange:?}, and other bindings can't be seen: {why}"
+                "no [[queue]] is bound to {exchange:?}, and only the management API shows other bindings"
             );
             let fix = format!(
                 "Set `management_url` under [rabbitmq], or look with `rabbitmqctl list_bindings`. \

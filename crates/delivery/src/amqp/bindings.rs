@@ -51,12 +51,18 @@ fn is_same(header: &HeaderValue, argument: &Value) -> bool {
     }
 }
 
-/// `*` stands for one word, and `#` for any number.
-fn matches_topic(pattern: &str, routing_key: &str) -> bool {
-    let words: Vec<&str> = routing_key.split('.').collect();
+/// To RabbitMQ, the empty text has no words.
+fn words(text: &str) -> impl Iterator<Item = &str> {
+    text.split('.').filter(move |_| !text.is_empty())
+}
+
+/// Whether a topic binding matches. `*` stands for one word, and `#` for any number.
+pub fn matches_topic(pattern: &str, routing_key: &str) -> bool {
+    let parts = words(pattern);
+    let words: Vec<&str> = words(routing_key).collect();
     // For each length, whether the pattern so far matches that many words.
     let mut matched: Vec<bool> = (0..=words.len()).map(|length| length == 0).collect();
-    for part in pattern.split('.') {
+    for part in parts {
         matched = (0..=words.len())
             .map(|length| match (part, length) {
                 ("#", _) => matched[..=length].contains(&true),
@@ -100,7 +106,13 @@ mod tests {
         ] {
             assert!(matches_topic(pattern, key), "{pattern} {key}");
         }
-        for (pattern, key) in [("a.*", "a"), ("a.*", "a.b.c"), ("#.c", "c.a"), ("a", "b")] {
+        for (pattern, key) in [
+            ("a.*", "a"),
+            ("a.*", "a.b.c"),
+            ("#.c", "c.a"),
+            ("a", "b"),
+            ("*", ""),
+        ] {
             assert!(!matches_topic(pattern, key), "{pattern} {key}");
         }
     }

@@ -21,7 +21,7 @@ const CLOSE_TIMEOUT: Duration = Duration::from_millis(200);
 /// broker blocks it.
 pub struct Broker {
     connection: Connection,
-    _socket: SocketGuard,
+    socket: SocketGuard,
 }
 
 struct SocketGuard(socket2::Socket);
@@ -39,11 +39,18 @@ impl Broker {
     }
 
     pub(crate) async fn connect_from(nodes: &[Node], first: usize) -> Result<Self> {
-        let connected = connect_any(nodes, first, Self::connect_to).await?;
+        let connected =
+            connect_any(nodes, first, |node| Self::connect_to(node, "postrider")).await?;
         Ok(connected.connection)
     }
 
-    async fn connect_to(node: &Node) -> Result<Self> {
+    /// Connects under a name that the management API shows.
+    pub async fn connect_as(nodes: &[Node], name: &str) -> Result<Self> {
+        let connected = connect_any(nodes, 0, |node| Self::connect_to(node, name)).await?;
+        Ok(connected.connection)
+    }
+
+    async fn connect_to(node: &Node, name: &str) -> Result<Self> {
         let socket = open_tcp(node).await?;
         let handle = socket2::SockRef::from(&socket).try_clone();
         let guard = SocketGuard(handle.map_err(|error| io_fault(&error))?);
@@ -61,18 +68,30 @@ impl Broker {
             let stream = stream.lock().ok().and_then(|mut stream| stream.take());
             stream.ok_or_else(|| std::io::Error::from(std::io::ErrorKind::ConnectionAborted).into())
         };
-        let properties = ConnectionProperties::default().with_connection_name("postrider".into());
+        let properties = ConnectionProperties::default().with_connection_name(name.into());
         let runtime = async_rs::Runtime::tokio_current();
         match Connection::connector(node.uri.clone(), runtime, hand_over, properties).await {
             Ok(connection) => Ok(Self {
                 connection,
-                _socket: guard,
+                socket: guard,
             }),
             Err(error) => Err(match reply(&error) {
                 Some(reply) => login_fault(reply.get_id(), reply.get_message().as_str()),
                 None => lapin_fault(&error),
             }),
         }
+    }
+
+    /// Whether the connection has not been seen to end.
+    pub fn is_connected(&self) -> bool {
+        self.connection.status().connected()
+    }
+
+    /// Its two addresses, written as RabbitMQ names a connection.
+    pub fn addresses(&self) -> Option<String> {
+        let local = self.socket.0.local_addr().ok()?.as_socket()?;
+        let peer = self.socket.0.peer_addr().ok()?.as_socket()?;
+        Some(format!("{local} -> {peer}"))
     }
 
     /// Opens a channel.

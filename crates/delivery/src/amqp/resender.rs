@@ -11,13 +11,18 @@
 //! queue or its binding was deleted. They are declared again, and the message is sent once more
 //! before it counts as unroutable.
 //!
+//! **Bursts.** The messages of a burst must not pass one that has failed. So from then on they are given
+//! back unsent, and the engine puts them behind it.
+//!
 //! **Connections.** One connection keeps only part of the broker busy, so a backlog calls for a few
 //! more. Connections have no order among them, so only a message that has its key to itself may
 //! leave the first.
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
-use postrider_event::{Failure, Message, Outcome, Publish, Reason, Result, Ticket};
+use postrider_event::{
+    BurstNumber, Company, Failure, Message, Outcome, Publish, Reason, Result, Ticket,
+};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
@@ -64,6 +69,8 @@ pub struct Resender {
     suspects: usize,
     /// How often the broker has crashed on a lone message, since it last answered any message.
     crashes: u32,
+    /// This burst and all earlier ones have ended.
+    ended_burst: Option<BurstNumber>,
     outcomes: Vec<(Ticket, Outcome)>,
     session: Session,
 }
@@ -150,6 +157,7 @@ impl Resender {
             unsent: VecDeque::new(),
             suspects: 0,
             crashes: 0,
+            ended_burst: None,
             outcomes: Vec::new(),
             session: Session::new(),
         }
@@ -183,8 +191,9 @@ impl Resender {
         if self.session.probe.is_some() || !self.session.awaiting_declare.is_empty() {
             return None;
         }
-        while let Some(failure) = self.session.known_failure(self.unsent.front()?, now) {
-            self.fail_first_unsent(failure);
+        while let Some(outcome) = self.outcome_unsent(self.unsent.front()?, now) {
+            let publish = self.pop_unsent()?;
+            self.finish(&publish, outcome);
         }
         let next = self.unsent.front()?;
         let is_probe = self.suspects > 0 || self.session.may_close_channel(&next.message);
@@ -195,7 +204,7 @@ impl Resender {
         if is_probe {
             self.session.probe = Some(publish.message.clone());
         }
-        let connection = if publish.has_key_to_itself && !is_probe {
+        let connection = if publish.company == Company::None && !is_probe {
             self.session.least_busy_connection(self.run_length)
         } else {
             FIRST
@@ -204,11 +213,21 @@ impl Resender {
         Some((connection, publish))
     }
 
+    /// The outcome of a message that need not go to the broker.
+    fn outcome_unsent(&self, publish: &Publish, now: Duration) -> Option<Outcome> {
+        if matches!(publish.company, Company::Burst(burst) if Some(burst) <= self.ended_burst) {
+            return Some(Outcome::GivenBack);
+        }
+        self.session
+            .known_failure(publish, now)
+            .map(Outcome::Failed)
+    }
+
     /// The message that [`Self::poll_send`] has just yielded can't be written, and takes no tag.
     pub fn handle_unsendable(&mut self, connection: usize, failure: Failure) {
         self.session.probe = None;
         if let Some(publish) = self.session.connections[connection].pop_newest() {
-            self.finish(publish.ticket, Outcome::Failed(failure));
+            self.finish(&publish, Outcome::Failed(failure));
         }
     }
 
@@ -349,7 +368,7 @@ impl Resender {
             if answered.is_returned {
                 self.retry_or_fail_returned(answered.publish);
             } else {
-                self.finish(answered.publish.ticket, outcome.clone());
+                self.finish(&answered.publish, outcome.clone());
             }
         });
         self.session.connections[connection] = channel;
@@ -371,7 +390,7 @@ impl Resender {
         let detail =
             format!("no queue is bound to exchange {exchange:?} for the routing key {key:?}");
         let failure = Failure::new(Reason::Unroutable, detail);
-        self.finish(publish.ticket, Outcome::Failed(failure));
+        self.finish(&publish, Outcome::Failed(failure));
     }
 
     /// Makes suspects of a closed channel's messages, and returns how many they are.
@@ -399,11 +418,17 @@ impl Resender {
 
     fn fail_first_unsent(&mut self, failure: Failure) {
         if let Some(publish) = self.pop_unsent() {
-            self.finish(publish.ticket, Outcome::Failed(failure));
+            self.finish(&publish, Outcome::Failed(failure));
         }
     }
 
-    fn finish(&mut self, ticket: Ticket, outcome: Outcome) {
+    fn finish(&mut self, publish: &Publish, outcome: Outcome) {
+        let ticket = publish.ticket;
+        if let Company::Burst(burst) = publish.company
+            && outcome != Outcome::Confirmed
+        {
+            self.ended_burst = self.ended_burst.max(Some(burst));
+        }
         if !self.session.second_tries.is_empty() {
             self.session.second_tries.remove(&ticket);
         }

@@ -1,8 +1,8 @@
 //! What the engine does with Postgres' answers.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use postrider_event::{Dispatch, Fault, FaultKind, Letter, LetterId};
+use postrider_event::{Chunk, Dispatch, Fault, FaultKind, Letter, LetterId, Record};
 
 use super::Engine;
 use crate::{
@@ -51,10 +51,32 @@ impl Engine {
         }
     }
 
+    /// The answer to a [`DatabaseRequest::Unspool`], in the order asked for. `route` appends all that today's
+    /// routes make of an event.
+    pub fn handle_chunks(
+        &mut self,
+        chunks: Vec<Chunk>,
+        route: impl FnMut(&Arc<Record>, &mut Vec<Dispatch>),
+    ) {
+        let DatabaseRequest::Unspool(wanted) = self.finish_request() else {
+            panic!("the request was for no chunks")
+        };
+        self.window.add_chunks(&wanted, chunks, route);
+    }
+
     /// The answer to a [`DatabaseRequest::Probe`].
     pub fn handle_probed(&mut self, probed: Probed) {
         self.finish_request();
         self.acknowledger.probed(probed.standbys);
+        self.end_of_wal = probed.end_of_wal;
+        if self.wants_events() {
+            self.window.wal_pressure.handle_keeping_up();
+        } else {
+            let lag = probed.end_of_wal.0.saturating_sub(self.frontier().lsn.0);
+            self.window
+                .wal_pressure
+                .handle_full_window(lag, probed.wal_headroom);
+        }
         self.window.forget_deleted(probed.deleted);
         if let Some(wait) = probed.next_due {
             self.window.replays.expect_due(self.now() + wait);

@@ -2,6 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
+use postrider_event::Lsn;
+
 use super::{Command, Engine};
 use crate::{
     database::{DatabaseRequest, Pending, Probe},
@@ -23,8 +25,37 @@ impl Engine {
             self.has_acknowledged_since_probe = true;
             return Some(Command::Acknowledge(lsn));
         }
+        if self.phase.publishes() {
+            self.window.spool_stuck();
+            // The transaction at the frontier has committed too.
+            let committed = self.end_of_wal.max(Lsn(self.frontier().lsn.0 + 1));
+            if self.window.bursts.poll_question(committed, self.now()) {
+                return Some(Command::ReadBroker);
+            }
+        }
         self.next_phase()
             .or_else(|| self.poll_database().map(Command::Database))
+    }
+
+    /// Ends a drain whose work is done. Only one with a goal also sends what is stored, since the others
+    /// end over the slot, and what is stored no longer depends on that.
+    fn end_drain_if_done(&mut self) {
+        let Phase::Draining(end) = &self.phase else {
+            return;
+        };
+        let end = end.clone();
+        let is_done = match end {
+            End::Finished => {
+                self.request.is_none() && !self.awaits_first_probe() && self.window.is_drained()
+            }
+            _ => {
+                let is_overdue = self.drain_until.is_some_and(|limit| self.now() >= limit);
+                is_overdue || self.window.ledger.messages() == 0
+            }
+        };
+        if is_done {
+            self.stop_publishing(end);
+        }
     }
 
     /// Leaves the phase if its work is done, and gives the command that goes with that.
@@ -32,19 +63,14 @@ impl Engine {
         if !self.is_reading() {
             self.stop_reading(End::Finished);
         }
+        self.end_drain_if_done();
         let now = self.now();
         let is_quiet = self.request.is_none();
         let end = match &self.phase {
             Phase::Ended(end) => end.clone(),
             _ if self.stop_by.is_some_and(|limit| now >= limit) => End::StoppedUnsaved,
-            Phase::Draining(end)
-                if self.window.is_idle() && is_quiet && !self.awaits_first_probe() =>
-            {
-                self.phase = Phase::ClosingSinks(end.clone());
-                return Some(Command::CloseSinks);
-            }
             Phase::AwaitingAnswers { end, until }
-                if now >= *until || !self.sinks.may_still_answer() =>
+                if now >= *until || !self.window.sinks.may_still_answer() =>
             {
                 self.phase = Phase::ClosingSinks(end.clone());
                 return Some(Command::CloseSinks);
@@ -75,15 +101,30 @@ impl Engine {
         if !self.phase.publishes() {
             self.window.unsaved.make_urgent();
         }
-        if let Some(save) = self.window.poll_save() {
-            return Some(DatabaseRequest::Save(Arc::new(save)));
+        if std::mem::take(&mut self.has_just_saved) {
+            self.next_read().or_else(|| self.next_save())
+        } else {
+            // Looking for chunks can make a save urgent.
+            self.next_save()
+                .or_else(|| self.next_read())
+                .or_else(|| self.next_save())
         }
+    }
+
+    fn next_save(&mut self) -> Option<DatabaseRequest> {
+        let save = self.window.poll_save()?;
+        self.has_just_saved = true;
+        Some(DatabaseRequest::Save(Arc::new(save)))
+    }
+
+    fn next_read(&mut self) -> Option<DatabaseRequest> {
         if self.source_has_question && self.is_reading() {
             return Some(DatabaseRequest::SourceQuestion);
         }
-        self.window
-            .poll_fetch(self.fetch_scope()?)
+        let letters = self.window.poll_fetch(self.fetch_scope()?);
+        letters
             .map(DatabaseRequest::Fetch)
+            .or_else(|| self.window.poll_chunks().map(DatabaseRequest::Unspool))
     }
 
     /// The first probe finds the requests that were waiting for a leader, so no drain may end before it.
@@ -99,7 +140,7 @@ impl Engine {
     }
 
     fn fetch_scope(&self) -> Option<Scope> {
-        let scope = if self.sinks.are_all_up() {
+        let scope = if self.window.sinks.are_all_up() {
             Scope::All
         } else {
             Scope::OnlyDiscards
@@ -119,7 +160,16 @@ impl Engine {
             ],
         };
         let for_phase = match self.phase {
-            Phase::Reading | Phase::Draining(_) => self.window.outgoing.next_due(),
+            Phase::Reading | Phase::Draining(_) => {
+                let window = &self.window;
+                let due = [
+                    window.outgoing.next_due(),
+                    window.look_due(),
+                    window.bursts.question_due(),
+                    self.drain_until,
+                ];
+                due.into_iter().flatten().min()
+            }
             Phase::AwaitingAnswers { until, .. } => Some(until),
             Phase::ClosingSinks(_) | Phase::LastSave(_) | Phase::Ended(_) => None,
         };

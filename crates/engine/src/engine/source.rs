@@ -20,7 +20,7 @@ impl Engine {
 
     /// Whether the next thing from the source may be handed in.
     pub fn wants_events(&self) -> bool {
-        self.is_reading() && self.window.has_room()
+        self.is_reading() && self.window.has_room() && !self.window.spool.holds_source_back()
     }
 
     /// Everything before this has been handed in.

@@ -11,7 +11,6 @@ use crate::{
     database::{DatabaseFailure, DatabaseRequest, Probed},
     limits::Limits,
     phase::{End, Phase},
-    routes::Routes,
     samples,
     start::{Goal, Source, Start},
 };
@@ -26,10 +25,9 @@ fn engine_with_an_unconfirmed_event(goal: Goal) -> Engine {
             is_misled_by_gap: false,
         },
         goal,
-        routes: Routes {
-            configured: vec![samples::route("orders")],
-            unmatched: samples::route(""),
-        },
+        routes: samples::routes(&["orders"], |_, _| true),
+        routing: 0,
+        can_read_broker: false,
         sinks: vec![Sink::Amqp],
         progress: Progress::default(),
         holds: Vec::new(),
@@ -54,6 +52,8 @@ fn probe_at(second: u64, holds_slot: bool, engine: &mut Engine) {
     engine.handle_probed(Probed {
         holds_slot,
         next_due: None,
+        end_of_wal: Lsn(16),
+        wal_headroom: None,
         standbys: None,
         deleted: Vec::new(),
     });

@@ -56,7 +56,7 @@ fn a_slow_consumer_is_kept_busy_for_a_nack_in_ten_messages() {
     };
     let duration = Duration::from_millis(8300);
     let nacks = run(&mut refused, duration, consumer_of_500_a_second);
-    assert!(refused.is_empty() && refused.since().is_none());
+    assert!(refused.waiting == 0 && refused.since().is_none());
     assert!(nacks <= 400, "{nacks}");
 }
 
@@ -66,14 +66,14 @@ fn a_destination_that_recovers_drains_at_once_beside_one_that_does_not() {
     run(&mut refused, Duration::from_millis(300), |ticket, _| {
         ticket.0 % 2 == 1
     });
-    assert_eq!(refused.len(), 2000);
+    assert_eq!(refused.waiting, 2000);
 }
 
 #[test]
 fn many_routing_keys_of_one_queue_recover_together() {
     let mut refused = nacked((0..4000).map(DestinationId));
     run(&mut refused, Duration::from_millis(50), |_, _| true);
-    assert!(refused.is_empty());
+    assert_eq!(refused.waiting, 0);
 }
 
 #[test]
@@ -86,5 +86,5 @@ fn new_messages_that_other_queues_take_flow_past_those_that_are_nacked() {
     run(&mut refused, Duration::from_millis(300), |ticket, _| {
         ticket.0 >= 100
     });
-    assert_eq!((refused.len(), refused.since()), (100, Some(Time::ZERO)));
+    assert_eq!((refused.waiting, refused.since()), (100, Some(Time::ZERO)));
 }

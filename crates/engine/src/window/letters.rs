@@ -3,13 +3,14 @@
 use std::collections::VecDeque;
 
 use postrider_event::{
-    Change, Delivered, Dispatch, Fetch, KeyId, Letter, LetterId, Revision, RouteId, Ticket, Verdict,
+    Change, Delivered, Dispatch, Fetch, Letter, LetterId, Revision, RouteId, Ticket, Verdict,
 };
 
 use super::Window;
 use crate::{
     flight::{Flight, LineId, Origin},
-    ledger::{self},
+    lanes::Lane,
+    ledger,
     letter_line::WaitsFor,
     limits::Time,
     notes::Happening,
@@ -58,19 +59,23 @@ impl Window {
             if self.replays.is_busy(id) {
                 continue;
             }
-            letter.holds = letter.holds.filter(|&key| self.is_awaited(id, key));
-            match self.take_turn(&letter, intent) {
+            let lane = letter
+                .holds
+                .map(|key| self.lanes.of_stored(key, Some(&letter.route)));
+            let lane = lane.filter(|&lane| self.is_awaited(id, lane));
+            letter.holds = lane.map(|lane| lane.key);
+            match self.take_turn(id, lane, intent) {
                 Turn::Send => {
-                    keys_with_messages.extend(letter.holds);
-                    self.load(letter, dispatches);
+                    keys_with_messages.extend(lane);
+                    self.load(letter, lane, dispatches);
                 }
                 Turn::Discard => {
                     self.note_event(Happening::Discarded, &letter.record, Some(id));
-                    self.record_change(letter.revision, letter.holds, Change::Remove);
+                    self.record_change(letter.revision, lane, Change::Remove);
                 }
                 Turn::Queue => {
                     self.note_event(Happening::Queued, &letter.record, Some(id));
-                    self.record_change(letter.revision, letter.holds, Change::Queue);
+                    self.record_change(letter.revision, lane, Change::Queue);
                 }
                 Turn::Leave => {}
             }
@@ -81,16 +86,15 @@ impl Window {
         self.advance_after_letters();
     }
 
-    fn is_awaited(&self, id: LetterId, key: KeyId) -> bool {
+    fn is_awaited(&self, id: LetterId, key: Lane) -> bool {
         self.keys
             .letters(key)
             .is_some_and(|letters| letters.contains(id))
     }
 
     /// Tells the letter's key what the letter now waits for, and takes its place in line if it is next.
-    fn take_turn(&mut self, letter: &Letter, intent: Intent) -> Turn {
-        let id = letter.revision.id;
-        match (intent, letter.holds) {
+    fn take_turn(&mut self, id: LetterId, lane: Option<Lane>, intent: Intent) -> Turn {
+        match (intent, lane) {
             (Intent::Discard, _) => Turn::Discard,
             (Intent::Release, None) => Turn::Send,
             (Intent::Postpone | Intent::FollowOn, None) => Turn::Leave,
@@ -115,26 +119,33 @@ impl Window {
         }
     }
 
-    fn load(&mut self, letter: Letter, dispatches: Vec<Dispatch>) {
+    fn load(&mut self, letter: Letter, holds: Option<Lane>, dispatches: Vec<Dispatch>) {
         let id = letter.revision.id;
-        let holds = letter.holds;
-        let dispatches = self
-            .routes
-            .still_owed(&letter.route, &letter.other_routes, dispatches);
+        let dispatches =
+            self.lanes
+                .routes
+                .still_owed(&letter.route, &letter.other_routes, dispatches);
         self.note_event(Happening::Loaded, &letter.record, Some(id));
         self.replays.insert(Replay {
             bytes: ledger::size(&letter.record, &dispatches),
             unfinished: dispatches.len(),
             letter,
+            lane: holds,
             delivered_to: Vec::new(),
             verdict: None,
         });
         for dispatch in dispatches {
-            let line = holds.map(LineId::Main).or(dispatch.key.map(LineId::Late));
+            let own_lane = dispatch.key.map(|key| self.lanes.of(key, &dispatch.route));
+            let line = holds.map(LineId::Main).or(own_lane.map(LineId::Late));
             let ticket = Ticket(self.flights.insert(Flight {
                 origin: Origin::Replay(id),
                 line,
                 dispatch,
+                passengers: Vec::new(),
+                sequence: None,
+                arrival: self.arrivals,
+                arrived_at: self.now,
+                sent_as: None,
             }));
             match holds {
                 Some(key) => self
@@ -188,7 +199,7 @@ impl Window {
                 Change::Remove
             }
         };
-        self.record_change(letter.revision, letter.holds, change);
+        self.record_change(letter.revision, replay.lane, change);
     }
 
     fn record_reached_routes(&mut self, revision: Revision, routes: Vec<RouteId>) {
@@ -205,7 +216,7 @@ impl Window {
     }
 
     /// Changes a stored letter with the next save, and at once in the line of the `key` that it holds.
-    fn record_change(&mut self, revision: Revision, key: Option<KeyId>, change: Change) {
+    fn record_change(&mut self, revision: Revision, key: Option<Lane>, change: Change) {
         let id = revision.id;
         if let Some(key) = key {
             let unsent = self.keys.change_letters(key, |letters| {
@@ -232,7 +243,7 @@ impl Window {
     }
 
     /// Lets keys go on whose letters someone has deleted from the table.
-    pub(crate) fn forget_deleted(&mut self, letters: Vec<(LetterId, KeyId)>) {
+    pub(crate) fn forget_deleted(&mut self, letters: Vec<(LetterId, Lane)>) {
         for (id, key) in letters {
             if !self.replays.is_busy(id) && self.is_awaited(id, key) {
                 self.record_change(Revision { id, number: 0 }, Some(key), Change::Remove);

@@ -1,11 +1,12 @@
 //! Moves messages through their keys' lines.
 
-use postrider_event::{Discipline, Failure, KeyId, Ticket, Verdict};
+use postrider_event::{Discipline, Failure, Ticket, Verdict};
 
 use super::Window;
 use crate::{
     flight::{Flight, LineId, Origin},
-    key::{Candidate, Key, Step},
+    key::{Candidate, Key, KeyState, Step},
+    lanes::Lane,
     notes::Happening,
     verdict,
 };
@@ -33,14 +34,11 @@ impl Window {
         self.note(Happening::Waits(state.unwrap_or_default()), ticket);
     }
 
-    fn step(&self, ticket: Ticket) -> Step {
+    fn step(&self, ticket: Ticket, discipline: Discipline) -> Step {
         let flight = &self.flights[ticket.0];
         let candidate = Candidate {
-            is_awaited_letter: matches!(
-                (flight.origin, flight.line),
-                (Origin::Replay(_), Some(LineId::Main(_)))
-            ),
-            discipline: flight.discipline(),
+            is_awaited_letter: flight.is_replay() && flight.lane().is_some(),
+            discipline,
             has_failed: flight.dispatch.message.is_err(),
         };
         match flight.line.and_then(|line| self.keys.get(line)) {
@@ -49,41 +47,95 @@ impl Window {
         }
     }
 
+    /// The burst that the message may join, if its lane is busy enough for one.
+    fn burst(&mut self, ticket: Ticket) -> Option<Discipline> {
+        let flight = &self.flights[ticket.0];
+        if !self.bursts.are_possible()
+            || flight.is_replay()
+            || flight.discipline() != Discipline::OneAtATime
+        {
+            return None;
+        }
+        let key = self.keys.get(flight.line?)?;
+        let is_in_burst = matches!(
+            key.state(),
+            KeyState::Sending {
+                discipline: Discipline::Burst(_),
+                ..
+            }
+        );
+        if !is_in_burst && key.waiting.len() < self.limits.least_for_burst() {
+            return None;
+        }
+        let destination = flight.destination();
+        let destination = destination.filter(|&id| !self.outgoing.refused.knows(id))?;
+        let lsn = self.record(flight).position.lsn;
+        let burst = self
+            .bursts
+            .admit(flight.message(), destination, lsn, self.now);
+        burst.map(Discipline::Burst)
+    }
+
     /// Sends, fails or stores the message at the front of a line. Returns false if it must wait.
     fn try_to_leave(&mut self, ticket: Ticket) -> bool {
+        let discipline = self.burst(ticket);
         let flight = &self.flights[ticket.0];
-        let key = flight.dispatch.key;
-        let verdict = match (self.step(ticket), &flight.dispatch.message, key) {
+        let discipline = discipline.unwrap_or(flight.discipline());
+        let lane = flight.lane();
+        let step = self.step(ticket, discipline);
+        let (verdict, most_holds) = match (step, &flight.dispatch.message, lane) {
             (Step::Send, ..) => {
-                if let Some(line) = flight.line {
-                    self.keys.get_mut(line).sent(flight.discipline());
-                }
-                self.outgoing
-                    .push(ticket, flight.dispatch.route.discipline());
+                self.send(ticket, discipline);
                 return true;
             }
             (Step::AwaitAnswer, ..) => return false,
-            (Step::AwaitLetters, _, Some(key)) => {
-                self.awaiting_letters.insert(key);
+            (Step::AwaitLetters, _, Some(lane)) => {
+                self.awaiting_letters.insert(lane);
                 return false;
             }
-            (Step::Store, _, Some(key)) => verdict::behind_letters(key),
-            (Step::Fail, Err(failure), _) => self.verdict(flight, failure.clone()),
+            (Step::Store, _, Some(lane)) => {
+                (verdict::behind_letters(lane.key), self.limits.max_held)
+            }
+            (Step::Fail, Err(failure), _) => (
+                self.verdict(flight, failure.clone()),
+                self.limits.most_holds(),
+            ),
             (step, ..) => unreachable!("{step:?} does not fit this message"),
         };
-        if let (Origin::Live { .. }, Some(key)) = (flight.origin, verdict.holds)
-            && !self.can_hold_more()
+        if let Some(lane) = lane.filter(|_| !flight.is_replay() && verdict.holds.is_some())
+            && self.keys.letter_count() >= most_holds
         {
-            self.awaiting_letters.insert(key);
+            self.awaiting_letters.insert(lane);
             return false;
         }
         self.finish(ticket, Some(verdict));
         true
     }
 
+    fn send(&mut self, ticket: Ticket, discipline: Discipline) {
+        let flight = &mut self.flights[ticket.0];
+        flight.sent_as = Some(discipline);
+        if let Some(line) = flight.line {
+            self.keys.get_mut(line).sent(discipline);
+        }
+        if discipline == Discipline::Fifo {
+            // After a change of routes, two spooled messages of one event can come to the same stream.
+            let last = &mut self.last_sequences[flight.dispatch.route.index];
+            flight.sequence = flight.sequence.filter(|sequence| sequence > last);
+            *last = flight.sequence.unwrap_or(*last);
+        }
+        let pace = match discipline {
+            Discipline::Burst(_) => discipline,
+            _ => flight.dispatch.route.discipline(),
+        };
+        self.outgoing.push(ticket, pace);
+    }
+
     pub(super) fn verdict(&self, flight: &Flight, failure: Failure) -> Verdict {
         let (earlier_attempts, key) = match flight.origin {
-            Origin::Live { .. } => (0, flight.dispatch.key.filter(|_| self.limits.max_held > 0)),
+            Origin::Live(_) | Origin::Spooled(_) => {
+                (0, flight.dispatch.key.filter(|_| self.limits.max_held > 0))
+            }
             Origin::Replay(id) => {
                 let letter = &self.replays.get(id).letter;
                 (letter.attempts, letter.holds)
@@ -115,9 +167,9 @@ impl Window {
     }
 
     /// Takes the next message of the key's loaded letters, unless it must wait.
-    fn next_replay_message(&mut self, key: KeyId) -> Option<Ticket> {
+    fn next_replay_message(&mut self, key: Lane) -> Option<Ticket> {
         let &ticket = self.keys.letters(key)?.messages.front()?;
-        if self.step(ticket) == Step::AwaitAnswer {
+        if self.step(ticket, Discipline::OneAtATime) == Step::AwaitAnswer {
             return None;
         }
         self.keys

@@ -1,62 +1,79 @@
 //! Hands messages to the sinks, and takes their outcomes.
 
 use postrider_event::{
-    Delivered, Discipline, Dispatch, Failure, LetterState, NewLetter, Outcome, Publish, Reason,
-    Sink, Ticket, Unroutable, Verdict,
+    Company, Delivered, Discipline, LetterState, NewLetter, Outcome, Publish, Reason, RouteId,
+    Ticket, Unroutable, Verdict,
 };
 
 use super::{Confirmed, Window};
 use crate::{
     flight::{Flight, Origin},
-    ledger::{self},
     letter_line::WaitsFor,
     notes::Happening,
-    refused::DestinationId,
+    refused::destination_of,
 };
 
+/// Why a message is no longer needed where it came from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Fate {
+    Delivered,
+    /// It is a letter now, or in another line of the spool.
+    Stored,
+}
+
 impl Window {
-    /// The next message to publish, and its sink.
-    pub(crate) fn poll_publish(&mut self) -> Option<(Sink, Publish)> {
+    /// The next message to publish.
+    pub(crate) fn poll_publish(&mut self) -> Option<Publish> {
         let room = self
             .limits
             .repeatable()
             .saturating_sub(self.unsaved.repeatable());
-        let destination_of = |ticket: Ticket| DestinationId::of(self.flights[ticket.0].message());
+        let destination_of = |ticket: Ticket| {
+            let flight = &self.flights[ticket.0];
+            destination_of(flight.message(), &flight.dispatch.route)
+        };
         let ticket =
             self.outgoing
                 .pop(self.now, room, self.unsaved.last_durable(), destination_of)?;
         self.note(Happening::Sent, ticket);
         let flight = &self.flights[ticket.0];
-        let dispatch = &flight.dispatch;
-        let publish = Publish {
+        let route = &flight.dispatch.route;
+        self.sinks.sent(route.sink, self.now);
+        let is_alone =
+            flight.dispatch.key.is_some() && route.discipline() == Discipline::OneAtATime;
+        Some(Publish {
             ticket,
             message: flight.message().clone(),
-            sequence: match flight.origin {
-                Origin::Live { sequence, .. } => sequence,
-                Origin::Replay(_) => None,
+            sequence: flight.sequence,
+            company: match flight.sent_as {
+                Some(Discipline::Burst(number)) => Company::Burst(number),
+                _ if is_alone => Company::None,
+                _ => Company::Any,
             },
-            has_key_to_itself: dispatch.key.is_some()
-                && dispatch.route.discipline() == Discipline::OneAtATime,
-        };
-        Some((dispatch.route.sink, publish))
-    }
-
-    pub(crate) fn sink_of(&self, ticket: Ticket) -> Sink {
-        self.flights[ticket.0].dispatch.route.sink
+        })
     }
 
     pub(crate) fn take_outcome(&mut self, ticket: Ticket, outcome: Outcome) -> Option<Confirmed> {
         let flight = &self.flights[ticket.0];
         let route = &flight.dispatch.route;
-        let message = flight.message();
-        self.outgoing.answered(route.discipline());
-        let refused = &mut self.outgoing.refused;
-        if outcome == Outcome::Nacked {
-            refused.handle_nack(ticket, DestinationId::of(message), self.now);
-            self.note(Happening::Nacked, ticket);
-            return None;
+        if !self.sinks.is_working(route.sink, self.now) {
+            self.spool.look_again();
         }
-        refused.handle_answer(ticket, self.now);
+        self.sinks.answered(route.sink, self.now);
+        self.outgoing.answered(route.discipline());
+        match (flight.sent_as, &outcome) {
+            (
+                Some(Discipline::Burst(number)),
+                Outcome::Nacked | Outcome::GivenBack | Outcome::Failed(_),
+            ) => {
+                self.bursts.handle_break(number);
+            }
+            (_, Outcome::Nacked) => {
+                self.take_nack(ticket);
+                return None;
+            }
+            _ => self.outgoing.refused.handle_answer(ticket, self.now),
+        }
         let line = flight.line;
         let discipline = flight.discipline();
         if let Some(line) = line {
@@ -69,16 +86,24 @@ impl Window {
             {
                 self.succeed(ticket, Happening::Dropped);
             }
-            Outcome::Failed(failure) => self.take_failure(ticket, failure),
-            Outcome::Confirmed | Outcome::Nacked => {
-                let committed_at = match flight.origin {
-                    Origin::Live { entry, .. } => Some(self.ledger.record(entry).committed_at),
-                    Origin::Replay(_) => None,
-                };
+            Outcome::Failed(failure) if flight.is_replay() => {
+                let verdict = self.verdict(flight, failure);
+                self.finish(ticket, Some(verdict));
+            }
+            // It is stored from its place in line, like any other message that has failed.
+            Outcome::Failed(failure) => {
+                self.flights[ticket.0].dispatch.message = Err(failure);
+                self.put_back(ticket);
+            }
+            Outcome::Nacked | Outcome::GivenBack => {
+                self.note(Happening::GivenBack, ticket);
+                self.put_back(ticket);
+            }
+            Outcome::Confirmed => {
                 confirmed = Some(Confirmed {
                     route: route.index,
-                    bytes: message.body.len(),
-                    committed_at,
+                    bytes: flight.message().body.len(),
+                    committed_at: (!flight.is_replay()).then(|| self.record(flight).committed_at),
                 });
                 self.succeed(ticket, Happening::Confirmed);
             }
@@ -92,32 +117,44 @@ impl Window {
         confirmed
     }
 
+    /// The message keeps its key busy until another try gets an answer.
+    fn take_nack(&mut self, ticket: Ticket) {
+        let flight = &self.flights[ticket.0];
+        let destination = destination_of(flight.message(), &flight.dispatch.route);
+        self.outgoing
+            .refused
+            .handle_nack(ticket, destination, self.now);
+        if let Origin::Spooled(id) = flight.origin {
+            self.spool.handle_nack(id, destination);
+        }
+        self.note(Happening::Nacked, ticket);
+    }
+
     fn succeed(&mut self, ticket: Ticket, happening: Happening) {
         self.note(happening, ticket);
-        let discipline = self.flights[ticket.0].dispatch.route.discipline();
+        let flight = &self.flights[ticket.0];
+        let discipline = flight.dispatch.route.discipline();
         self.unsaved.add_confirmed(discipline, self.now);
+        if let Some(sequence) = flight.sequence.filter(|_| discipline == Discipline::Fifo) {
+            self.ledger.stream_confirmed(sequence);
+        }
+        if let Origin::Spooled(id) = flight.origin {
+            self.spool.handle_confirm(id);
+        }
         self.finish(ticket, None);
     }
 
-    /// A live message that has failed goes back to its place in line, and is stored from there like any other.
-    fn take_failure(&mut self, ticket: Ticket, failure: Failure) {
+    /// Returns a message that was sent to its place in line.
+    fn put_back(&mut self, ticket: Ticket) {
+        self.flights[ticket.0].sent_as = None;
         let flight = &self.flights[ticket.0];
-        let Origin::Live { entry, .. } = flight.origin else {
-            let verdict = self.verdict(flight, failure);
-            return self.finish(ticket, Some(verdict));
-        };
         let own_line = flight
             .line
             .filter(|_| flight.discipline() != Discipline::Fifo);
-        self.flights[ticket.0].dispatch.message = Err(failure);
         let Some(line) = own_line else {
             return self.line_up(ticket);
         };
-        // It goes behind its own event's other messages, which it must not hold.
-        let comes_first = |other: &Ticket| match self.flights[other.0].origin {
-            Origin::Live { entry: other, .. } => other <= entry,
-            Origin::Replay(_) => true,
-        };
+        let comes_first = |other: &Ticket| self.flights[other.0].rank() <= flight.rank();
         let waiting = &mut self.keys.get_mut(line).waiting;
         waiting.insert(waiting.partition_point(comes_first), ticket);
         self.waiting += 1;
@@ -131,47 +168,68 @@ impl Window {
                 ticket,
             );
         }
-        let Flight {
-            origin, dispatch, ..
-        } = self.flights.remove(ticket.0);
-        match origin {
-            Origin::Live { entry, .. } => self.settle(entry, &dispatch, verdict),
-            Origin::Replay(id) => self.finish_replay_message(id, &dispatch, verdict),
+        let flight = self.flights.remove(ticket.0);
+        match (flight.origin, verdict) {
+            (Origin::Replay(id), verdict) => {
+                self.finish_replay_message(id, &flight.dispatch, verdict);
+            }
+            (_, Some(verdict)) => {
+                self.add_letter(&flight, verdict);
+                self.settle(&flight, Fate::Stored);
+            }
+            (_, None) => self.settle(&flight, Fate::Delivered),
         }
     }
 
-    fn settle(&mut self, entry: ledger::EntryId, dispatch: &Dispatch, verdict: Option<Verdict>) {
-        let route = &dispatch.route;
-        if let Some(verdict) = verdict {
-            if route.discipline() == Discipline::Fifo {
-                // If a crash undid this letter, the message might be sent after all, behind a higher number.
-                self.outgoing.hold_fifo_until(self.unsaved.next_number());
-            }
-            if let Some(key) = verdict.holds {
-                let waits_for = if verdict.state == LetterState::Held {
-                    WaitsFor::ItsTurn
-                } else {
-                    WaitsFor::Release
-                };
-                self.keys
-                    .change_letters(key, |letters| letters.push(None, waits_for));
-            }
-            let letter = NewLetter {
-                record: self.ledger.record(entry).clone(),
-                route: route.id.clone(),
-                other_routes: self.ledger.other_routes(entry, &route.id),
-                is_for_one_route: !dispatch.is_unrouted(),
-                verdict,
-            };
-            self.unsaved.add_letter(letter, self.now);
+    fn add_letter(&mut self, flight: &Flight, verdict: Verdict) {
+        let route = &flight.dispatch.route;
+        if route.discipline() == Discipline::Fifo {
+            // If a crash undid this letter, the message might be sent after all, behind a higher number.
+            self.outgoing.hold_fifo_until(self.unsaved.next_number());
         }
-        if let Some(record) = self.ledger.settle(entry, &route.id)
-            && self.lists_delivered
-        {
-            let event = Delivered {
-                record,
-                has_other_routes: true,
+        let holds = flight.lane().filter(|_| verdict.holds.is_some());
+        if let Some(lane) = holds {
+            let waits_for = if verdict.state == LetterState::Held {
+                WaitsFor::ItsTurn
+            } else {
+                WaitsFor::Release
             };
+            self.keys
+                .change_letters(lane, |letters| letters.push(None, waits_for));
+        }
+        let letter = NewLetter {
+            record: self.record(flight).clone(),
+            route: route.id.clone(),
+            other_routes: self.other_routes(flight),
+            is_for_one_route: !flight.dispatch.is_unrouted(),
+            verdict,
+        };
+        self.unsaved.add_letter(letter, holds, self.now);
+    }
+
+    /// Lets the source or the spool forget a message.
+    pub(super) fn settle(&mut self, flight: &Flight, fate: Fate) {
+        for route in flight.passengers.iter().chain([&flight.dispatch.route.id]) {
+            self.settle_route(flight.origin, route, fate);
+        }
+    }
+
+    pub(super) fn settle_route(&mut self, origin: Origin, route: &RouteId, fate: Fate) {
+        let finished = match origin {
+            Origin::Live(entry) => self.ledger.settle(entry, route),
+            Origin::Spooled(id) => {
+                self.unsaved.touch(self.now);
+                let is_last = |position| !self.ledger.is_partly_settled(position);
+                let message = self.spool.finish(id).filter(|_| self.lists_delivered);
+                let message = message.filter(|message| is_last(message.record.position));
+                message.map(|message| Delivered {
+                    has_other_routes: !message.routes.is_empty(),
+                    record: message.record,
+                })
+            }
+            Origin::Replay(_) => unreachable!("a letter is changed, and not settled"),
+        };
+        if let Some(event) = finished.filter(|_| self.lists_delivered && fate == Fate::Delivered) {
             self.unsaved.add_delivered(event, self.now);
         }
     }

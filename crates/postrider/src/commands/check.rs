@@ -7,7 +7,7 @@ use postrider_event::Result;
 
 use crate::{
     config::Config,
-    exit, management,
+    exit,
     output::{self, Format},
 };
 
@@ -67,11 +67,7 @@ async fn postgres(config: &Config, findings: &mut Findings) -> Result<()> {
 
 async fn rabbitmq(config: &Config, findings: &mut Findings) -> Result<()> {
     config.require_broker()?;
-    let count_bindings = |exchange: &str| match &config.management_url {
-        Some(url) => management::count_bindings(url, &config.delivery.nodes[0], exchange),
-        None => Err("AMQP does not list them".into()),
-    };
-    check::rabbitmq(&config.delivery, count_bindings, findings).await
+    check::rabbitmq(&config.delivery, findings).await
 }
 
 fn print(findings: &Findings) {

@@ -3,6 +3,8 @@
 use indicatif::HumanBytes;
 use postrider_admin::{Measurements, ObservedState};
 use postrider_event::Result;
+use postrider_relay::{BusyKey, busiest_keys};
+use postrider_store::spool::Summary;
 
 use crate::{
     config::Config,
@@ -14,12 +16,17 @@ pub(super) async fn status(config: &Config, format: Format) -> Result<()> {
     let connection = source.postgres.connect().await?;
     let measured = Measurements::take(&connection, &source.slot).await?;
     let state = ObservedState::find(&connection, &source, &measured).await;
+    let keys = busiest_keys(&config.relay()?, &connection).await?;
     match format {
-        Format::Text => print(&state, &measured),
+        Format::Text => {
+            print(&state, &measured);
+            print_spool(&measured.spool, &keys);
+        }
         Format::Json => {
             let mut report = serde_json::json!(measured);
             report["state"] = state.name().into();
             report["reason"] = state.reason().into();
+            report["busiest_keys"] = serde_json::json!(keys);
             output::json(&report);
         }
     }
@@ -57,5 +64,36 @@ fn print(state: &ObservedState, measured: &Measurements) {
         .map(|(state, count)| format!("{count} {state}"))
         .collect();
     fields.add("Dead letters", letters.join(", "));
+    let spool = &measured.spool;
+    let size = HumanBytes(spool.bytes);
+    fields.add("Spooled", format!("{} events, {size}", spool.messages()));
     fields.print();
+}
+
+fn print_spool(spool: &Summary, keys: &[BusyKey]) {
+    if !spool.groups.is_empty() {
+        let mut rows = vec![["SPOOLED", "ROUTE", "OLDEST", "BECAUSE"].map(String::from)];
+        for group in &spool.groups {
+            rows.push([
+                group.events.to_string(),
+                group.route.clone(),
+                format!("{:.0} s", group.oldest_age_seconds),
+                group.why.into(),
+            ]);
+        }
+        output::line("");
+        output::table(rows);
+    }
+    if !keys.is_empty() {
+        let mut rows = vec![["WAITING", "AGGREGATE", "KEY"].map(String::from)];
+        for key in keys {
+            rows.push([
+                key.waiting.to_string(),
+                key.aggregate.clone().unwrap_or_default(),
+                key.key.clone().unwrap_or_default(),
+            ]);
+        }
+        output::line("");
+        output::table(rows);
+    }
 }

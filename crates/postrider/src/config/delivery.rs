@@ -21,6 +21,7 @@ pub(super) fn settings(global: &Global, file: &ConfigFile, router: &Router) -> R
             .stream_frame_max
             .unwrap_or(DEFAULT_STREAM_FRAME_MAX),
         uses_amqp: has_amqp_route || !file.queue.is_empty(),
+        management_url: management_url(global, file)?,
         queues: file.queue.clone(),
         ..Default::default()
     };
@@ -47,11 +48,22 @@ pub(super) fn settings(global: &Global, file: &ConfigFile, router: &Router) -> R
                 partitions,
                 declare,
             }),
-            Target::Templated(_) => {}
+            Target::Templated(_) => settings.has_templated_exchange = true,
         }
     }
     require_distinct_names(&file.queue)?;
     Ok(settings)
+}
+
+/// An empty flag or variable turns off the file's URL.
+fn management_url(global: &Global, file: &ConfigFile) -> Result<Option<String>> {
+    let in_file = file.rabbitmq.management_url.as_ref();
+    let url = global.management.as_ref().or(in_file);
+    let Some(url) = url.filter(|url| !url.trim().is_empty()) else {
+        return Ok(None);
+    };
+    postrider_management::validate_url(url)?;
+    Ok(Some(url.clone()))
 }
 
 fn nodes(urls: Option<&Urls>, sink: Sink) -> Result<Vec<Node>> {

@@ -9,6 +9,7 @@ fn no_flags() -> Global {
         config: None,
         postgres: None,
         amqp: None,
+        management: None,
         table: None,
         no_table: false,
         slot: None,

@@ -226,9 +226,9 @@ fn a_backlog_spreads_over_connections_except_for_messages_that_share_a_key() {
     assert!(resender.wants_more_connections());
 
     let second = resender.add_connection();
-    for (has_key_to_itself, expected) in [(true, second), (false, FIRST)] {
+    for (company, expected) in [(Company::None, second), (Company::Any, FIRST)] {
         resender.push(Publish {
-            has_key_to_itself,
+            company,
             ..publish(5000, plain("outbox"))
         });
         let (connection, _) = resender.poll_send(NOW).unwrap();
