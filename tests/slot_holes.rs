@@ -12,7 +12,7 @@ const CREATE_SLOT: &str = "SELECT pg_create_logical_replication_slot('postrider'
 const DROP_SLOT: &str = "pg_drop_replication_slot('postrider')";
 const ADVANCE_SLOT: &str = "pg_replication_slot_advance('postrider', pg_current_wal_lsn())";
 
-const LITTLE_WAL: &str = "max_slot_wal_keep_size = 1MB\nmin_wal_size = 32MB";
+pub(crate) const LITTLE_WAL: &str = "max_slot_wal_keep_size = 1MB\nmin_wal_size = 32MB";
 
 /// A slot that is being read can only be changed in the moment after its reader is thrown out.
 fn with_slot_free(call: &str) -> String {
@@ -62,7 +62,7 @@ async fn a_slot_that_is_advanced_halts_a_running_relay() -> Result<()> {
 }
 
 /// Statements that write more WAL than [`LITTLE_WAL`] lets a slot keep.
-fn overflow() -> Vec<&'static str> {
+pub(crate) fn overflow() -> Vec<&'static str> {
     let next_segment = [
         "CREATE TEMP TABLE IF NOT EXISTS t (); SELECT txid_current(), pg_switch_wal()",
         "SELECT txid_current()",

@@ -2,6 +2,7 @@
 
 mod broker;
 mod findings;
+mod holes;
 mod relay;
 mod server;
 

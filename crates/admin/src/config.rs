@@ -3,15 +3,16 @@
 use std::{sync::Arc, time::Duration};
 
 use postrider_checkpoint::Checkpoint;
-use postrider_event::{Column, ColumnKind, Fault, FaultKind, Lsn, Relation, Result};
-use postrider_outbox::{AfterPublish, Outbox, Plan, Table, cleanup};
+use postrider_event::{Column, ColumnKind, EMITTED, Fault, FaultKind, Lsn, Relation, Result};
+use postrider_outbox::{AfterPublish, Outbox, Plan, Seed, Table, cleanup};
 use postrider_postgres::{Connection, Target};
 use postrider_replication::publication;
 use postrider_routing::{Binding, Field, Router, TableConfig};
+use serde::Deserialize;
 
 use crate::{
     column_history::{ColumnHistory, ESSENTIAL},
-    tables::find_table,
+    tables::{find_table, settle_identity},
 };
 
 /// One `[[outbox]]`.
@@ -27,6 +28,17 @@ pub struct OutboxConfig {
     pub retention: Option<Duration>,
 }
 
+/// What a relay does when it finds a hole.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OnHole {
+    /// It waits for a person.
+    #[default]
+    Halt,
+    /// It does what `postrider recover` does.
+    Recover,
+}
+
 /// Where a relay's events come from, and the routes that their columns must fit.
 #[derive(Clone)]
 pub struct SourceConfig {
@@ -36,6 +48,8 @@ pub struct SourceConfig {
     pub slot: String,
     /// The publication's name.
     pub publication: String,
+    /// What a relay does when it finds a hole.
+    pub on_hole: OnHole,
     /// The tables. There may be none.
     pub outboxes: Vec<OutboxConfig>,
     /// The routes.
@@ -83,6 +97,7 @@ impl SourceConfig {
             slot: self.slot.clone(),
             publication: self.publication.clone(),
             outboxes,
+            emitted_source: emitted_source(connection, checkpoint.as_ref()).await?,
         })
     }
 
@@ -91,7 +106,7 @@ impl SourceConfig {
         &self,
         connection: &Connection,
         config: &OutboxConfig,
-        table: Table,
+        mut table: Table,
         checkpoint: Option<&Checkpoint>,
     ) -> Result<Outbox> {
         let reading = &config.reading;
@@ -104,7 +119,10 @@ impl SourceConfig {
         }
         self.reject_unlisted(connection, &table, &binding, config.after_publish)
             .await?;
+        let id_column = binding.column_name(Field::Id);
+        settle_identity(connection, &mut table, id_column, checkpoint).await?;
         let outbox = Outbox {
+            id_column: id_column.map(str::to_owned),
             configured: config.table.clone(),
             order: oldest_first(&table, &binding),
             published_at: binding.column_name(Field::PublishedAt).map(str::to_owned),
@@ -152,6 +170,20 @@ impl SourceConfig {
         }
         Ok(())
     }
+}
+
+async fn emitted_source(
+    connection: &Connection,
+    checkpoint: Option<&Checkpoint>,
+) -> Result<String> {
+    if let Some(stored) = checkpoint.and_then(|known| known.fingerprint.emitted_source.clone()) {
+        return Ok(stored);
+    }
+    let seed = Seed {
+        cluster: checkpoint.map(|known| known.cluster),
+        ..Seed::default()
+    };
+    seed.source(connection, EMITTED).await
 }
 
 /// The columns that put a table's oldest row first.
@@ -245,6 +277,7 @@ mod tests {
                 source: String::new(),
                 columns,
             }),
+            identity: Default::default(),
             generated: Vec::new(),
             row_key: row_key.iter().map(key_column).collect(),
             serials: Vec::new(),

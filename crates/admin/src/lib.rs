@@ -1,5 +1,5 @@
 //! What is done to a relay from outside its event path: set-up, diagnosis, operators' requests,
-//! reset and teardown. Everything here returns data, and nothing prints.
+//! recovery, reset and teardown. Everything here returns data, and nothing prints.
 
 pub mod check;
 mod column_history;
@@ -7,6 +7,8 @@ mod config;
 mod measurements;
 pub mod operator;
 mod readiness;
+pub mod recovery;
+mod repair;
 mod reset;
 pub mod setup;
 mod status;
@@ -15,9 +17,9 @@ mod tables;
 pub mod teardown;
 
 pub use column_history::ColumnHistory;
-pub use config::{OutboxConfig, SourceConfig};
+pub use config::{OnHole, OutboxConfig, SourceConfig};
 pub use measurements::Measurements;
-pub use readiness::{Purpose, Ready, adopt_new_tables, can_run};
+pub use readiness::{Purpose, Ready, adopt_new_tables, can_run, require_none_passed_over};
 pub use reset::{Reset, reset};
 pub use status::ObservedState;
 pub use tables::find_table;

@@ -1,11 +1,14 @@
 //! The one answer to "can this relay run?".
 
-use postrider_checkpoint::{Checkpoint, Lease, emit_key, hole};
-use postrider_event::{Fault, Result};
-use postrider_outbox::{Plan, Table};
+use postrider_checkpoint::{
+    Checkpoint, Lease, emit_key, hole, origin,
+    table_spans::{self, Earlier},
+};
+use postrider_event::{Fault, FaultKind, Result};
+use postrider_outbox::{Outbox, Plan, Table};
 use postrider_postgres::Connection;
 use postrider_replication::{
-    publication::{self, Fingerprint},
+    publication::{self, Fingerprint, TableMark},
     slot::Slot,
 };
 
@@ -55,12 +58,9 @@ pub async fn can_run(connection: &Connection, plan: &Plan, purpose: Purpose) -> 
 
 /// Lets a new leader begin to relay the tables that its config has gained. They are added to the
 /// publication if that is Postrider's own. [`can_run`] must have passed since the lease was taken.
-pub async fn adopt_new_tables(
-    connection: &Connection,
-    plan: &Plan,
-    lease: &mut Lease,
-) -> Result<()> {
+pub async fn adopt_new_tables(connection: &Connection, plan: &Plan, lease: &Lease) -> Result<()> {
     let checkpoint = &lease.checkpoint;
+    require_none_passed_over(connection, plan, checkpoint).await?;
     let mut fingerprint = Fingerprint::take(connection, plan).await?;
     for table in plan.tables().filter(|table| is_new(table, checkpoint)) {
         if checkpoint.owns_publication && !fingerprint.covers(table) {
@@ -77,11 +77,40 @@ pub async fn adopt_new_tables(
     // This fingerprint replaces the stored one, so a change that it hid would never be found.
     hole::check_publication(checkpoint, &fingerprint, &plan.publication)?;
     fingerprint.require_coverage(&plan.publication, plan.tables())?;
-    lease.save_fingerprint(connection, fingerprint).await
+    lease.save_fingerprint(connection, fingerprint).await?;
+    table_spans::note_cleanup(connection, plan, Earlier::Kept).await?;
+    origin::stamp(connection, &plan.slot).await
+}
+
+/// Fails if relays with an older config have passed over rows of a table that this one has gained.
+/// [`recovery::attend`](crate::recovery::attend) then stores those rows.
+pub async fn require_none_passed_over(
+    connection: &Connection,
+    plan: &Plan,
+    checkpoint: &Checkpoint,
+) -> Result<()> {
+    for table in plan.tables().filter(|table| is_new(table, checkpoint)) {
+        let since = table_spans::passed_over_since(connection, &plan.slot, table).await?;
+        if since.is_some() {
+            let what = format!(
+                "relays without table {} have passed over its rows",
+                table.name()
+            );
+            return Err(Fault::new(FaultKind::TableChanged, what));
+        }
+    }
+    Ok(())
 }
 
 fn is_new(table: &Table, checkpoint: &Checkpoint) -> bool {
     checkpoint.fingerprint.mark_of(table.oid).is_none()
+}
+
+/// The checkpoint's mark of this outbox, or of the table that it has replaced.
+pub(crate) fn mark_of<'a>(outbox: &Outbox, checkpoint: &'a Checkpoint) -> Option<&'a TableMark> {
+    let fingerprint = &checkpoint.fingerprint;
+    let by_name = fingerprint.tables.get(&outbox.configured);
+    by_name.or_else(|| fingerprint.mark_of(outbox.table.oid))
 }
 
 /// Fails unless the publication carries every table, apart from those that the next leader adds.
@@ -99,9 +128,12 @@ pub(crate) fn require_coverage(
 
 /// Fails if the config lacks a table whose rows the slot may still carry, since relaying would skip
 /// them. A standby with an older config looks the same as a table that was meant to go.
-fn require_known_tables(plan: &Plan, checkpoint: &Checkpoint) -> Result<()> {
+pub(crate) fn require_known_tables(plan: &Plan, checkpoint: &Checkpoint) -> Result<()> {
     for mark in checkpoint.fingerprint.tables.values() {
-        if !plan.tables().any(|table| table.has_or_had_oid(mark.oid)) {
+        let mut outboxes = plan.outboxes.iter();
+        if !outboxes
+            .any(|outbox| mark_of(outbox, checkpoint).is_some_and(|own| own.oid == mark.oid))
+        {
             let what = format!(
                 "slot {:?} has been relaying table {}, which this config leaves out",
                 plan.slot, mark.name

@@ -9,9 +9,12 @@ mod missing_tables;
 pub(crate) mod objects;
 mod script;
 
-use postrider_checkpoint::{Checkpoint, Phase};
+use postrider_checkpoint::{
+    Checkpoint, Phase, origin,
+    table_spans::{self, Earlier},
+};
 use postrider_event::{FaultKind, Lsn, Position, Result};
-use postrider_outbox::Plan;
+use postrider_outbox::{Moment, Plan, Xid};
 use postrider_postgres::{Connection, schema};
 use postrider_replication::{
     publication::{self, Fingerprint},
@@ -129,6 +132,16 @@ async fn find_late_table(connection: &Connection, plan: &Plan) -> Result<Option<
     Ok(None)
 }
 
+/// A transaction that is no later than any that an adopted slot holds, unless that slot is gone.
+async fn oldest_in_slot(connection: &Connection, slot: &str, now: &Moment) -> Result<Option<Xid>> {
+    let sql = "SELECT catalog_xmin::text::oid AS oldest
+        FROM pg_replication_slots JOIN postrider.checkpoints ON slot = slot_name
+        WHERE slot = $1 AND (start_lsn = '0/0' OR start_lsn >= confirmed_flush_lsn)";
+    let rows = connection.rows(sql, &[(&slot, Type::TEXT)]).await?;
+    let oldest: Option<u32> = rows.first().and_then(|row| row.get("oldest"));
+    Ok(oldest.map(|low_bits| now.next.nearest(low_bits)))
+}
+
 /// The slot that a set-up goes on with.
 enum StartingSlot {
     /// It was there already, and stood here.
@@ -162,12 +175,15 @@ async fn complete(
     let fingerprint = Fingerprint::take(connection, plan).await?;
     fingerprint.require_coverage(&plan.publication, plan.tables())?;
     let sighting = Sighting::take(connection, plan).await?;
+    let before = Moment::now(connection).await?;
     let slot = starting_slot(connection, checkpoint).await?;
     let finish = async {
         let mut hole = None;
         let mut rows = 0;
+        let mut horizon = Some(before.oldest_running);
         let start = match &slot {
             StartingSlot::Adopted(start) => {
+                horizon = oldest_in_slot(connection, &plan.slot, &before).await?;
                 hole = find_late_table(connection, plan).await?;
                 *start
             }
@@ -183,7 +199,8 @@ async fn complete(
             ("streaming", start)
         };
         let sql = "UPDATE postrider.checkpoints SET phase = $2, fingerprint = $3, start_lsn = $4,
-                lsn = $5, publication = $6, storage = $7, storage_snapshot = $8, hole = $9
+                lsn = $5, publication = $6, storage = $7, storage_snapshot = $8, hole = $9,
+                horizon = $10, existing_rows_end = $11
             WHERE slot = $1";
         let storage = Json(&sighting.storage);
         let marks = Json(&fingerprint);
@@ -199,8 +216,12 @@ async fn complete(
             (&storage as _, Type::JSONB),
             (&sighting.snapshot as _, Type::TEXT),
             (&hole as _, Type::TEXT),
+            (&horizon.map(Xid::stored) as _, Type::INT8),
+            (&(rows as i64) as _, Type::INT8),
         ];
         connection.rows(sql, &parameters).await?;
+        table_spans::note_cleanup(connection, plan, Earlier::Forgotten).await?;
+        origin::stamp(connection, &plan.slot).await?;
         connection
             .run(&objects::create_emit_key_sql(&plan.slot))
             .await?;

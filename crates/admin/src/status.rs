@@ -92,6 +92,7 @@ mod tests {
             wal_headroom_bytes: None,
             existing_rows_left: 0,
             spool: Default::default(),
+            holes: Vec::new(),
             dead_letters: Default::default(),
             dead_letter_groups: Vec::new(),
         }

@@ -1,8 +1,11 @@
 //! Finds the table that a name in the config stands for.
 
-use postrider_checkpoint::{Checkpoint, hole};
+use postrider_checkpoint::{Checkpoint, hole, origin};
 use postrider_event::{Fault, Result};
-use postrider_outbox::{Lookup, Table};
+use postrider_outbox::{
+    Identity, Lookup, Seed, Table,
+    succession::{self, Fate},
+};
 use postrider_postgres::Connection;
 use postrider_replication::publication::TableMark;
 
@@ -33,12 +36,69 @@ pub async fn find_table(
         ));
     };
     require_relayable(&table)?;
-    if let Some(mark) = mark {
-        table.former_oids.clone_from(&mark.former_oids);
-        table.former_oids.push(mark.oid);
-        table.former_oids.retain(|&oid| oid != table.oid);
+    if let Some((checkpoint, mark)) = checkpoint.zip(mark) {
+        let mut identity = stored_identity(connection, checkpoint, mark).await?;
+        if checkpoint.is_of_this_cluster {
+            table.former_oids.clone_from(&mark.former_oids);
+            table.former_oids.push(mark.oid);
+            table.former_oids.retain(|&oid| oid != table.oid);
+        } else {
+            // No slot brings rows from another cluster, and here those oids may be of any table.
+            identity.replaced.clear();
+        }
+        table.set_identity(identity);
     }
     Ok(table)
+}
+
+/// Earlier versions stored no identity, and made each source anew from where its table was.
+async fn stored_identity(
+    connection: &Connection,
+    checkpoint: &Checkpoint,
+    mark: &TableMark,
+) -> Result<Identity> {
+    if let Some(identity) = &mark.identity {
+        return Ok(identity.clone());
+    }
+    let source_of = async |oid| {
+        let seed = Seed {
+            cluster: Some(checkpoint.cluster),
+            ..Seed::of(oid)
+        };
+        seed.source(connection, &mark.name).await
+    };
+    let mut identity = Identity::new(source_of(mark.oid).await?);
+    for &oid in &mark.former_oids {
+        identity.replaced.insert(oid, source_of(oid).await?);
+    }
+    Ok(identity)
+}
+
+/// Brings the identity that [`find_table`] gave up to date with what has happened to the table since.
+/// What follows from a restore is left to the reset or recovery, since it takes a look at every row.
+pub(crate) async fn settle_identity(
+    connection: &Connection,
+    table: &mut Table,
+    id_column: Option<&str>,
+    checkpoint: Option<&Checkpoint>,
+) -> Result<()> {
+    let mut fate = Fate::Stayed;
+    if let Some(checkpoint) = checkpoint {
+        let mut marks = checkpoint.fingerprint.tables.values();
+        let replaced = marks.find(|mark| table.former_oids.contains(&mark.oid));
+        if !checkpoint.is_of_this_cluster {
+            fate = Fate::Moved;
+        } else if let Some(mark) = replaced {
+            fate = if origin::is_restored(connection, checkpoint).await? {
+                Fate::RestoredOver(mark.oid)
+            } else {
+                Fate::Replaced(mark.oid)
+            };
+        }
+    }
+    let identity = succession::identity_after(connection, table, id_column, fate).await?;
+    table.set_identity(identity);
+    Ok(())
 }
 
 /// The table that has the name now, or else the one that had it.

@@ -4,7 +4,7 @@ use postrider_event::{Fault, FaultKind, Result};
 use postrider_outbox::Plan;
 use postrider_postgres::Connection;
 use postrider_replication::{
-    publication::Fingerprint,
+    publication::{Fingerprint, NEW_OWNER},
     slot::Slot,
     storage::{Look, StorageWatch},
 };
@@ -23,14 +23,27 @@ pub fn report(checkpoint: &Checkpoint, cause: &str) -> Fault {
     )
 }
 
+/// The cause that halts relays while `postrider recover` fills a gap that they have gone past.
+pub const RECOVERY_UNDER_WAY: &str = "a recovery has begun and is not complete";
+
+/// Whether a relay recovers from a hole with this cause whatever `on_hole` says.
+pub fn needs_no_person(cause: &str) -> bool {
+    [RECOVERY_UNDER_WAY, NEW_OWNER].contains(&cause)
+}
+
 /// The slot, if it still holds every event that the checkpoint lacks. It must be read before the
 /// checkpoint, or a running leader could move it in between.
 pub fn check_slot(slot: Option<Slot>, checkpoint: &Checkpoint) -> Result<Slot> {
+    judge_slot(slot, checkpoint).map_err(|cause| report(checkpoint, &cause))
+}
+
+/// The slot, or the cause of the hole.
+fn judge_slot(slot: Option<Slot>, checkpoint: &Checkpoint) -> Result<Slot, String> {
     let name = &checkpoint.slot;
-    let cause = match slot {
-        None => {
-            format!("slot {name:?} is gone, as after a drop, a restore or a failover without it")
-        }
+    Err(match slot {
+        None => format!(
+            "slot {name:?} is gone, as after a drop, a restore, an upgrade or a failover without it"
+        ),
         Some(slot) if !slot.is_usable => {
             format!("slot {name:?} was replaced by one of another kind or database")
         }
@@ -41,17 +54,50 @@ pub fn check_slot(slot: Option<Slot>, checkpoint: &Checkpoint) -> Result<Slot> {
             )
         }
         Some(_) if !checkpoint.is_of_this_wal => {
-            "the checkpoint was restored from another server's database".into()
+            "the checkpoint was restored from another server's database, or upgraded with it".into()
         }
-        Some(slot) if slot.confirmed > checkpoint.acknowledgeable() => {
+        Some(slot)
+            if checkpoint.is_left_behind_by(slot.confirmed)
+                && !checkpoint.rests_at(slot.confirmed) =>
+        {
             format!(
                 "slot {name:?} was advanced or made anew, and stands at {}",
                 slot.confirmed
             )
         }
         Some(slot) => return Ok(slot),
-    };
-    Err(report(checkpoint, &cause))
+    })
+}
+
+/// The cause of the hole that follows the checkpoint, if there is one. Of several causes, it gives one that
+/// needs a person. The slot must be read before the checkpoint.
+pub async fn find(
+    connection: &Connection,
+    plan: &Plan,
+    slot: Option<Slot>,
+    checkpoint: &Checkpoint,
+) -> Result<Option<String>> {
+    let now = Fingerprint::take(connection, plan).await?;
+    let is_free = slot.as_ref().is_some_and(|slot| slot.active_pid.is_none());
+    let causes = [
+        checkpoint.hole.clone(),
+        judge_slot(slot, checkpoint).err(),
+        checkpoint
+            .fingerprint
+            .harmful_change(&now, &plan.publication),
+    ];
+    let mut harmless = None;
+    for cause in causes.into_iter().flatten() {
+        if !needs_no_person(&cause) {
+            return Ok(Some(cause));
+        }
+        harmless.get_or_insert(cause);
+    }
+    // A running leader moves the slot, and looks at the storage itself.
+    if is_free && let Some(cause) = change_of_storage(connection, plan, checkpoint).await? {
+        return Ok(Some(cause));
+    }
+    Ok(harmless)
 }
 
 /// Fails if the publication has changed since the checkpoint in a way that could skip rows.
@@ -81,11 +127,22 @@ pub async fn check_storage(
     plan: &Plan,
     checkpoint: &Checkpoint,
 ) -> Result<()> {
-    let mut watch = StorageWatch::resume(checkpoint.storage.clone());
-    match watch.look(connection, plan).await? {
-        Look::Whole(_) => Ok(()),
-        Look::Hole(cause) => Err(report(checkpoint, &cause)),
+    match change_of_storage(connection, plan, checkpoint).await? {
+        None => Ok(()),
+        Some(cause) => Err(report(checkpoint, &cause)),
     }
+}
+
+async fn change_of_storage(
+    connection: &Connection,
+    plan: &Plan,
+    checkpoint: &Checkpoint,
+) -> Result<Option<String>> {
+    let mut watch = StorageWatch::resume(checkpoint.storage.clone());
+    Ok(match watch.look(connection, plan).await? {
+        Look::Whole(_) => None,
+        Look::Hole(cause) => Some(cause),
+    })
 }
 
 #[cfg(test)]
@@ -128,6 +185,17 @@ mod tests {
             "slot \"orders\" was advanced or made anew, and stands at 0/21. Events committed since \
             the relay was set up (after WAL location 0/20) may be missing"
         );
+    }
+
+    #[test]
+    fn a_slot_may_be_ahead_only_where_a_drain_has_laid_it_to_rest() {
+        let mut checkpoint = Checkpoint::example(Lsn(0x20));
+        assert!(cause(Some(slot_at(0x47)), &checkpoint).contains("was advanced"));
+        checkpoint.may_rest = true;
+        assert!(check_slot(Some(slot_at(0x47)), &checkpoint).is_ok());
+        for elsewhere in [0x48, 0x49] {
+            assert!(cause(Some(slot_at(elsewhere)), &checkpoint).contains("was advanced"));
+        }
     }
 
     #[test]

@@ -2,17 +2,20 @@
 
 use std::{cell::RefCell, time::SystemTime};
 
-use postrider_event::{EventLabels, Fault, FaultKind, LetterId, Lsn, Progress, Result, Save};
-use postrider_outbox::Plan;
+use postrider_event::{
+    EventLabels, Fault, FaultKind, LetterId, Lsn, Position, Progress, Result, Save,
+};
+use postrider_outbox::{Moment, Plan, Xid};
 use postrider_postgres::{Connection, redact};
 use postrider_replication::{
     publication::Fingerprint,
+    slot::Slot,
     storage::{Look, StorageWatch},
 };
 use postrider_store::{existing, write_outcomes};
 use tokio_postgres::types::{Json, PgLsn, ToSql, Type};
 
-use crate::{Checkpoint, Phase, hole, stored::encode_ranges};
+use crate::{Checkpoint, Phase, hole, horizon::Horizons, stored::encode_ranges};
 
 /// A leader's hold on the checkpoint. It ends when anyone raises the epoch again.
 pub struct Lease {
@@ -22,6 +25,9 @@ pub struct Lease {
     pub epoch: i64,
     server_started: SystemTime,
     storage: RefCell<StorageWatch>,
+    /// As it is stored. It follows harmless changes, so that each is judged by itself.
+    fingerprint: RefCell<Fingerprint>,
+    horizons: RefCell<Horizons>,
 }
 
 /// What is written with a [`Save`], though the engine does not know of it.
@@ -52,21 +58,69 @@ impl Lease {
         let raised = connection.row(sql, &[(&slot, Type::TEXT)]).await?;
         let mut checkpoint = Checkpoint::require(connection, slot).await?;
         let storage = RefCell::new(StorageWatch::resume(checkpoint.storage.take()));
-        Ok(Self {
+        let mut lease = Self {
+            fingerprint: RefCell::new(checkpoint.fingerprint.clone()),
             checkpoint,
             epoch: raised.get("epoch"),
             server_started,
             storage,
-        })
+            horizons: RefCell::default(),
+        };
+        lease.end_rest(connection).await?;
+        // This moment comes before the goal of `--once`, whose last save can thus store it.
+        lease.note_moment(connection).await?;
+        Ok(lease)
+    }
+
+    /// Moves the watermark up to a slot that `run --once` has laid to rest.
+    async fn end_rest(&mut self, connection: &Connection) -> Result<()> {
+        if !self.checkpoint.may_rest {
+            return Ok(());
+        }
+        let mut watermark = self.checkpoint.progress.watermark;
+        if let Some(slot) = Slot::find(connection, &self.checkpoint.slot).await?
+            && self.checkpoint.rests_at(slot.confirmed)
+        {
+            watermark = Position::at(slot.confirmed).max(watermark);
+        }
+        let values = [
+            (&PgLsn::from(watermark.lsn.0) as _, Type::PG_LSN),
+            (&(watermark.ordinal as i64) as _, Type::INT8),
+        ];
+        self.update(
+            connection,
+            "may_rest = false, lsn = $3, ordinal = $4",
+            &values,
+        )
+        .await?;
+        self.checkpoint.progress.watermark = watermark;
+        Ok(())
+    }
+
+    /// Notes a moment for the horizon. It fails if this leader has been fenced off, so that one with
+    /// nothing to save lets go of the slot too.
+    async fn note_moment(&self, connection: &Connection) -> Result<()> {
+        let sql = format!(
+            "SELECT {} FROM postrider.checkpoints WHERE slot = $1 AND epoch = $2",
+            Moment::COLUMNS
+        );
+        let fence = [
+            (&self.checkpoint.slot as _, Type::TEXT),
+            (&self.epoch as _, Type::INT8),
+        ];
+        let row = connection.prepared_rows(&sql, &fence).await?.pop();
+        let moment = Moment::from_row(&row.ok_or_else(Fault::superseded)?);
+        self.horizons.borrow_mut().note(moment);
+        Ok(())
     }
 
     /// Makes this the fingerprint that later changes to the publication are judged against.
     pub async fn save_fingerprint(
-        &mut self,
+        &self,
         connection: &Connection,
         fingerprint: Fingerprint,
     ) -> Result<()> {
-        if fingerprint == self.checkpoint.fingerprint {
+        if fingerprint == *self.fingerprint.borrow() {
             return Ok(());
         }
         self.update(
@@ -75,7 +129,7 @@ impl Lease {
             &[(&Json(&fingerprint), Type::JSONB)],
         )
         .await?;
-        self.checkpoint.fingerprint = fingerprint;
+        self.fingerprint.replace(fingerprint);
         Ok(())
     }
 
@@ -114,24 +168,25 @@ impl Lease {
     /// Fails if the publication or the tables have changed in a way that could skip rows. Returns the
     /// snapshot up to which they have not.
     pub async fn check_for_hole(&self, connection: &Connection, plan: &Plan) -> Result<String> {
-        let Checkpoint {
-            fingerprint,
-            publication,
-            ..
-        } = &self.checkpoint;
+        let publication = &self.checkpoint.publication;
+        let fingerprint = self.fingerprint.borrow().clone();
         // The look is made on a copy, so that one that fails or is cancelled changes nothing.
         let mut watch = self.storage.borrow().clone();
-        let (marks, look) = tokio::join!(
+        let (noted, marks, look) = tokio::join!(
+            self.note_moment(connection),
             fingerprint.retake(connection, publication),
             watch.look(connection, plan)
         );
+        noted?;
+        let marks = marks?;
         // A change to the publication comes first, since it may be why the look failed.
-        let cause = match fingerprint.harmful_change(&marks?, publication) {
+        let cause = match fingerprint.harmful_change(&marks, publication) {
             Some(cause) => cause,
             None => match look? {
                 Look::Hole(cause) => cause,
                 Look::Whole(snapshot) => {
                     self.save_storage(connection, watch).await?;
+                    self.save_fingerprint(connection, marks).await?;
                     return Ok(snapshot);
                 }
             },
@@ -159,7 +214,7 @@ impl Lease {
         Ok(())
     }
 
-    /// Keeps every relay halted until a reset, and returns the report. It must not run in a
+    /// Keeps every relay halted until a recovery or a reset, and returns the report. It must not run in a
     /// transaction.
     pub async fn record_hole(&self, connection: &Connection, cause: &str) -> Result<Fault> {
         self.update(connection, "hole = $3", &[(&cause, Type::TEXT)])
@@ -249,7 +304,8 @@ impl Lease {
                 phase = CASE WHEN $3 >= start_lsn THEN 'streaming' ELSE phase END,
                 complete_until = timestamptz 'epoch' + $8 * interval '1 microsecond',
                 sending = $9, storage_snapshot = $10,
-                confirmed_sequence = $11, spooled_sequence = $12
+                confirmed_sequence = $11, spooled_sequence = $12,
+                horizon = greatest(horizon, $13)
             WHERE slot = $1 AND epoch = $2 RETURNING epoch";
         let progress = &save.progress;
         let lsn = PgLsn::from(progress.watermark.lsn.0);
@@ -259,6 +315,7 @@ impl Lease {
         let spooled_sequence = progress.spooled_sequence as i64;
         let settled = encode_ranges(&progress.settled);
         let partly_settled = Json(&progress.partly_settled);
+        let horizon = self.horizons.borrow_mut().at(progress.watermark);
         let parameters = [
             (&self.checkpoint.slot as _, Type::TEXT),
             (&self.epoch as _, Type::INT8),
@@ -272,6 +329,7 @@ impl Lease {
             (&snapshot as _, Type::TEXT),
             (&confirmed_sequence as _, Type::INT8),
             (&spooled_sequence as _, Type::INT8),
+            (&horizon.map(Xid::stored) as _, Type::INT8),
         ];
         if connection.prepared_rows(sql, &parameters).await?.is_empty() {
             return Err(Fault::superseded());

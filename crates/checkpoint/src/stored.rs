@@ -1,11 +1,13 @@
 //! The checkpoint's row.
 
 use std::{
+    collections::BTreeMap,
     ops::Range,
     time::{SystemTime, UNIX_EPOCH},
 };
 
 use postrider_event::{Fault, Lsn, Position, Progress, Result};
+use postrider_outbox::Xid;
 use postrider_postgres::{Connection, schema};
 use postrider_replication::{
     emitted::EmitKey, publication::Fingerprint, slot::lsn, storage::Sighting,
@@ -21,10 +23,21 @@ use tokio_postgres::{
 pub enum Phase {
     /// The slot may not exist yet.
     Creating,
-    /// Existing rows are being sent.
+    /// Rows that a set-up or a recovery has copied are being sent.
     Backfilling,
     /// The WAL is being read.
     Streaming,
+}
+
+impl Phase {
+    /// The name that is stored.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Creating => "creating",
+            Self::Backfilling => "backfilling",
+            Self::Streaming => "streaming",
+        }
+    }
 }
 
 /// A slot's row in `postrider.checkpoints`.
@@ -34,6 +47,8 @@ pub struct Checkpoint {
     pub slot: String,
     /// How far its set-up has got.
     pub phase: Phase,
+    /// Each new leader raises it.
+    pub(crate) epoch: i64,
     /// Changes whenever the slot's history is cut.
     pub incarnation: String,
     /// Whether Postgres has been started since then.
@@ -54,6 +69,14 @@ pub struct Checkpoint {
     pub gap_until: Lsn,
     /// Which events are settled.
     pub progress: Progress,
+    /// The events of every transaction before this are settled, stored, or in a hole that is on record.
+    pub horizon: Option<Xid>,
+    /// By table, the first transaction whose rows are marked or deleted once they are delivered.
+    pub cleaned_since: BTreeMap<String, Xid>,
+    /// The number after that of the last row that was copied to go ahead of `start_lsn`.
+    pub existing_rows_end: u64,
+    /// Whether `run --once` may have moved the slot past the watermark.
+    pub(crate) may_rest: bool,
     /// Seconds since the last save.
     pub age_seconds: f64,
     /// The WAL after the watermark.
@@ -64,8 +87,14 @@ pub struct Checkpoint {
     pub existing_rows: ExistingRows,
     /// Whether its positions are places in this server's WAL.
     pub is_of_this_wal: bool,
+    /// The system identifier of the cluster that it was written in.
+    pub cluster: i64,
+    /// Whether that is this cluster.
+    pub is_of_this_cluster: bool,
+    /// False while the schema awaits the migration that adds them.
+    pub has_recovery_tables: bool,
     /// Since when events may be missing if there is a hole, in words.
-    pub(crate) complete_until: String,
+    pub complete_until: String,
     /// The tables' storage as the last save saw it.
     pub(crate) storage: Option<Sighting>,
 }
@@ -139,6 +168,7 @@ impl Checkpoint {
                 greatest(pg_current_wal_lsn() - lsn, 0)::bigint AS bytes_behind,
                 cluster = (pg_control_system()).system_identifier
                     AND lsn <= pg_current_wal_insert_lsn() AS is_of_this_wal,
+                cluster = (pg_control_system()).system_identifier AS is_of_this_cluster,
                 server_started <> pg_postmaster_start_time() AS was_restarted,
                 least(saved_at, now()) AS latest_possible
             FROM postrider.checkpoints WHERE slot = $1";
@@ -162,9 +192,12 @@ impl Checkpoint {
         let fingerprint: Option<Json<Fingerprint>> = row.try_get("fingerprint").ok()?;
         let existing_rows = ExistingRows::named(row.get("existing_rows"));
         let storage = added_later(row, "storage").zip(added_later(row, "storage_snapshot"));
+        let cleaned_since = added_later(row, "cleaned_since").map(|Json(by_table)| by_table);
+        let may_rest = added_later(row, "may_rest");
         Some(Self {
             slot: row.get("slot"),
             phase,
+            epoch: row.get("epoch"),
             incarnation: row.get("incarnation_text"),
             was_restarted: row.get("was_restarted"),
             column_history: added_later(row, "column_history").unwrap_or_default(),
@@ -175,11 +208,18 @@ impl Checkpoint {
             start_lsn: lsn(row.get("start_lsn")),
             gap_until: lsn(row.get("gap_until")),
             progress: progress(row)?,
+            horizon: added_later::<i64>(row, "horizon").map(Xid::from),
+            cleaned_since: cleaned_since.unwrap_or_default(),
+            existing_rows_end: added_later::<i64>(row, "existing_rows_end").unwrap_or(0) as u64,
+            may_rest: may_rest.unwrap_or(false),
             age_seconds: row.get("age"),
             hole: row.get("hole"),
             bytes_behind: row.get::<_, i64>("bytes_behind") as u64,
             existing_rows: existing_rows.unwrap_or(ExistingRows::Publish),
             is_of_this_wal: row.get("is_of_this_wal"),
+            cluster: row.get("cluster"),
+            is_of_this_cluster: row.get("is_of_this_cluster"),
+            has_recovery_tables: may_rest.is_some(),
             complete_until: in_words(
                 added_later(row, "complete_until"),
                 row.get("latest_possible"),
@@ -205,6 +245,25 @@ impl Checkpoint {
     /// The furthest that the slot may be acknowledged.
     pub fn acknowledgeable(&self) -> Lsn {
         self.progress.watermark.lsn.max(self.start_lsn)
+    }
+
+    /// Whether its progress no longer describes a slot that stands here.
+    pub fn is_left_behind_by(&self, confirmed: Lsn) -> bool {
+        !self.is_of_this_wal || confirmed > self.acknowledgeable()
+    }
+
+    /// Whether `run --once` has moved the slot here, past no event. WAL records end at multiples of eight.
+    pub fn rests_at(&self, confirmed: Lsn) -> bool {
+        self.may_rest && self.is_of_this_wal && confirmed.0 % 8 == 7
+    }
+
+    /// Keeps every relay halted with this cause, and fences off the leader.
+    pub async fn halt_relays(connection: &Connection, slot: &str, cause: &str) -> Result<()> {
+        let sql = "UPDATE postrider.checkpoints SET epoch = epoch + 1, hole = $2 WHERE slot = $1";
+        connection
+            .rows(sql, &[(&slot, Type::TEXT), (&cause, Type::TEXT)])
+            .await?;
+        Ok(())
     }
 }
 
@@ -236,6 +295,7 @@ impl Checkpoint {
         Self {
             slot: "orders".into(),
             phase: Phase::Streaming,
+            epoch: 0,
             incarnation: String::new(),
             was_restarted: false,
             column_history: serde_json::Value::Null,
@@ -246,11 +306,18 @@ impl Checkpoint {
             start_lsn,
             gap_until: Lsn(0),
             progress: Progress::default(),
+            horizon: None,
+            cleaned_since: BTreeMap::new(),
+            existing_rows_end: 0,
+            may_rest: false,
             age_seconds: 0.0,
             bytes_behind: 0,
             hole: None,
             existing_rows: ExistingRows::Skip,
             is_of_this_wal: true,
+            cluster: 0,
+            is_of_this_cluster: true,
+            has_recovery_tables: true,
             complete_until: in_words(None, UNIX_EPOCH),
             storage: None,
         }

@@ -12,7 +12,8 @@ mod system;
 pub use command::{checked, repository};
 pub use package::SERVERS_VARIABLE;
 pub use programs::{
-    RabbitMqFolders, chromium, faketime, openssl, pgbouncer, postgres, prometheus, rabbitmq,
+    RabbitMqFolders, chromium, faketime, openssl, pgbouncer, postgres, postgres_version,
+    prometheus, rabbitmq,
 };
 pub use release::FirstRelease;
 pub use system::installed;

@@ -122,6 +122,19 @@ impl Package {
     }
 }
 
+/// The folder with one version of a server. Only conda-forge has several side by side on every system.
+pub(crate) fn exact_server(package: &str, version: &str) -> Result<PathBuf> {
+    ensure!(
+        std::env::var(SERVERS_VARIABLE).unwrap_or_default() != "none",
+        "a test that needs {package} belongs with the end-to-end tests"
+    );
+    let lock = File::create(cache()?.join("lock"))?;
+    lock.lock()?;
+    conda_environment(package, version)?.with_context(|| {
+        format!("{package} {version} comes from conda-forge: put micromamba on the PATH")
+    })
+}
+
 /// The folder in which a package is installed, or nothing if that takes a micromamba that is missing.
 fn conda_environment(package: &str, version: &str) -> Result<Option<PathBuf>> {
     let prefix = cache()?.join(format!("{package}-{}", version.replace('*', "any")));

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 
 use crate::{
-    package::{CondaPackage, Package, SupportedVersions},
+    package::{CondaPackage, Package, SupportedVersions, exact_server},
     system::{installed, on_path},
 };
 
@@ -26,6 +26,11 @@ pub fn postgres() -> Result<PathBuf> {
     };
     let initdb = package.find()?.canonicalize()?;
     Ok(initdb.parent().context("initdb has no folder")?.into())
+}
+
+/// The folder with the programs of one major version of Postgres, for tests of upgrades.
+pub fn postgres_version(major: u32) -> Result<PathBuf> {
+    Ok(exact_server("postgresql", &major.to_string())?.join("bin"))
 }
 
 /// Where RabbitMQ's programs are.

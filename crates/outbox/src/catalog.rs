@@ -6,6 +6,8 @@ use postrider_event::{Column, ColumnKind, Relation, Result};
 use postrider_postgres::{Connection, quote_identifier};
 use tokio_postgres::types::Type;
 
+use crate::identity::{Identity, Seed};
+
 /// SQL for whether the table `c` and all its partitions are logged. `pg_partition_tree` would wait for a
 /// lock on each.
 pub const IS_LOGGED_SQL: &str = "NOT EXISTS (WITH RECURSIVE tree(oid) AS (
@@ -84,6 +86,8 @@ pub struct Table {
     pub sql_schema: String,
     /// The columns that replication sends.
     pub relation: Arc<Relation>,
+    /// The sources of its rows. The relation has that of new ones.
+    pub identity: Identity,
     /// The generated columns, which it does not.
     pub generated: Vec<String>,
     /// The columns of its primary key, or of another key without NULLs.
@@ -193,7 +197,7 @@ impl Table {
         let name = known_as.unwrap_or(table.get("name"));
         let relation = Relation {
             table: name.into(),
-            source: source_name(connection, name, oid).await?,
+            source: Seed::of(oid).source(connection, name).await?,
             columns,
         };
         Ok(Some(Self {
@@ -201,6 +205,7 @@ impl Table {
             former_oids: Vec::new(),
             sql_name: table.get("sql_name"),
             sql_schema: table.get("sql_schema"),
+            identity: Identity::new(relation.source.clone()),
             relation: Arc::new(relation),
             generated,
             row_key,
@@ -217,6 +222,12 @@ impl Table {
     /// The name that its records carry.
     pub fn name(&self) -> &str {
         &self.relation.table
+    }
+
+    /// Replaces the identity that a table of its name and oid would begin with.
+    pub fn set_identity(&mut self, identity: Identity) {
+        Arc::make_mut(&mut self.relation).source = identity.source.clone();
+        self.identity = identity;
     }
 
     /// Whether this oid is its own, or that of a table that it replaced.
@@ -251,27 +262,11 @@ impl Table {
 
     /// The same table as it is now, under whatever name. None if it was dropped.
     pub async fn describe_again(&self, connection: &Connection) -> Result<Option<Self>> {
-        Self::describe(
-            connection,
-            self.oid,
-            self.sought_as.clone(),
-            Some(self.name()),
-        )
-        .await
+        let sought_as = self.sought_as.clone();
+        let mut now = Self::describe(connection, self.oid, sought_as, Some(self.name())).await?;
+        if let Some(now) = &mut now {
+            now.set_identity(self.identity.clone());
+        }
+        Ok(now)
     }
-}
-
-/// Names the scope in which a table's ids are unique.
-///
-/// Two services with the same database and table names, or a table that was made anew, can use the
-/// same ids for different events. The suffix keeps an inbox from taking one for the other.
-pub async fn source_name(connection: &Connection, table: &str, oid: u32) -> Result<String> {
-    let sql = "SELECT system_identifier || '/' || d.oid AS identity
-        FROM pg_control_system(), pg_database d WHERE datname = current_database()";
-    let database: String = connection.prepared_rows(sql, &[]).await?[0].get("identity");
-    let unique = xxhash_rust::xxh3::xxh3_64(format!("{database}/{oid}").as_bytes()) as u32;
-    Ok(format!(
-        "{}/{table}@{unique:08x}",
-        connection.target().database()
-    ))
 }

@@ -75,10 +75,10 @@ pub async fn after_publish(
         if outbox.after_publish == AfterPublish::Keep {
             continue;
         }
-        // A table that replaced another has its name and may use the same keys, but not its source.
-        let source = &outbox.table.relation.source;
+        // A table that replaced another has its name. If it may use the same keys, it has another source.
+        let identity = &outbox.table.identity;
         let mut records = delivered.to_vec();
-        records.retain(|record| record.relation.source == *source);
+        records.retain(|record| identity.sources().any(|own| own == record.relation.source));
         if records.is_empty() {
             continue;
         }

@@ -2,13 +2,21 @@
 
 mod catalog;
 pub mod cleanup;
+mod identity;
 mod key_values;
+mod merged_scan;
 mod plan;
+mod row_set;
 mod scan;
+pub mod succession;
+mod transactions;
 
 pub use catalog::{
     HAS_CHILD_TABLES_SQL, IS_LOGGED_SQL, KeyColumn, Lookup, Partition, Table, column_kind,
-    source_name,
 };
+pub use identity::{Identity, Relations, Seed};
+pub use merged_scan::{Chronology, SelectedRow, Selection, merged_scan};
 pub use plan::{AfterPublish, Outbox, Plan};
+pub use row_set::RowSet;
 pub use scan::{CopiedRows, Scan};
+pub use transactions::{Moment, Span, Xid};

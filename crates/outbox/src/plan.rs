@@ -9,7 +9,7 @@ use postrider_event::{Fault, Result};
 use postrider_postgres::quote_identifier;
 use serde::{Deserialize, Serialize};
 
-use crate::{Scan, Table};
+use crate::{Relations, Scan, Table};
 
 /// What happens to a row once it is delivered.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,6 +33,8 @@ pub struct Outbox {
     pub table: Table,
     /// The columns that put its oldest row first.
     pub order: Vec<String>,
+    /// The column with the events' ids.
+    pub id_column: Option<String>,
     /// The column that says when a row was published.
     pub published_at: Option<String>,
     /// What happens to a delivered row.
@@ -52,6 +54,13 @@ impl Outbox {
             order: Some(self.order.clone()),
             limit: None,
         }
+    }
+
+    /// The relations of the rows that are scanned from it.
+    pub fn relations(&self) -> Relations {
+        let table = &self.table;
+        let id_column = self.id_column.as_deref();
+        Relations::new(&table.relation, id_column, &table.identity.eras)
     }
 
     /// Its `published_at` column, quoted for SQL. It fails if there is none.
@@ -88,9 +97,17 @@ pub struct Plan {
     pub publication: String,
     /// Its tables.
     pub outboxes: Vec<Outbox>,
+    /// The source of events from `postrider.emit`.
+    pub emitted_source: String,
 }
 
 impl Plan {
+    /// The outbox that holds the rows with this source.
+    pub fn outbox_with_source(&self, source: &str) -> Option<&Outbox> {
+        let mut outboxes = self.outboxes.iter();
+        outboxes.find(|outbox| outbox.table.identity.sources().any(|own| own == source))
+    }
+
     /// Its tables.
     pub fn tables(&self) -> impl Iterator<Item = &Table> {
         self.outboxes.iter().map(|outbox| &outbox.table)

@@ -96,39 +96,42 @@ impl Scan<'_> {
     }
 
     fn query(&self, connection: &Connection) -> String {
-        let encoding = connection.transfer_encoding();
-        // `format` uses the type's output function, as pgoutput does. A cast to text may not.
-        let mut values = Vec::new();
-        for column in &self.table.relation.columns {
-            let name = quote_identifier(&column.name);
-            values.push(format!(
-                "CASE WHEN num_nulls({name}) = 0
-                    THEN convert_to(format('%s', {name}), '{encoding}') END"
-            ));
-        }
-        let limit = self.limit.map_or("ALL".into(), |limit| limit.to_string());
-        format!(
-            "SELECT {} {} {} LIMIT {limit}",
-            values.join(", "),
-            self.selection_sql(),
-            self.order_sql()
-        )
-    }
-
-    fn order_sql(&self) -> String {
-        let Some(columns) = &self.order else {
-            return String::new();
+        let values = values_sql(self.table, connection.transfer_encoding());
+        let order = match &self.order {
+            Some(columns) => format!("ORDER BY {}", order_sql(self.table, columns)),
+            None => String::new(),
         };
-        let mut sql = String::from("ORDER BY ");
-        for column in columns {
-            sql += &format!("{}.{}, ", self.table.sql_name, quote_identifier(column));
-        }
-        // The place on disk alone says nothing across partitions, or once a vacuum has freed space.
-        sql + "age(xmin) DESC, ctid"
+        let limit = self.limit.map_or("ALL".into(), |limit| limit.to_string());
+        let selection = self.selection_sql();
+        format!("SELECT {values} {selection} {order} LIMIT {limit}")
     }
 }
 
-async fn prepare(connection: &Connection) -> Result<Charset> {
+/// The list of a table's values, as replication would send them.
+pub(crate) fn values_sql(table: &Table, encoding: &str) -> String {
+    // `format` uses the type's output function, as pgoutput does. A cast to text may not.
+    let mut values = Vec::new();
+    for column in &table.relation.columns {
+        let name = quote_identifier(&column.name);
+        values.push(format!(
+            "CASE WHEN num_nulls({name}) = 0
+                THEN convert_to(format('%s', {name}), '{encoding}') END"
+        ));
+    }
+    values.join(", ")
+}
+
+/// What to sort by: these columns, and then the order of writing.
+pub(crate) fn order_sql(table: &Table, columns: &[String]) -> String {
+    let mut sql = String::new();
+    for column in columns {
+        sql += &format!("{}.{}, ", table.sql_name, quote_identifier(column));
+    }
+    // The place on disk alone says nothing across partitions, or once a vacuum has freed space.
+    sql + "age(xmin) DESC, ctid"
+}
+
+pub(crate) async fn prepare(connection: &Connection) -> Result<Charset> {
     // Under row-level security a scan then fails, rather than leave rows out in silence.
     connection.run("SET row_security = off").await?;
     connection.charset().await

@@ -4,19 +4,30 @@
 //! without the table. Each of those changes leaves a mark in the catalog that undoing it does not
 //! remove: a new oid, or a new `xmin` on the publication's row.
 
+mod settings;
+
 use std::collections::BTreeMap;
 
 use postrider_event::{Column, Fault, Result};
-use postrider_outbox::{HAS_CHILD_TABLES_SQL, IS_LOGGED_SQL, Plan, Table};
+use postrider_outbox::{HAS_CHILD_TABLES_SQL, IS_LOGGED_SQL, Identity, Plan, Table};
 use postrider_postgres::{Connection, quote_identifier};
 use serde::{Deserialize, Serialize};
 use tokio_postgres::types::Type;
+
+use self::settings::{Alteration, Settings};
+
+/// The cause of a hole that is unlikely to be one.
+pub const NEW_OWNER: &str = "the publication has a new owner, and may have been altered besides";
 
 /// The marks of a publication and of its tables' places in it. Checkpoints store it as JSON.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fingerprint {
     /// The publication's oid and `xmin`, if it exists and publishes inserts.
     pub publication: Option<String>,
+    /// What else its row says. Earlier versions stored none.
+    pub settings: Option<Settings>,
+    /// The source of events from `postrider.emit`. Earlier versions stored none.
+    pub emitted_source: Option<String>,
     /// By the name that the config gives.
     pub tables: BTreeMap<String, TableMark>,
 }
@@ -30,6 +41,8 @@ pub struct TableMark {
     pub former_oids: Vec<u32>,
     /// The name that its records carry.
     pub name: String,
+    /// The sources of its rows. Earlier versions stored none.
+    pub identity: Option<Identity>,
     /// The name that the config finds it under, as SQL reads it.
     pub sought_as: String,
     /// Its columns when a relay last took over.
@@ -56,6 +69,7 @@ impl Fingerprint {
             oid: table.oid,
             former_oids: table.former_oids.clone(),
             name: table.name().into(),
+            identity: Some(table.identity.clone()),
             sought_as: table.sought_as.clone(),
             columns: table.relation.columns.clone(),
             published_by: Vec::new(),
@@ -66,6 +80,8 @@ impl Fingerprint {
             .map(|outbox| (outbox.configured.clone(), mark(&outbox.table)));
         let blank = Self {
             publication: None,
+            settings: None,
+            emitted_source: Some(plan.emitted_source.clone()),
             tables: tables.collect(),
         };
         blank.retake(connection, &plan.publication).await
@@ -93,7 +109,8 @@ impl Fingerprint {
         let rows = connection.prepared_rows(&sql, &parameters).await?;
         let mut now = Self {
             publication: rows.first().map(|row| row.get("publication")),
-            tables: self.tables.clone(),
+            settings: rows.first().map(Settings::from_row),
+            ..self.clone()
         };
         for (place, table) in now.tables.values_mut().enumerate() {
             table.published_by.clear();
@@ -113,9 +130,14 @@ impl Fingerprint {
                 "publication {publication:?} is gone or no longer publishes inserts"
             ));
         }
-        if now.publication != self.publication {
+        let alteration = match (&self.settings, &now.settings) {
+            _ if now.publication == self.publication => Alteration::Harmless,
+            (Some(then), Some(now)) => then.alteration(now),
+            _ => Alteration::Other,
+        };
+        if alteration == Alteration::Other {
             return Some(format!(
-                "publication {publication:?} was altered (a change of owner counts), renamed or made anew"
+                "publication {publication:?} was altered, renamed or made anew"
             ));
         }
         for (configured, then) in &self.tables {
@@ -134,7 +156,7 @@ impl Fingerprint {
                 ));
             }
         }
-        None
+        (alteration == Alteration::NewOwner).then(|| NEW_OWNER.into())
     }
 
     /// Fails unless the publication carries every table's inserts.
@@ -191,8 +213,9 @@ fn fingerprint_sql(server_version: u32) -> String {
     };
     // With `pubviaroot`, a partition's rows come under the name of any ancestor that is published.
     // A publication of all tables lists only those that it excepts, which Postgres 19 allows.
+    let settings = Settings::COLUMNS;
     format!(
-        "SELECT p.oid || ':' || p.xmin AS publication,
+        "SELECT p.oid || ':' || p.xmin AS publication, {settings},
             coalesce((SELECT oid FROM pg_class
                 WHERE oid = to_regclass(sought_as) AND relkind <> 'v'), wanted.oid) AS oid,
             (SELECT CASE WHEN NOT bool_or(pubviaroot AND member <> c.oid)
@@ -307,6 +330,26 @@ pub async fn filters(connection: &Connection, name: &str, table: &Table) -> Resu
     Ok(!connection.rows(sql, &parameters).await?.is_empty())
 }
 
+/// The SQL condition that the publication puts on a table's rows, if it has one.
+pub async fn row_filter(
+    connection: &Connection,
+    name: &str,
+    table: &Table,
+) -> Result<Option<String>> {
+    if connection.version() < 15 {
+        return Ok(None);
+    }
+    // Without `publish_via_partition_root`, each partition's own filter counts.
+    let sql = "SELECT string_agg(CASE WHEN c.oid = $2 THEN '(' || rowfilter || ')'
+                ELSE format('(tableoid <> %s OR %s)', c.oid, rowfilter) END, ' AND ') AS filter
+        FROM pg_publication_tables JOIN pg_namespace n ON nspname = schemaname
+            JOIN pg_class c ON relnamespace = n.oid AND relname = tablename
+        WHERE pubname = $1 AND rowfilter IS NOT NULL
+            AND (c.oid = $2 OR $2 IN (SELECT relid::oid FROM pg_partition_ancestors(c.oid)))";
+    let parameters = [(&name as _, Type::TEXT), (&table.oid as _, Type::OID)];
+    Ok(connection.row(sql, &parameters).await?.get("filter"))
+}
+
 /// The SQL that creates a publication of these tables.
 ///
 /// It has inserts only, since publishing updates or deletes would make them fail on a table
@@ -350,6 +393,7 @@ mod tests {
             oid,
             former_oids: Vec::new(),
             name: "public.outbox".into(),
+            identity: None,
             sought_as: configured.into(),
             columns: Vec::new(),
             published_by: entries.iter().map(|&entry| entry.into()).collect(),
@@ -357,6 +401,7 @@ mod tests {
         Fingerprint {
             publication: Some(publication.into()),
             tables: [(configured.into(), mark)].into(),
+            ..Fingerprint::default()
         }
     }
 

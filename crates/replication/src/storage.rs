@@ -16,4 +16,4 @@ mod watch;
 
 pub use attach::overlooks_attach;
 pub use sighting::{Sighting, Storage};
-pub use watch::{Look, StorageWatch};
+pub use watch::{DETACHED, Look, StorageWatch};

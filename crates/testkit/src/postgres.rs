@@ -15,7 +15,7 @@ use nix::{
 use tokio_postgres::{Client, NoTls, SimpleQueryMessage};
 
 use crate::{
-    Daemon, Scratch, eventually, free_port,
+    Daemon, Finished, Scratch, eventually, free_port,
     install::{self, checked},
 };
 
@@ -36,7 +36,7 @@ impl Postgres {
     /// Distinctive, so that tests can look for leaks.
     pub const PASSWORD: &str = "pg-s3cret";
 
-    fn prepare() -> Result<Self> {
+    fn prepare(programs: PathBuf) -> Result<Self> {
         let owner = if Uid::effective().is_root() {
             Some(User::from_name("nobody")?.context("there is no user nobody")?)
         } else {
@@ -45,7 +45,7 @@ impl Postgres {
         let server = Self {
             daemon: None,
             port: free_port(),
-            programs: install::postgres()?,
+            programs,
             owner,
             clock: Vec::new(),
             scratch: Scratch::new()?,
@@ -56,7 +56,79 @@ impl Postgres {
 
     /// Creates a cluster and starts it, with these lines added to its settings.
     pub async fn start(settings: &str) -> Result<Self> {
-        let mut server = Self::prepare()?;
+        let mut server = Self::create(install::postgres()?, settings, &[])?;
+        server.resume().await?;
+        Ok(server)
+    }
+
+    /// Creates and starts a cluster of this major version, which can be [upgraded](Self::upgrade).
+    pub async fn start_version(major: u32) -> Result<Self> {
+        let mut server = Self::create_version(major)?;
+        server.resume().await?;
+        Ok(server)
+    }
+
+    /// `pg_upgrade` needs both clusters to agree on checksums, and versions differ in their default.
+    fn create_version(major: u32) -> Result<Self> {
+        Self::create(install::postgres_version(major)?, "", &["--data-checksums"])
+    }
+
+    /// Stops this server, takes it to a new cluster with `pg_upgrade`, and starts that on the same port.
+    pub async fn upgrade(&mut self, major: u32) -> Result<()> {
+        self.stop(Signal::SIGINT, 30).await?;
+        let mut new = Self::create_version(major)?;
+        let mut upgrade = new.command("pg_upgrade");
+        upgrade
+            .env("PGPASSWORD", Self::PASSWORD)
+            .args(["--username=postgres", "--no-sync", "--new-datadir=data"])
+            .arg(format!("--old-port={}", self.port))
+            .arg(format!("--new-port={}", new.port))
+            .arg("--old-bindir")
+            .arg(&self.programs)
+            .arg("--old-datadir")
+            .arg(self.folder().join("data"));
+        Finished::run(upgrade, "").await?.ok()?;
+        new.port = self.port;
+        new.configure("")?;
+        new.resume().await?;
+        *self = new;
+        Ok(())
+    }
+
+    /// The database `postgres`, as `pg_dump` writes it.
+    pub async fn dump(&self) -> Result<String> {
+        let mut dump = self.command("pg_dump");
+        dump.arg(self.url());
+        Finished::run(dump, "").await?.ok()
+    }
+
+    /// Loads a dump into the database `postgres`.
+    pub async fn restore(&self, dump: &str) -> Result<()> {
+        let file = self.write_private("dump.sql", dump)?;
+        let mut psql = self.command("psql");
+        psql.args(["-v", "ON_ERROR_STOP=1", &self.url(), "-f"])
+            .arg(file);
+        Finished::run(psql, "").await?.ok()?;
+        Ok(())
+    }
+
+    /// Restarts a new cluster so that its transaction ids wrap around after this many more.
+    pub async fn approach_wraparound(&mut self, transactions: u32) -> Result<()> {
+        const LAST_STATUS_FILE: &str = "data/pg_xact/0FFF";
+        const STATUS_FILE_BYTES: usize = 256 << 10;
+
+        self.stop(Signal::SIGINT, 30).await?;
+        let next = (u32::MAX - transactions).to_string();
+        checked(
+            self.command("pg_resetwal")
+                .args(["-x", &next, "-u", &next, "data"]),
+        )?;
+        self.write_private(LAST_STATUS_FILE, vec![0; STATUS_FILE_BYTES])?;
+        self.resume().await
+    }
+
+    fn create(programs: PathBuf, settings: &str, more_options: &[&str]) -> Result<Self> {
+        let server = Self::prepare(programs)?;
         let password = server.write_private("password", Self::PASSWORD)?;
         let options = [
             "-U",
@@ -71,17 +143,22 @@ impl Postgres {
             "data",
             "--pwfile",
         ];
-        checked(server.command("initdb").args(options).arg(password))?;
+        checked(
+            server
+                .command("initdb")
+                .args(more_options)
+                .args(options)
+                .arg(password),
+        )?;
         server.configure(&format!(
             "wal_level = logical\nfsync = off\nshared_buffers = 32MB\n{settings}"
         ))?;
-        server.resume().await?;
         Ok(server)
     }
 
     /// Copies this server and starts the copy as its standby, on a physical slot called `standby`.
     pub async fn standby(&self, settings: &str) -> Result<Self> {
-        let mut standby = Self::prepare()?;
+        let mut standby = Self::prepare(self.programs.clone())?;
         let options = [
             "-D",
             "data",

@@ -10,7 +10,7 @@ use postrider_replication::{
 };
 use tokio_postgres::types::Type;
 
-use super::findings::Findings;
+use super::{findings::Findings, holes};
 use crate::{
     Purpose, SourceConfig, can_run, readiness::require_coverage, setup::first_run::FirstRun,
 };
@@ -70,6 +70,7 @@ pub(super) async fn check(
                         "slot",
                         format!("there is no hole, and it is {lag} bytes behind"),
                     );
+                    holes::check(connection, config, &plan, findings).await;
                 }
             }
         }
@@ -99,7 +100,8 @@ async fn require_privileges(connection: &Connection, plan: &Plan) -> Result<()> 
         (SELECT coalesce(bool_and(has_table_privilege(oid, privilege)), true)
             FROM pg_class, unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) privilege
             WHERE relnamespace = to_regnamespace('postrider')
-                AND relname IN ('checkpoints', 'dead_letters', 'spool', 'emit_keys')
+                AND relname IN ('checkpoints', 'dead_letters', 'spool', 'emit_keys',
+                    'origins', 'holes', 'discarded_events')
         ) AS may_save";
     let oids: Vec<u32> = plan.tables().map(|table| table.oid).collect();
     let row = connection.row(sql, &[(&oids, Type::OID_ARRAY)]).await?;

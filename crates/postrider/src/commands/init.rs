@@ -1,6 +1,6 @@
 //! Writes a config for the table as it is.
 
-use postrider_admin::find_table;
+use postrider_admin::{find_table, recovery};
 use postrider_event::{Column, ColumnKind, Relation, Result};
 use postrider_routing::{Field, TableConfig};
 
@@ -18,6 +18,12 @@ pub(super) async fn init(config: &Config) -> Result<()> {
     if source.outboxes.is_empty() {
         text += "outbox = []                  # no table: only postrider.emit events\n\n";
     }
+    let on_hole = if recovery::would_be_whole(&connection, &source).await? {
+        "on_hole = \"recover\"          # after a lost slot, send the missed rows and go on. \
+        Use \"halt\" with postrider.emit"
+    } else {
+        "# on_hole = \"recover\"        # not set, since a hole could miss events that no table keeps by id"
+    };
     text += &format!(
         "# The URLs hold secrets, so they are not written here. Pass --postgres and --amqp, set
 # POSTRIDER_POSTGRES and POSTRIDER_AMQP, or use the two `url` lines.
@@ -25,6 +31,7 @@ pub(super) async fn init(config: &Config) -> Result<()> {
 # url = \"${{DATABASE_URL}}\"
 slot = {}
 publication = {}
+{on_hole}
 
 [rabbitmq]
 # url = \"${{file:/run/secrets/amqp-url}}\"

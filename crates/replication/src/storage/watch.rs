@@ -19,6 +19,9 @@ use super::{
 /// in this many of the time.
 const DETACH_DUTY_CYCLE: u32 = 20;
 
+/// How the cause of a hole ends if the missing rows have left the table with their partition.
+pub const DETACHED: &str = "was detached concurrently while a transaction was writing to it";
+
 /// What has been seen of the tables' storage so far.
 #[derive(Clone, Debug)]
 pub struct StorageWatch {
@@ -96,10 +99,7 @@ impl StorageWatch {
                 }
                 let found = self.examine_detaches(connection, plan, outbox, &earlier, &mut survey);
                 if let Some(name) = found.await? {
-                    return Ok(Look::Hole(format!(
-                        "partition {name} was detached concurrently \
-                        while a transaction was writing to it"
-                    )));
+                    return Ok(Look::Hole(format!("partition {name} {DETACHED}")));
                 }
             }
             // Only a save moves the snapshot, because only a save lets rows leave the slot.
