@@ -14,6 +14,18 @@ use crate::{
     survey,
 };
 
+/// The tables with rows of one slot, of which an older schema lacks some. Deleting letters can add discarded events.
+const TABLES: [&str; 8] = [
+    "emit_keys",
+    "dead_letters",
+    "discarded_events",
+    "existing_rows",
+    "spool",
+    "holes",
+    "origins",
+    "checkpoints",
+];
+
 /// What became of one of a relay's objects.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Removal {
@@ -117,8 +129,15 @@ async fn remove_slot(
 }
 
 async fn delete_rows(connection: &Connection, slot: &str) -> Result<()> {
-    for table in ["emit_keys", "dead_letters", "spool", "checkpoints"] {
-        let sql = format!("DELETE FROM postrider.{table} WHERE slot = $1");
+    let sql = "SELECT attrelid::regclass::text AS name FROM pg_attribute JOIN pg_class c ON c.oid = attrelid
+        WHERE relnamespace = 'postrider'::regnamespace AND attname = 'slot' AND relname = ANY ($1)
+        ORDER BY array_position($1, relname::text)";
+    for row in connection
+        .rows(sql, &[(&&TABLES[..], Type::TEXT_ARRAY)])
+        .await?
+    {
+        let table: &str = row.get("name");
+        let sql = format!("DELETE FROM {table} WHERE slot = $1");
         connection.rows(&sql, &[(&slot, Type::TEXT)]).await?;
     }
     Ok(())
