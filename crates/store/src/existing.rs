@@ -4,19 +4,18 @@
 //! copy is line 0 of the spool. It is sent like a stretch of WAL that comes before the slot's start, so
 //! stops, crashes and takeovers need no rules of their own.
 
+mod appender;
+
 use std::{collections::HashSet, pin::pin, sync::Arc};
 
-use bytes::Bytes;
-use futures_util::{Stream, StreamExt};
+use bytes::{Buf, Bytes};
+use futures_util::TryStreamExt;
 use postrider_event::{Fault, FaultKind, Lsn, Position, Record, Result, Tuple};
 use postrider_outbox::{Plan, Table};
 use postrider_postgres::{Connection, quote_literal};
 use tokio_postgres::types::Type;
 
-use crate::letter_row::to_json;
-
-const CHUNK_BYTES: usize = 256 << 10;
-const ROWS_PER_LOG_LINE: i64 = 500_000;
+pub use self::appender::Appender;
 
 /// What to do with the rows that a table holds when its slot is created.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,7 +63,7 @@ pub async fn copy(
             "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {import}"
         ))
         .await?;
-    let mut copied = 0_i64;
+    let mut appender = Appender::new(connection, &plan.slot, 0);
     for outbox in &plan.outboxes {
         let condition = match choice {
             ExistingRows::Skip => continue,
@@ -74,58 +73,23 @@ pub async fn copy(
         // Rolling back to here frees this table while the next is copied.
         reader.run("SAVEPOINT unlocked").await?;
         lock_unchanged(&reader, connection, &outbox.table).await?;
-        let rows = outbox.scan(condition).rows(&reader).await?;
-        copied = store_rows(connection, &plan.slot, &outbox.table, rows, copied).await?;
+        let mut rows = pin!(outbox.scan(condition).rows(&reader).await?);
+        while let Some(tuple) = rows.try_next().await? {
+            appender.push(&outbox.table.relation, &tuple).await?;
+        }
         reader.run("ROLLBACK TO unlocked").await?;
     }
-    Ok(copied as u64)
-}
-
-/// Stores rows in chunks, numbering them from `first_ordinal` on. Returns the next free ordinal.
-async fn store_rows(
-    connection: &Connection,
-    slot: &str,
-    table: &Table,
-    rows: impl Stream<Item = Result<Tuple>>,
-    first_ordinal: i64,
-) -> Result<i64> {
-    let relation = to_json(&[&table.relation]);
-    let mut rows = pin!(rows.fuse());
-    let mut next_ordinal = first_ordinal;
-    loop {
-        let mut tuples = Vec::with_capacity(CHUNK_BYTES);
-        let mut count = 0_i32;
-        while tuples.len() < CHUNK_BYTES
-            && let Some(tuple) = rows.next().await
-        {
-            tuples.extend_from_slice(tuple?.bytes());
-            count += 1;
-        }
-        if count == 0 {
-            return Ok(next_ordinal);
-        }
-        let sql = "INSERT INTO postrider.spool (slot, number, count, relations, tuples)
-            VALUES ($1, $2, $3, $4, $5)";
-        let parameters = [
-            (&slot as _, Type::TEXT),
-            (&next_ordinal as _, Type::INT8),
-            (&count as _, Type::INT4),
-            (&relation as _, Type::TEXT),
-            (&tuples as _, Type::BYTEA),
-        ];
-        connection.prepared_rows(sql, &parameters).await?;
-        let lines_logged = next_ordinal / ROWS_PER_LOG_LINE;
-        next_ordinal += i64::from(count);
-        if next_ordinal / ROWS_PER_LOG_LINE > lines_logged {
-            tracing::info!(rows = next_ordinal, "copying existing rows");
-        }
-    }
+    appender.finish().await
 }
 
 /// Locks the table in `reader`'s transaction, and fails if that transaction's snapshot no longer
 /// shows its rows. A table that was rewritten, as by `ALTER COLUMN TYPE`, looks empty to older
 /// snapshots. `present` is a session that sees the catalog as it is now.
-async fn lock_unchanged(reader: &Connection, present: &Connection, table: &Table) -> Result<()> {
+pub async fn lock_unchanged(
+    reader: &Connection,
+    present: &Connection,
+    table: &Table,
+) -> Result<()> {
     let is_same_table = async || -> Result<bool> {
         let now = table.describe_again(present).await?;
         Ok(now.is_some_and(|now| now.sql_name == table.sql_name && now.relation == table.relation))
@@ -165,7 +129,7 @@ pub async fn read(
     start_lsn: Lsn,
     from: u64,
 ) -> Result<Vec<Record>> {
-    let sql = "SELECT number, relations, tuples,
+    let sql = "SELECT number, relations, details, tuples,
             (extract(epoch FROM stored_at) * 1000000)::bigint AS read_micros
         FROM postrider.spool WHERE slot = $1 AND line = 0 AND number <= $2
         ORDER BY number DESC LIMIT 1";
@@ -173,21 +137,25 @@ pub async fn read(
     let Some(row) = connection.prepared_rows(sql, &parameters).await?.pop() else {
         return Ok(Vec::new());
     };
-    let [relation]: [Arc<_>; 1] = serde_json::from_str(row.get("relations")).map_err(|_| {
+    let damaged = || {
         Fault::setup(
             "the copy of existing rows in postrider.spool is damaged",
             "Run `postrider teardown --force` and set up again.",
         )
-    })?;
+    };
+    let relations: Vec<Arc<_>> =
+        serde_json::from_str(row.get("relations")).map_err(|_| damaged())?;
+    let mut places = row.get::<_, Option<&[u8]>>("details").unwrap_or_default();
     let mut tuples = Bytes::copy_from_slice(row.get("tuples"));
     let lsn = Position::before(start_lsn).lsn;
     let committed_at = row.get("read_micros");
     let mut ordinal = row.get::<_, i64>("number") as u64;
     let mut records = Vec::new();
     while let Some(tuple) = Tuple::take(&mut tuples) {
+        let place = usize::from(places.try_get_u16().unwrap_or(0));
         if ordinal >= from {
             records.push(Record {
-                relation: Arc::clone(&relation),
+                relation: Arc::clone(relations.get(place).ok_or_else(damaged)?),
                 position: Position { lsn, ordinal },
                 committed_at,
                 xid: None,
