@@ -166,7 +166,7 @@ impl FaultKind {
             Self::Hole => (
                 AfterDecision,
                 Some(
-                    "Run `postrider reset --accept-gap` to go on, then `postrider backfill --where <condition>` to send the rows that are still in the table.",
+                    "Run `postrider recover` to send the rows that are still in the table and go on, or `postrider reset --accept-gap` to go on without them.",
                 ),
             ),
             Self::Unsafe => (AfterDecision, None),

@@ -38,7 +38,7 @@ pub use message::{
 pub use position::{Lsn, Position};
 pub use progress::{Delivered, Progress, Save};
 pub use publish::{Company, Outcome, Publish, SinkState, StreamAhead, Ticket};
-pub use read_failure::ReadFailure;
+pub use read_failure::{ReadFailure, UNDECODABLE};
 pub use record::{Column, ColumnKind, DAMAGED, EMITTED, Record, Relation};
 pub use route_id::{RouteId, RouteTraits};
 pub use sink::Sink;

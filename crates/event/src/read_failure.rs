@@ -23,3 +23,6 @@ impl From<Fault> for ReadFailure {
         Self::Lost(fault)
     }
 }
+
+/// How the cause of a hole begins if Postgres can't decode what comes next.
+pub const UNDECODABLE: &str = "the slot can't be read any further";

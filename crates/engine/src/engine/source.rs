@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use postrider_event::{Dispatch, Fault, Lsn, Position, ReadFailure, Record};
+use postrider_event::{Dispatch, Fault, Lsn, Position, ReadFailure, Record, UNDECODABLE};
 
 use super::{Engine, UnfitRow};
 use crate::{
@@ -135,7 +135,7 @@ impl Engine {
             None if self.frontier().lsn < gap_until => gap_until,
             _ => {
                 let cause = format!(
-                    "the slot can't be read any further ({cause}), and a reset skips what Postgres can't decode"
+                    "{UNDECODABLE} ({cause}), and a reset skips what Postgres can't decode"
                 );
                 return self.stop_reading(End::Hole(cause));
             }
