@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use postrider_checkpoint::Lease;
-use postrider_event::{Record, Relation, Result};
-use postrider_outbox::{Plan, source_name};
+use postrider_checkpoint::{Lease, table_spans};
+use postrider_event::{Fault, FaultKind, Record, Relation, Result};
+use postrider_outbox::{Plan, succession};
 use postrider_postgres::Connection;
 use postrider_replication::{Owner, Shape, owner_of};
 use postrider_store::existing;
@@ -21,6 +21,8 @@ pub(crate) enum Answer {
         oid: u32,
         ownership: Ownership,
     },
+    /// The plan no longer fits the rows that come next, so the term must end.
+    Outdated(Fault),
     /// None are left if it is empty.
     ExistingRows(Vec<Record>),
 }
@@ -42,10 +44,13 @@ impl Question {
         lease: &Lease,
     ) -> Result<Answer> {
         match self {
-            Self::Owner(shape) => Ok(Answer::Owner {
-                oid: shape.oid,
-                ownership: ownership(connection, plan, lease, shape).await?,
-            }),
+            Self::Owner(shape) => match ownership(connection, plan, lease, shape).await {
+                Err(fault) if fault.kind == FaultKind::TableChanged => Ok(Answer::Outdated(fault)),
+                ownership => Ok(Answer::Owner {
+                    oid: shape.oid,
+                    ownership: ownership?,
+                }),
+            },
             Self::ExistingRows(from) => {
                 let start_lsn = lease.checkpoint.start_lsn;
                 let rows = existing::read(connection, &plan.slot, start_lsn, *from).await?;
@@ -62,16 +67,13 @@ async fn ownership(
     shape: &Shape,
 ) -> Result<Ownership> {
     let Some(Owner { table, is_certain }) = owner_of(connection, plan, shape).await? else {
+        table_spans::note_passed_over(connection, &plan.slot, shape.oid).await?;
         return Ok(Ownership::Foreign);
     };
     // Postgres describes a table again before its first row after any change to the publication.
     // Checking here means that no row from after a hole is ever sent.
     lease.check_for_hole(connection, plan).await?;
-    let source = if table.former_oids.contains(&shape.oid) {
-        source_name(connection, table.name(), shape.oid).await?
-    } else {
-        table.relation.source.clone()
-    };
+    let source = succession::source_in_stream(connection, table, shape.oid, shape.xid).await?;
     let relation = Arc::new(Relation {
         table: table.name().into(),
         source,

@@ -2,11 +2,12 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use postrider_checkpoint::{Checkpoint, Phase};
+use postrider_checkpoint::{Checkpoint, Lease, Phase, rest};
 use postrider_engine::{Engine, UnfitRow};
 use postrider_event::{
     Dispatch, Fault, FaultKind, Lsn, Position, ReadFailure, Record, Relation, Tuple,
 };
+use postrider_postgres::Connection;
 use postrider_replication::{Item, LargeRow, Reader, Stamp};
 use rustc_hash::FxHashMap;
 
@@ -68,6 +69,21 @@ impl SlotFeed {
             resumed_at: checkpoint.acknowledgeable(),
             until,
             dispatches: Vec::new(),
+        }
+    }
+
+    /// After a drain, leaves the slot as `pg_upgrade` needs it. A failure costs nothing else.
+    pub(crate) async fn lay_to_rest(
+        &mut self,
+        connection: &Connection,
+        lease: &Lease,
+        frontier: Position,
+    ) {
+        let unread = self.items.drain(..);
+        let remainder = rest::Remainder { frontier, unread };
+        if let Err(fault) = rest::lay_to_rest(connection, lease, &mut self.reader, remainder).await
+        {
+            tracing::warn!("pg_upgrade will refuse the slot: {fault}");
         }
     }
 
@@ -219,6 +235,7 @@ impl Feed for SlotFeed {
                 self.relations.insert(oid, ownership);
                 self.items.pop_front();
             }
+            Answer::Outdated(fault) => engine.handle_read_failure(fault.into()),
             Answer::ExistingRows(rows) if rows.is_empty() => {
                 self.existing = None;
                 engine.handle_boundary(self.start_lsn);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use postrider_admin::{Purpose, Ready, can_run, setup};
+use postrider_admin::{Purpose, Ready, can_run, recovery, require_none_passed_over, setup};
 use postrider_checkpoint::{Checkpoint, emit_key};
 use postrider_engine::{Mode, Restarts};
 use postrider_event::{Column, Fault, FaultKind, Lsn, Result};
@@ -79,7 +79,14 @@ impl<'a> Candidate<'a> {
         let mut fresh_plan = Some(plan);
         for polls in 0.. {
             let attempt = self.take_if_free(&connection, fresh_plan.take(), restarts);
-            if let Some(taken) = within(STEP_DEADLINE, "taking the slot", attempt).await? {
+            let taken = match within(STEP_DEADLINE, "taking the slot", attempt).await {
+                Ok(taken) => taken,
+                Err(fault) => {
+                    Box::pin(recovery::attend(&connection, source, fault)).await?;
+                    continue;
+                }
+            };
+            if let Some(taken) = taken {
                 self.stuck = None;
                 return Ok((connection, taken));
             }
@@ -127,6 +134,7 @@ impl<'a> Candidate<'a> {
             None => source.plan(connection).await?,
         };
         let Ready { checkpoint, slot } = can_run(connection, &plan, Purpose::Act).await?;
+        require_none_passed_over(connection, &plan, &checkpoint).await?;
         let columns = plan.tables().map(|table| table.relation.columns.clone());
         let circumstances = Circumstances {
             incarnation: checkpoint.incarnation.clone(),

@@ -5,13 +5,9 @@ use std::time::Duration;
 use postrider_admin::{Purpose, adopt_new_tables, can_run};
 use postrider_checkpoint::Lease;
 use postrider_delivery::{Delivery, Producer};
-use postrider_engine::{
-    End, Engine, Goal, Mode, Restarts, Routes, Source, Start, highest_known_id,
-};
-use postrider_event::{
-    EMITTED, Fault, FaultKind, Hold, Lsn, Relation, Result, RouteId, StreamAhead,
-};
-use postrider_outbox::{AfterPublish, Plan, source_name};
+use postrider_engine::{End, Engine, Goal, Mode, Restarts, Routes, Source, Start, highest_known_id};
+use postrider_event::{Fault, FaultKind, Hold, Lsn, Relation, Result, RouteId, StreamAhead};
+use postrider_outbox::{AfterPublish, Plan};
 use postrider_postgres::{Connection, within};
 use postrider_replication::{slot, storage::overlooks_attach};
 use postrider_store::{existing, leader, spool};
@@ -178,6 +174,11 @@ impl<'a> Leader<'a> {
         };
         self.instruments.abandon_messages();
 
+        if ending.end == End::Finished && self.mode == Mode::Once {
+            let session = database.session();
+            let rest = feed.lay_to_rest(&session.connection, lease, ending.frontier);
+            self.stop.or(rest).await;
+        }
         if ending.end != End::StoppedUnsaved {
             feed.close().await;
         }
@@ -315,10 +316,10 @@ async fn take_over(
 ) -> Result<Inheritance> {
     let slot = &plan.slot;
     let fence = async {
-        let mut lease = Lease::take(connection, slot).await?;
+        let lease = Lease::take(connection, slot).await?;
         // The last leader could change the checkpoint until it was fenced off.
         can_run(connection, plan, Purpose::Act).await?;
-        adopt_new_tables(connection, plan, &mut lease).await?;
+        adopt_new_tables(connection, plan, &lease).await?;
         if let Some(history) = dispatcher.take_changed_history() {
             lease.save_column_history(connection, &history).await?;
         }
@@ -341,7 +342,7 @@ async fn take_over(
             holds: leader::holds(connection, slot).await?,
             existing_rows: existing::total(connection, slot).await?,
             first_spooled: spool::first_sequence(connection, slot).await?,
-            emitted: Relation::emitted(source_name(connection, EMITTED, 0).await?),
+            emitted: Relation::emitted(plan.emitted_source.clone()),
             end_of_wal: connection.end_of_wal().await?,
         })
     };
