@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use postrider_checkpoint::{Checkpoint, Phase};
+use postrider_checkpoint::{
+    Checkpoint, Phase,
+    record::{self, HoleRecord},
+};
 use postrider_event::{LetterState, Lsn, Result};
 use postrider_postgres::Connection;
 use postrider_replication::slot::Slot;
@@ -33,6 +36,8 @@ pub struct Measurements {
     pub existing_rows_left: u64,
     /// What waits in its spool.
     pub spool: spool::Summary,
+    /// Its gaps, and the latest holes that are closed.
+    pub holes: Vec<HoleRecord>,
     /// How many dead letters are in each state.
     pub dead_letters: BTreeMap<&'static str, u64>,
     /// Its dead letters by state, reason and route.
@@ -67,6 +72,7 @@ impl Measurements {
             wal_headroom_bytes: valid_slot.map_or(Some(0), |slot| slot.headroom_bytes),
             existing_rows_left: existing_rows.saturating_sub(checkpoint.progress.watermark.ordinal),
             spool: spool::summary(connection, name).await?,
+            holes: record::list(connection, &checkpoint).await?,
             dead_letters,
             dead_letter_groups: groups,
         })

@@ -170,7 +170,16 @@ pub(crate) enum Command {
         #[arg(long = "where", value_name = "CONDITION")]
         condition: Option<String>,
     },
-    /// Go on after a reported hole, keeping the slot and its backlog if they are still valid
+    /// After a hole, send the rows that may have been missed, in order, and go on
+    Recover {
+        /// Say what would be sent and what can't be recovered, and change nothing
+        #[arg(long)]
+        dry_run: bool,
+        /// Close the gaps that a reset has left, and send nothing
+        #[arg(long, conflicts_with = "dry_run")]
+        dismiss: bool,
+    },
+    /// Go on after a hole without sending what it may have missed
     Reset {
         /// Accept that events may be missing
         #[arg(long, required = true)]

@@ -6,6 +6,7 @@ mod contract;
 mod dlq;
 mod init;
 mod lifecycle;
+mod recover;
 mod route;
 mod run;
 mod status;
@@ -69,6 +70,9 @@ pub(crate) async fn execute(Cli { command, global }: Cli) -> Result<ExitCode> {
         Command::Backfill { condition } => {
             backfill::backfill(&config()?, condition, format).await?
         }
+        Command::Recover { dry_run: true, .. } => recover::preview(&config()?, format).await?,
+        Command::Recover { dismiss: true, .. } => recover::dismiss(&config()?, format).await?,
+        Command::Recover { .. } => recover::recover(&config()?, format).await?,
         Command::Reset { accept_gap: _ } => lifecycle::reset(&config()?, format).await?,
         Command::Teardown { force } => {
             let undelivered = if force {

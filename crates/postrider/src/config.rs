@@ -9,7 +9,7 @@ mod tests;
 
 use std::{net::SocketAddr, path::Path, sync::Arc};
 
-use postrider_admin::{OutboxConfig, SourceConfig};
+use postrider_admin::{OnHole, OutboxConfig, SourceConfig};
 use postrider_event::{Fault, FaultKind, Result};
 use postrider_outbox::AfterPublish;
 use postrider_postgres::Target;
@@ -36,6 +36,7 @@ pub(crate) struct Config {
     postgres: Option<Target>,
     pub slot: String,
     pub publication: String,
+    on_hole: OnHole,
     pub outboxes: Vec<OutboxConfig>,
     pub router: Arc<Router>,
     pub delivery: Arc<postrider_delivery::Settings>,
@@ -102,6 +103,7 @@ impl Config {
             delivery: Arc::new(delivery::settings(global, &file, &router)?),
             slot,
             publication,
+            on_hole: file.postgres.on_hole,
             outboxes,
             router: Arc::new(router),
             limits,
@@ -123,6 +125,7 @@ impl Config {
             postgres,
             slot: self.slot.clone(),
             publication: self.publication.clone(),
+            on_hole: self.on_hole,
             outboxes: self.outboxes.clone(),
             router: self.router.clone(),
         })

@@ -79,7 +79,7 @@ pub(super) async fn reset(config: &Config, format: Format) -> Result<()> {
         reset.resumes_at
     ));
     output::line(
-        "Send rows that may have been missed with `postrider backfill --where <condition>`.",
+        "`postrider status` shows any gap until `postrider recover` fills or dismisses it.",
     );
     Ok(())
 }

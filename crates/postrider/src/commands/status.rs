@@ -67,6 +67,7 @@ fn print(state: &ObservedState, measured: &Measurements) {
     let spool = &measured.spool;
     let size = HumanBytes(spool.bytes);
     fields.add("Spooled", format!("{} events, {size}", spool.messages()));
+    super::recover::add_holes(&mut fields, &measured.holes);
     fields.print();
 }
 

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, path::Path, time::Duration};
 
+use postrider_admin::OnHole;
 use postrider_delivery::QueueConfig;
 use postrider_event::{Fault, FaultKind, Result};
 use postrider_outbox::AfterPublish;
@@ -50,6 +51,8 @@ pub(super) struct PostgresSection {
     pub url: Option<String>,
     pub slot: Option<String>,
     pub publication: Option<String>,
+    #[serde(default)]
+    pub on_hole: OnHole,
 }
 
 #[derive(Default, Deserialize)]
