@@ -173,7 +173,7 @@ async fn memory_stays_flat_when_nothing_scrapes() -> Result<()> {
 }
 
 /// The page's elements, after its script has run in a browser.
-async fn rendered(relay: &Relay) -> Result<String> {
+pub(crate) async fn rendered(relay: &Relay) -> Result<String> {
     let profile = Scratch::new()?;
     let mut browser = Command::new(install::chromium()?);
     let quiet = "--headless --disable-gpu --disable-quic --no-first-run \

@@ -12,6 +12,7 @@ mod libraries;
 mod measure;
 mod options;
 mod readers;
+mod recovery;
 mod report;
 mod run;
 mod servers;
@@ -57,6 +58,7 @@ async fn main() -> Result<()> {
             }
             Suite::Spool => spool::compare(&mut servers, &options).await?,
             Suite::Large => large::compare(&mut servers, &options).await?,
+            Suite::Recovery => recovery::measure(&mut servers, &options).await?,
             Suite::Latency => panels.extend(latency::compare(&mut servers, &options).await?),
             Suite::Emitting => emitting::compare(&mut servers, &options).await?,
             Suite::Libraries => {

@@ -20,6 +20,8 @@ pub(crate) enum Suite {
     Spool,
     /// A million events in one transaction and as dead letters, and ten million in a backfill
     Large,
+    /// A lost slot, in a table that keeps ten million delivered rows
+    Recovery,
     /// The three ways to emit, and the inbox
     Emitting,
     /// Our own protocol code beside the client library that could replace it
