@@ -1,7 +1,7 @@
 //! Outlasts outages: takes the slot, leads, and starts over.
 
 use postrider_engine::{Mode, Restart, Restarts, Stall};
-use postrider_event::{Fault, Result};
+use postrider_event::{Fault, FaultKind, Result};
 use tokio::{sync::watch, time::Instant};
 
 use crate::{
@@ -34,7 +34,15 @@ pub async fn run(
     loop {
         let began = Instant::now();
         let next = match stop.or(Box::pin(candidate.take_slot(&mut restarts))).await {
-            Some(Ok((connection, taken))) => leader.lead(connection, taken, &mut restarts).await,
+            Some(Ok((connection, taken))) => {
+                match leader.lead(connection, taken, &mut restarts).await {
+                    // The next takeover meets the same hole, and recovers from it if the config says so.
+                    Err(fault) if fault.kind == FaultKind::Hole && mode == Mode::Once => {
+                        Ok(Next::StartOver)
+                    }
+                    next => next,
+                }
+            }
             Some(Err(fault)) => Err(fault),
             None => Ok(Next::Exit),
         };
