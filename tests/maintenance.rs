@@ -5,6 +5,7 @@ use postrider_testkit::{Finished, Result, Stack};
 use crate::{
     CLEAN, drained_ids,
     partitions::{expect_all_rows, skips_rows_during_a_detach},
+    recovery::RECOVER_ALONE,
     stack,
 };
 
@@ -149,6 +150,8 @@ async fn a_new_partition_whose_detach_is_pending_and_skipped_rows_is_a_hole() ->
 #[tokio::test]
 async fn a_new_partition_whose_detach_is_over_and_skipped_rows_is_a_hole() -> Result<()> {
     let stack = partitioned().await?;
+    // No relay recovers from this by itself, since the rows have left the table.
+    stack.configure(RECOVER_ALONE)?;
     stack.setup().await?;
     stack.sql.run(ADD_PARTITION).await?;
     detach_under_a_writer(&stack, async { Ok(()) }).await?;
@@ -191,6 +194,25 @@ async fn a_change_of_columns_that_rewrites_nothing_hides_no_unlogged_spell() -> 
         stack.cli(&["reset", "--accept-gap"]).await?.ok()?;
         stack.once().await?;
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_drain_with_only_the_printed_grants_recovers_from_an_unlogged_spell() -> Result<()> {
+    let mut stack = partitioned().await?;
+    stack.configure(RECOVER_ALONE)?;
+    use_limited_role(&mut stack).await?;
+    stack.once().await?;
+    let history = [
+        "INSERT INTO outbox (aggregate_id) VALUES ('k')",
+        "ALTER TABLE placed SET UNLOGGED",
+        "INSERT INTO outbox (aggregate_id) VALUES ('k')",
+        "INSERT INTO outbox (aggregate_id, type) VALUES ('k', 'Paid')",
+        "ALTER TABLE placed SET LOGGED",
+    ];
+    run_each(&stack, &history).await?;
+    stack.once().await?;
+    assert_eq!(stack.audit().await?.but_for_repeats(), CLEAN);
     Ok(())
 }
 

@@ -191,3 +191,26 @@ async fn random_ids_keep_their_app_id_through_a_dump_and_marked_rows_stay_unsent
     assert_eq!(app_ids, [app_ids[0]; 3]);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_drained_database_that_is_restored_in_its_own_cluster_can_go_on_with_no_repeat()
+-> Result<()> {
+    let stack = stack().await?;
+    stack.setup().await?;
+    stack.insert(20, 2).await?;
+    stack.once().await?;
+    let dump = stack.postgres.dump().await?;
+    stack.insert(5, 2).await?;
+    stack.once().await?;
+    let erase = "DROP SCHEMA postrider CASCADE; DROP PUBLICATION postrider; DROP TABLE outbox";
+    stack.sql.run(erase).await?;
+    stack.postgres.restore(&dump).await?;
+    stack.cli(&["reset", "--accept-gap"]).await?.ok()?;
+    stack.cli(&["recover", "--dismiss"]).await?.ok()?;
+    stack.insert(5, 2).await?;
+    stack.once().await?;
+    let consumed = Consumed::from(&stack).await?;
+    assert_eq!(consumed.handled.len(), 30);
+    assert_eq!(consumed.dropped, 0);
+    Ok(())
+}
