@@ -7,6 +7,7 @@ use postrider_testkit::{Audit, QUEUE, Result, Signal, Writers};
 
 use crate::{options::Options, report, run::Run, servers::Servers};
 
+const ROWS_PER_TRANSACTION: usize = 10_000;
 const WRITERS: u64 = 4;
 const WRITER_PAUSE: Duration = Duration::from_millis(10);
 /// How long the writers run before the relay is killed, and again before the recovery.
@@ -29,12 +30,15 @@ pub(crate) async fn measure(servers: &mut Servers, options: &Options) -> Result<
     };
     servers.prepare(&run).await?;
     let stack = &servers.stack;
-    let old_rows = format!(
-        "INSERT INTO outbox (aggregate_type, aggregate_id, payload)
-        SELECT 'old', n % 10000, json_build_object('filler', repeat('x', 230))
-        FROM generate_series(1, {rows}) n"
-    );
-    stack.sql.run(&old_rows).await?;
+    for first in (0..rows).step_by(ROWS_PER_TRANSACTION) {
+        let last = rows.min(first + ROWS_PER_TRANSACTION) - 1;
+        let old_rows = format!(
+            "INSERT INTO outbox (aggregate_type, aggregate_id, payload)
+            SELECT 'old', n % 10000, json_build_object('filler', repeat('x', 230))
+            FROM generate_series({first}, {last}) n"
+        );
+        stack.sql.run(&old_rows).await?;
+    }
     let relay = stack.relay().await?;
     let end = stack.sql.text("SELECT pg_current_wal_lsn()").await?;
     let is_delivered = format!("SELECT lsn >= '{end}' FROM postrider.checkpoints");
