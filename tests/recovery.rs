@@ -47,11 +47,15 @@ pub(crate) async fn drop_slot(stack: &Stack) -> Result<()> {
     stack.sql.run(DROP_SLOT).await
 }
 
-/// Starts `recover`, and waits until it has logged this.
+/// Starts `recover`, and waits until it has logged this or is done.
 async fn start_recovery(stack: &Stack, logged: &str) -> Result<Daemon> {
     let log = stack.files.path().join(format!("recovery {logged}"));
     let recovery = Daemon::start(&mut stack.command(&["recover"]), log, Signal::SIGKILL)?;
-    eventually(logged, async || Ok(recovery.log().contains(logged))).await?;
+    let has_logged = |text| recovery.log().contains(text);
+    eventually(logged, async || {
+        Ok(has_logged(logged) || has_logged("Recovered"))
+    })
+    .await?;
     Ok(recovery)
 }
 
