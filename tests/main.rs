@@ -22,6 +22,8 @@ mod observability;
 mod outages;
 mod partitions;
 mod payloads;
+mod permissions;
+mod queues;
 mod recipes;
 mod recovery;
 mod recovery_record;

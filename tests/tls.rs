@@ -9,7 +9,7 @@ use postrider_testkit::{
 use crate::{BINARY, CLEAN, stack};
 
 /// Makes `<name>.crt` and `<name>.key` for two authorities and for servers and clients of every kind.
-async fn certificates() -> Result<Scratch> {
+pub(crate) async fn certificates() -> Result<Scratch> {
     let scratch = Scratch::new()?;
     let script = r#"set -e
         key() {

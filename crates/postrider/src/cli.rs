@@ -133,6 +133,9 @@ pub(crate) enum Command {
         /// Add the grants that this role needs to run the relay
         #[arg(long, requires = "print_sql")]
         role: Option<String>,
+        /// Print the least RabbitMQ permissions that this config needs, and do nothing else
+        #[arg(long, conflicts_with_all = ["print_sql", "inbox"])]
+        print_permissions: bool,
         /// Install only the schema, for the inbox in a consumer's database
         #[arg(long, conflicts_with = "print_sql")]
         inbox: bool,

@@ -41,6 +41,10 @@ pub(crate) async fn execute(Cli { command, global }: Cli) -> Result<ExitCode> {
         Command::Contract(Contract::Diff { old, new }) => {
             return contract::diff(&old, &new, format);
         }
+        Command::Setup {
+            print_permissions: true,
+            ..
+        } => lifecycle::print_permissions(&config()?, format),
         Command::Setup { inbox: true, .. } => lifecycle::setup_inbox(&config()?).await?,
         Command::Setup {
             print_sql: true,

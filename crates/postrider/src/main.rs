@@ -10,6 +10,7 @@ mod http_client;
 mod output;
 mod progress;
 mod rows;
+mod shell;
 mod telemetry;
 
 use std::process::ExitCode;

@@ -26,6 +26,7 @@ static SETTINGS: LazyLock<Arc<Settings>> = LazyLock::new(|| {
             kind: Default::default(),
             arguments: Default::default(),
             bindings: vec![binding],
+            declare: None,
         }],
         ..Settings::default()
     })

@@ -65,7 +65,7 @@ async fn send_copy(
     properties: BasicProperties,
 ) -> Result<(), Fault> {
     let broker = Broker::connect(nodes).await?;
-    let queue_exists = broker.queue_depth(queue).await?.is_some();
+    let queue_exists = broker.has_queue(queue).await?;
     let channel = broker.channel().await?;
     if !queue_exists {
         channel

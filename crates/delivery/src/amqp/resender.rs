@@ -28,6 +28,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::{
     encode::exchange,
     faults::{ACCESS_REFUSED, INTERNAL_ERROR, NOT_FOUND, PRECONDITION_FAILED, reply_fault},
+    returned::unroutable,
     unconfirmed::Unconfirmed,
 };
 use crate::settings::Settings;
@@ -365,7 +366,8 @@ impl Resender {
         channel.answer(tag, multiple, |answered| {
             self.session.answered += 1;
             self.crashes = 0;
-            if answered.is_returned {
+            // LavinMQ both returns and nacks what a full queue refuses.
+            if answered.is_returned && !matches!(outcome, Outcome::Nacked) {
                 self.retry_or_fail_returned(answered.publish);
             } else {
                 self.finish(&answered.publish, outcome.clone());
@@ -385,11 +387,7 @@ impl Resender {
             self.session.awaiting_declare.push(publish);
             return;
         }
-        let exchange = exchange(&publish.message);
-        let key: &str = &publish.message.routing_key;
-        let detail =
-            format!("no queue is bound to exchange {exchange:?} for the routing key {key:?}");
-        let failure = Failure::new(Reason::Unroutable, detail);
+        let failure = unroutable(&publish.message);
         self.finish(&publish, Outcome::Failed(failure));
     }
 

@@ -31,7 +31,7 @@ pub(super) async fn run(
             format!("can't listen for signals: {error}"),
         )
     })?;
-    let traces = Traces::start()?;
+    let traces = Traces::start();
     let relay = postrider_relay::RelayConfig {
         existing_rows,
         tracer: traces.as_ref().map(Traces::tracer),

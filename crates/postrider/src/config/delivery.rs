@@ -1,6 +1,6 @@
 //! What the config asks of the brokers.
 
-use postrider_delivery::{Node, QueueConfig, Settings, StreamRoute};
+use postrider_delivery::{Names, Node, QueueConfig, Settings, StreamRoute};
 use postrider_event::{Result, Sink};
 use postrider_routing::{Router, Target};
 
@@ -48,7 +48,10 @@ pub(super) fn settings(global: &Global, file: &ConfigFile, router: &Router) -> R
                 partitions,
                 declare,
             }),
-            Target::Templated(_) => settings.has_templated_exchange = true,
+            Target::Templated(template) => {
+                let names = Names::of_template(&template);
+                settings.templated_exchanges.push(names);
+            }
         }
     }
     require_distinct_names(&file.queue)?;

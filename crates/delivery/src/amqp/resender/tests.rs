@@ -14,6 +14,7 @@ fn resender() -> Resender {
     let queue = QueueConfig {
         name: "orders".into(),
         kind: QueueType::Quorum,
+        declare: None,
         arguments: Default::default(),
         bindings: vec![Binding {
             exchange: "outbox".into(),
@@ -89,6 +90,16 @@ fn a_larger_body_than_any_before_waits_and_goes_alone() {
     assert_eq!(send(&mut resender), [1]);
     resender.handle_ack(FIRST, 2, false);
     assert_eq!(send(&mut resender), [2]);
+}
+
+#[test]
+fn a_message_that_is_both_returned_and_nacked_is_nacked() {
+    let mut resender = probed("other");
+    push(&mut resender, "other", 1..2);
+    send(&mut resender);
+    assert!(give_back(&mut resender, "1"));
+    resender.handle_nack(FIRST, 2, false);
+    assert_eq!(outcomes(&mut resender), ["1 Nacked"]);
 }
 
 #[test]
