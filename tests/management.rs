@@ -1,7 +1,7 @@
 //! The view of the broker through its management API.
 
 use lapin::{BasicProperties, types::AMQPValue, types::FieldTable};
-use postrider_delivery::{Node, Settings};
+use postrider_delivery::{Names, Node, Settings};
 use postrider_event::{Destination, HeaderValue, Message, Properties, Sink};
 use postrider_management::{Certainty, Management};
 use postrider_testkit::{Amqp, Proxy, RabbitMq, Result, eventually, free_port};
@@ -169,7 +169,7 @@ async fn the_very_next_reading_shows_a_new_limit() -> Result<()> {
 #[tokio::test]
 async fn many_queues_and_templated_exchanges_are_read_from_lists() -> Result<()> {
     let mut vhost = Vhost::new().await?;
-    vhost.settings.has_templated_exchange = true;
+    vhost.settings.templated_exchanges = vec![Names::of_template("n{{ type }}")];
     let full = [("x-overflow", "reject-publish"), ("x-max-length", "0")];
     for number in 0..30 {
         let name = format!("n{number}");

@@ -3,8 +3,8 @@
 use std::{collections::BTreeSet, net::TcpListener, process::Command, time::Duration};
 
 use postrider_testkit::{
-    Finished, Prometheus, QUEUE, RabbitMq, Relay, Result, Scratch, Stack, Writers, collector,
-    eventually, http_get, install,
+    Daemon, Finished, Prometheus, QUEUE, RabbitMq, Relay, Result, Scratch, Signal, Stack, Writers,
+    collector, eventually, free_port, http_get, install,
 };
 use serde_json::Value;
 
@@ -314,6 +314,82 @@ async fn a_collector_that_never_answers_holds_up_neither_delivery_nor_a_stop() -
     relay.terminate().await?;
     assert_eq!(stack.audit().await?, CLEAN);
     Ok(())
+}
+
+#[tokio::test]
+async fn exporter_settings_that_do_not_suit_cost_only_the_traces() -> Result<()> {
+    let stack = stack().await?;
+    let (endpoint, exported) = collector()?;
+    stack.setup().await?;
+    let drain_with = async |variables: &[(&str, &str)]| {
+        stack.insert(1, 1).await?;
+        let mut command = stack.command(&["run", "--once"]);
+        command.env("OTEL_EXPORTER_OTLP_ENDPOINT", &endpoint);
+        for (name, value) in variables {
+            command.env(format!("OTEL_EXPORTER_OTLP_{name}"), value);
+        }
+        Finished::run(command, "").await
+    };
+    let grpc = ("PROTOCOL", "grpc");
+    for (variable, phrase) in [
+        (grpc, "TRACES_PROTOCOL=http/protobuf"),
+        (("CERTIFICATE", "missing.pem"), "can't read missing.pem"),
+    ] {
+        drain_with(&[variable])
+            .await?
+            .expect(0, &["no traces", phrase])?;
+    }
+    assert!(exported.lock().unwrap().is_empty());
+    let http = ("TRACES_PROTOCOL", "http/protobuf");
+    drain_with(&[grpc, http, ("COMPRESSION", "gzip")])
+        .await?
+        .ok()?;
+    assert!(!exported.lock().unwrap().is_empty());
+    assert_eq!(stack.audit().await?, CLEAN);
+    Ok(())
+}
+
+#[tokio::test]
+async fn traces_reach_a_collector_that_has_its_own_authority_and_wants_a_certificate() -> Result<()>
+{
+    let stack = stack().await?;
+    let files = crate::tls::certificates().await?;
+    let port = free_port();
+    // It prints what it is sent. It would end with its input, so that is a pipe.
+    let options = "s_server -quiet -cert both.crt -key both.key -CAfile root.crt -Verify 1 \
+        -verify_return_error -accept";
+    let mut server = Command::new("sh");
+    server
+        .args(["-c", "mkfifo input && exec \"$@\" <> input", "sh"])
+        .arg(install::openssl()?)
+        .args(options.split(' '))
+        .arg(format!("127.0.0.1:{port}"))
+        .current_dir(files.path());
+    let _server = Daemon::start(&mut server, files.path().join("log"), Signal::SIGKILL)?;
+    let mut command = stack.command(&["run"]);
+    command.env(
+        "OTEL_EXPORTER_OTLP_ENDPOINT",
+        format!("https://localhost:{port}"),
+    );
+    command.env("OTEL_BSP_SCHEDULE_DELAY", "100");
+    for (name, file) in [
+        ("CERTIFICATE", "root.crt"),
+        ("CLIENT_CERTIFICATE", "client.crt"),
+        ("TRACES_CLIENT_KEY", "client.key"),
+    ] {
+        command.env(
+            format!("OTEL_EXPORTER_OTLP_{name}"),
+            files.path().join(file),
+        );
+    }
+    let relay = Relay::spawn(command)?;
+    relay.reaches("streaming").await?;
+    eventually("a span", async || {
+        stack.insert(1, 1).await?;
+        let received = std::fs::read(files.path().join("log"))?;
+        Ok(String::from_utf8_lossy(&received).contains("send outbox"))
+    })
+    .await
 }
 
 #[tokio::test]

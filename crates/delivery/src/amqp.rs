@@ -11,4 +11,5 @@ mod returned;
 pub(crate) mod sink;
 mod socket;
 pub(crate) mod topology;
+mod trials;
 mod unconfirmed;

@@ -9,8 +9,10 @@ mod connect;
 mod delivery;
 mod limits;
 mod mailbox;
+mod names;
 mod node;
 mod pauses;
+mod permissions;
 mod settings;
 mod stream;
 #[cfg(test)]
@@ -25,7 +27,9 @@ pub use amqp::{
 };
 pub use delivery::Delivery;
 pub use mailbox::Report;
+pub use names::Names;
 pub use node::Node;
 pub use pauses::Pauses;
+pub use permissions::Permissions;
 pub use settings::{Binding, QueueConfig, QueueType, Settings, StreamRoute};
 pub use stream::sink::Producer;

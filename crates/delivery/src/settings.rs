@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use postrider_event::Fault;
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
-use crate::node::Node;
+use crate::{names::Names, node::Node};
 
 /// The brokers, and what is expected to exist on them.
 #[derive(Clone, Default)]
@@ -15,8 +17,8 @@ pub struct Settings {
     pub uses_amqp: bool,
     /// The exchanges with fixed names, each with the type to declare it with if it is absent.
     pub exchanges: BTreeMap<String, Option<&'static str>>,
-    /// Whether some route makes its exchange's name from each event.
-    pub has_templated_exchange: bool,
+    /// For each route that makes its exchange's name from the event, the names that it can make.
+    pub templated_exchanges: Vec<Names>,
     /// The management API. It may hold a password.
     pub management_url: Option<String>,
     /// The queues to declare and watch.
@@ -27,6 +29,18 @@ pub struct Settings {
     pub streams: Vec<StreamRoute>,
     /// The largest frame to send on a stream connection.
     pub stream_frame_max: u32,
+}
+
+impl Settings {
+    /// Every exchange that must exist, with its type. One that only a binding names is a topic one.
+    pub(crate) fn required_exchanges(&self) -> BTreeMap<String, Option<&'static str>> {
+        let mut exchanges = self.exchanges.clone();
+        for binding in self.queues.iter().flat_map(|queue| &queue.bindings) {
+            let name = binding.exchange.clone();
+            exchanges.entry(name).or_insert(Some("topic"));
+        }
+        exchanges
+    }
 }
 
 /// Where one stream route publishes.
@@ -40,6 +54,17 @@ pub struct StreamRoute {
     pub declare: bool,
 }
 
+impl StreamRoute {
+    /// The stream, or the super stream's partitions, as the relay names them.
+    pub(crate) fn streams_to_create(&self) -> Vec<String> {
+        let name = &self.name;
+        match self.partitions {
+            Some(count) => (0..count).map(|n| format!("{name}-{n}")).collect(),
+            None => vec![name.clone()],
+        }
+    }
+}
+
 /// A `[[queue]]`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -49,15 +74,56 @@ pub struct QueueConfig {
     #[serde(default, rename = "type")]
     pub kind: QueueType,
     #[serde(default)]
-    pub arguments: BTreeMap<String, serde_json::Value>,
+    pub arguments: BTreeMap<String, Value>,
     #[serde(default)]
     pub bindings: Vec<Binding>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub declare: Option<bool>,
 }
 
 impl QueueConfig {
+    /// Whether the relay creates it if it is absent.
+    pub fn is_declared(&self) -> bool {
+        self.declare.unwrap_or(true)
+    }
+
+    /// For a queue that does not exist, and that the relay may not create.
+    pub fn absence(&self) -> Fault {
+        Fault::setup(
+            format!("queue {:?} does not exist", self.name),
+            "Start the consumer that creates it, or remove `declare = false` from its [[queue]].",
+        )
+    }
+
+    /// The arguments that the relay creates it with.
+    pub fn declared_arguments(&self) -> BTreeMap<String, Value> {
+        let mut arguments = BTreeMap::from([("x-queue-type".into(), json!(self.kind))]);
+        if self.kind != QueueType::Stream {
+            // A full queue pushes back on the relay, instead of dropping its oldest message.
+            arguments.insert("x-overflow".into(), json!("reject-publish"));
+        }
+        if let Some(dead_letter_queue) = self.dead_letter_queue() {
+            arguments.insert("x-dead-letter-exchange".into(), json!(""));
+            arguments.insert("x-dead-letter-routing-key".into(), json!(dead_letter_queue));
+            if self.kind == QueueType::Quorum {
+                arguments.insert("x-dead-letter-strategy".into(), json!("at-least-once"));
+            }
+        }
+        arguments.extend(self.arguments.clone());
+        arguments
+    }
+
+    /// The exchange that what its consumers reject goes through.
+    pub(crate) fn dead_letter_exchange(&self) -> Option<&str> {
+        let given = self.arguments.get("x-dead-letter-exchange");
+        let own = self.dead_letter_queue().map(|_| "");
+        given.and_then(Value::as_str).or(own)
+    }
+
     /// The queue that gets what this one's consumers reject, unless it has other arrangements.
     pub fn dead_letter_queue(&self) -> Option<String> {
-        let own = self.kind != QueueType::Stream
+        let own = self.is_declared()
+            && self.kind != QueueType::Stream
             && !self.arguments.contains_key("x-dead-letter-exchange");
         own.then(|| format!("{}.dlq", self.name))
     }
@@ -83,5 +149,5 @@ pub struct Binding {
     #[serde(default)]
     pub routing_key: String,
     #[serde(default)]
-    pub arguments: BTreeMap<String, serde_json::Value>,
+    pub arguments: BTreeMap<String, Value>,
 }

@@ -13,3 +13,4 @@ mod publish_frames;
 mod publisher;
 mod requests;
 pub(crate) mod sink;
+mod trials;

@@ -67,6 +67,10 @@ pub(crate) struct Queue {
     pub online: Vec<String>,
     #[serde(deserialize_with = "lenient")]
     pub messages_ready: Option<u64>,
+    #[serde(deserialize_with = "lenient")]
+    pub message_bytes_ready: Option<u64>,
+    #[serde(deserialize_with = "lenient")]
+    pub consumers: Option<u64>,
 }
 
 #[derive(Deserialize)]

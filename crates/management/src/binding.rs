@@ -28,6 +28,8 @@ pub(crate) enum ExchangeKind {
     Topic,
     Fanout,
     Headers,
+    /// The delayed message plugin's, which routes as some other type does, but later.
+    Delaying,
     Unknown,
 }
 
@@ -38,6 +40,7 @@ impl ExchangeKind {
             "topic" => Self::Topic,
             "fanout" => Self::Fanout,
             "headers" => Self::Headers,
+            "x-delayed-message" => Self::Delaying,
             _ => Self::Unknown,
         }
     }
@@ -53,7 +56,7 @@ impl ExchangeKind {
             Self::Headers => message
                 .headers
                 .and_then(|headers| matches_headers(&binding.arguments, headers)),
-            Self::Unknown => None,
+            Self::Delaying | Self::Unknown => None,
         };
         match passes {
             Some(passes) => passes.then_some(Certainty::Certain),

@@ -12,7 +12,7 @@ use tokio::sync::Mutex;
 use crate::{
     api::{Api, Batch},
     endpoint::Endpoint,
-    reading::{self, Scope},
+    reading::{self, Purpose, Scope},
     topology::Topology,
     witness::Witness,
 };
@@ -59,9 +59,19 @@ impl Management {
     /// seconds for the broker's statistics. A fault only means that there is no reading: whatever
     /// its kind, the relay can go on without one.
     pub async fn read(&self) -> Result<Arc<Topology>> {
+        self.read_for(Purpose::Routing).await
+    }
+
+    /// A reading for monitoring. It also has each `[[queue]]`, and the consumers and bytes from the
+    /// broker's statistics, which are a few seconds old and may be turned off.
+    pub async fn measure(&self) -> Result<Arc<Topology>> {
+        self.read_for(Purpose::Monitoring).await
+    }
+
+    async fn read_for(&self, purpose: Purpose) -> Result<Arc<Topology>> {
         let scope = self.0.scope.clone();
-        let topology = self.ask(move |batch| reading::read(batch, &scope)).await?;
-        Ok(Arc::new(topology))
+        let read = move |batch: &Batch| reading::read(batch, &scope, purpose);
+        Ok(Arc::new(self.ask(read).await?))
     }
 
     /// Closes the AMQP connection that identifies the broker. The next reading opens a new one.

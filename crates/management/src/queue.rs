@@ -24,6 +24,10 @@ pub struct Queue {
     pub is_exclusive: bool,
     /// The messages that wait for a consumer. A quorum queue's figure is a few seconds old.
     pub depth: Option<u64>,
+    /// The bytes of their bodies. Only [`crate::Management::measure`] has them.
+    pub bytes: Option<u64>,
+    /// Its consumers. Only [`crate::Management::measure`] has them.
+    pub consumers: Option<u64>,
     /// The number of messages at which it refuses more.
     pub max_length: Option<u64>,
     /// The bytes of bodies at which it refuses more.
@@ -49,6 +53,8 @@ impl Queue {
             is_running: is_up && has_majority,
             is_exclusive: answer.exclusive,
             depth: answer.messages_ready,
+            bytes: answer.message_bytes_ready,
+            consumers: answer.consumers,
             max_length: None,
             max_bytes: None,
             is_in_doubt: policy.is_err(),

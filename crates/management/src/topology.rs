@@ -110,6 +110,17 @@ impl Topology {
         self.queues.get(name)
     }
 
+    /// The names of the exchanges that the routes publish or lead to.
+    pub fn exchanges(&self) -> impl Iterator<Item = &str> {
+        self.exchanges.keys().map(String::as_str)
+    }
+
+    /// Whether an exchange is of the type `x-delayed-message`.
+    pub fn delays_messages(&self, exchange: &str) -> bool {
+        let exchange = self.exchanges.get(exchange);
+        exchange.is_some_and(|exchange| exchange.kind == ExchangeKind::Delaying)
+    }
+
     /// The queues that take a message, by name.
     pub fn queues_taking(&self, message: &Message) -> Vec<TakingQueue<'_>> {
         let Destination::Exchange(exchange) = &message.destination else {
@@ -212,7 +223,10 @@ impl Topology {
                 self.follow_default_exchange(message, arrival, &mut reach);
                 continue;
             }
-            reach.is_open |= exchange.kind == ExchangeKind::Unknown;
+            reach.is_open |= matches!(
+                exchange.kind,
+                ExchangeKind::Delaying | ExchangeKind::Unknown
+            );
             let mut surest_match = None;
             for binding in &exchange.bindings {
                 let Some(passing) = exchange.kind.passes(binding, message) else {

@@ -3,23 +3,47 @@
 use std::sync::Arc;
 
 use postrider_delivery::{Broker, Settings};
-use postrider_event::{Fault, Result};
+use postrider_event::{Fault, Result, Unroutable};
 use postrider_management::{Management, Topology};
+use postrider_routing::{Router, Target};
 
 use super::findings::Findings;
 
 const CHECK: &str = "exchanges";
 
-/// Checks the login, the management API and the routes' exchanges. It fails where it can't go on
-/// checking.
-pub async fn rabbitmq(settings: &Settings, findings: &mut Findings) -> Result<()> {
+/// Checks the login, the permissions, the management API, and the routes' exchanges and queues. It
+/// fails where it can't go on checking.
+pub async fn rabbitmq(settings: &Settings, router: &Router, findings: &mut Findings) -> Result<()> {
     settings.try_login().await?;
     findings.ok("rabbitmq", "the broker accepts the login");
-    if !settings.uses_amqp {
-        return Ok(());
+    let mut refusals = settings.stream_refusals().await?;
+    if settings.uses_amqp {
+        let topology = read_topology(settings, findings).await?;
+        let broker = Broker::connect(&settings.nodes).await?;
+        exchanges(&broker, settings, topology.as_deref(), findings).await?;
+        queues(&broker, settings, findings).await?;
+        if let Some(topology) = &topology {
+            delaying_exchanges(topology, router, findings);
+            full_queues(topology, findings);
+        }
+        refusals.extend(broker.refusals(settings).await?);
+        broker.close().await;
     }
-    let topology = read_topology(settings, findings).await?;
-    let broker = Broker::connect(&settings.nodes).await?;
+    if refusals.is_empty() {
+        findings.ok("permissions", "the broker allows what this config needs");
+    }
+    for refusal in refusals {
+        findings.fail("permissions", refusal);
+    }
+    Ok(())
+}
+
+async fn exchanges(
+    broker: &Broker,
+    settings: &Settings,
+    topology: Option<&Topology>,
+    findings: &mut Findings,
+) -> Result<()> {
     for (exchange, declared_as) in &settings.exchanges {
         // The default exchange has every queue bound to it.
         if exchange.is_empty() {
@@ -37,16 +61,63 @@ pub async fn rabbitmq(settings: &Settings, findings: &mut Findings) -> Result<()
             .filter(|binding| binding.exchange == *exchange)
             .count();
         let count = if configured == 0 && exists {
-            topology
-                .as_ref()
-                .map(|topology| topology.bound_queues(exchange).len())
+            topology.map(|topology| topology.bound_queues(exchange).len())
         } else {
             Some(configured)
         };
         judge_bindings(exchange, count, findings);
     }
-    broker.close().await;
     Ok(())
+}
+
+async fn queues(broker: &Broker, settings: &Settings, findings: &mut Findings) -> Result<()> {
+    for queue in &settings.queues {
+        if broker.has_queue(&queue.name).await? {
+            continue;
+        }
+        if !queue.is_declared() {
+            findings.fail("queues", queue.absence());
+            continue;
+        }
+        let message = format!(
+            "{:?} will be created, durable and with the arguments {}. A consumer that declares it \
+            with others gets a 406: pass these, or set `declare = false` on the [[queue]]",
+            queue.name,
+            serde_json::json!(queue.declared_arguments())
+        );
+        findings.ok("queues", message);
+    }
+    Ok(())
+}
+
+fn delaying_exchanges(topology: &Topology, router: &Router, findings: &mut Findings) {
+    for (route, target) in router.routes() {
+        if let Target::Exchange(exchange, _) = target
+            && topology.delays_messages(exchange)
+            && route.unroutable != Unroutable::Drop
+        {
+            let message = format!(
+                "{exchange:?} is an x-delayed-message exchange, which returns each message that \
+                it delays. Those would become dead letters, and be delivered too"
+            );
+            let fix = format!("Set `unroutable = \"drop\"` on route {:?}.", route.name);
+            findings.warn(CHECK, message, fix);
+        }
+    }
+}
+
+fn full_queues(topology: &Topology, findings: &mut Findings) {
+    for queue in topology.refusing_queues() {
+        let message = format!(
+            "{:?} is full, with {} messages and a limit of {}",
+            queue.name, queue.depth, queue.limit
+        );
+        findings.warn(
+            "queues",
+            message,
+            "Start its consumers, or raise its limit.",
+        );
+    }
 }
 
 /// The relay works without the API, so a fault of it is a warning.

@@ -3,13 +3,17 @@
 use postrider_event::{HeaderValue, Message};
 use serde_json::Value;
 
-use super::encode;
+use super::{encode, returned::asks_for_delay};
 use crate::settings::{Binding, Settings};
 
 impl Settings {
     /// Whether a `[[queue]]` may be meant to take this message. An exchange that exists can be of
     /// any type, whatever the config says, so this errs towards yes.
     pub(super) fn may_bind(&self, message: &Message) -> bool {
+        // A delaying exchange returns the message and also keeps it, so a second try is a repeat.
+        if asks_for_delay(message) {
+            return false;
+        }
         let exchange = encode::exchange(message);
         let is_fanout = self.exchanges.get(exchange) == Some(&Some("fanout"));
         self.queues.iter().any(|queue| match exchange {
@@ -92,6 +96,19 @@ mod tests {
         assert!(takes_with(
             json!({"x-match": "any", "integer": -7, "boolean": false})
         ));
+    }
+
+    #[test]
+    fn a_message_with_a_delay_gets_no_second_try() {
+        let queue = json!({"name": "a", "bindings": [{"exchange": "outbox", "routing_key": "#"}]});
+        let settings = Settings {
+            queues: vec![serde_json::from_value(queue).unwrap()],
+            ..Settings::default()
+        };
+        let mut message = full();
+        assert!(settings.may_bind(&message));
+        message.set_header("x-delay".into(), HeaderValue::Integer(1));
+        assert!(!settings.may_bind(&message));
     }
 
     #[test]

@@ -10,7 +10,7 @@ use postrider_event::{Fault, FaultKind, Message, Result, SinkState};
 use tokio::time::Instant;
 
 use super::{
-    faults::{reply_fault, unexpected_frame},
+    faults::{alarm_fault, reply_fault, unexpected_frame},
     resender::Resender,
     returned::is_return_of,
     socket::FrameSocket,
@@ -76,10 +76,7 @@ impl Connection {
     pub(super) fn state(&self, resender: &Resender) -> Result<SinkState> {
         // Reconnecting during an alarm would only pile up blocked connections.
         if let Some(reason) = &self.alarm {
-            let what = format!("RabbitMQ has raised an alarm and blocks publishers: {reason}");
-            let fault = Fault::new(FaultKind::Pushback, what)
-                .with_fix("Free memory or disk space on the broker.");
-            return Ok(SinkState::Blocked(fault));
+            return Ok(SinkState::Blocked(alarm_fault(reason)));
         }
         let Some(oldest) = resender.oldest_in_flight(self.number) else {
             return Ok(SinkState::Up);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use lapin::{ErrorKind, protocol::AMQPError};
 use postrider_event::{Fault, FaultKind, Result};
 
-use crate::connect::io_fault;
+use crate::{connect::io_fault, permissions::permission_fault};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -58,7 +58,7 @@ pub(super) fn login_fault(code: u16, text: &str) -> Fault {
 pub(super) fn reply_fault(code: u16, text: &str) -> Fault {
     let what = format!("RabbitMQ says: {text}");
     match code {
-        ACCESS_REFUSED => Fault::new(FaultKind::BrokerPermission, what),
+        ACCESS_REFUSED => permission_fault(what),
         PRECONDITION_FAILED => Fault::new(FaultKind::Config, what)
             .with_fix("Correct the [[queue]] or [[route]] in the config file."),
         CONNECTION_FORCED | INTERNAL_ERROR => Fault::new(FaultKind::ConnectionLost, what),
@@ -66,6 +66,11 @@ pub(super) fn reply_fault(code: u16, text: &str) -> Fault {
         NOT_FOUND | RESOURCE_LOCKED => Fault::new(FaultKind::Pushback, what),
         _ => Fault::new(FaultKind::Unknown, what),
     }
+}
+
+pub(super) fn alarm_fault(reason: &str) -> Fault {
+    let what = format!("RabbitMQ has raised an alarm and blocks publishers: {reason}");
+    Fault::new(FaultKind::Pushback, what).with_fix("Free memory or disk space on the broker.")
 }
 
 pub(super) fn socket_fault(error: &std::io::Error) -> Fault {

@@ -1,7 +1,7 @@
 //! Tells which message a `basic.return` is about, since it has no delivery tag.
 
 use amq_protocol::{frame::AMQPContentHeader, protocol::basic::Return, types::AMQPValue};
-use postrider_event::{HeaderValue, Message};
+use postrider_event::{Failure, HeaderValue, Message, Reason};
 
 use super::encode::exchange;
 
@@ -16,6 +16,24 @@ pub(super) fn is_return_of(method: &Return, header: &AMQPContentHeader, message:
         && method.routing_key.as_str() == &*message.routing_key
         && header.body_size == message.body.len() as u64
         && has_headers_of(header, message)
+}
+
+/// Whether it has the header that an exchange of the type `x-delayed-message` acts on.
+pub(super) fn asks_for_delay(message: &Message) -> bool {
+    message.headers.iter().any(|(name, _)| name == "x-delay")
+}
+
+/// Why a message that the broker has returned failed.
+pub(super) fn unroutable(message: &Message) -> Failure {
+    let exchange = exchange(message);
+    let key: &str = &message.routing_key;
+    let mut detail =
+        format!("no queue is bound to exchange {exchange:?} for the routing key {key:?}");
+    if asks_for_delay(message) {
+        detail += ". If that is an x-delayed-message exchange, it will deliver the message all the \
+            same: discard this letter, and set `unroutable = \"drop\"` on the route";
+    }
+    Failure::new(Reason::Unroutable, detail)
 }
 
 /// The broker may add headers, so further ones don't count.

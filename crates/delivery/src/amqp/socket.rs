@@ -9,7 +9,7 @@ use std::time::Duration;
 use amq_protocol::{
     auth::Credentials,
     frame::{AMQPFrame, ProtocolVersion, gen_frame, parse_frame},
-    protocol::{AMQPClass, channel, confirm, connection, constants::REPLY_SUCCESS},
+    protocol::{AMQPClass, channel, confirm, connection, constants::REPLY_SUCCESS, tx},
     types::{AMQPValue, FieldTable},
 };
 use bytes::{Buf, BytesMut};
@@ -136,6 +136,11 @@ impl FrameSocket {
 
     /// Closes the channel, which must have nothing unconfirmed, and opens it again.
     pub(super) async fn replace_channel(&mut self) -> Result<()> {
+        self.close_channel().await?;
+        self.open_channel().await
+    }
+
+    pub(super) async fn close_channel(&mut self) -> Result<()> {
         self.queue_channel(channel::AMQPMethod::Close(channel::Close {
             reply_code: REPLY_SUCCESS,
             reply_text: "renewing".into(),
@@ -143,7 +148,7 @@ impl FrameSocket {
             method_id: 0,
         }));
         match with_deadline(self.next_method()).await?? {
-            AMQPClass::Channel(channel::AMQPMethod::CloseOk(_)) => self.open_channel().await,
+            AMQPClass::Channel(channel::AMQPMethod::CloseOk(_)) => Ok(()),
             _ => Err(unexpected_frame()),
         }
     }
@@ -159,7 +164,11 @@ impl FrameSocket {
         self.output.extend_from_slice(&encoded.write);
     }
 
-    fn queue_channel(&mut self, method: channel::AMQPMethod) {
+    pub(super) fn queue_transaction(&mut self, method: tx::AMQPMethod) {
+        self.queue(&AMQPFrame::Method(CHANNEL, AMQPClass::Tx(method)));
+    }
+
+    pub(super) fn queue_channel(&mut self, method: channel::AMQPMethod) {
         self.queue(&AMQPFrame::Method(CHANNEL, AMQPClass::Channel(method)));
     }
 
@@ -200,7 +209,7 @@ impl FrameSocket {
         }
     }
 
-    async fn next_method(&mut self) -> Result<AMQPClass> {
+    pub(super) async fn next_method(&mut self) -> Result<AMQPClass> {
         match self.next_frame().await? {
             AMQPFrame::Method(_, method) => Ok(method),
             _ => Err(unexpected_frame()),

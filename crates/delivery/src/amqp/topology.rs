@@ -27,14 +27,14 @@ pub struct QueueDepth {
     pub consumers: u32,
 }
 
-fn short_string(name: &str) -> Result<ShortString> {
+pub(super) fn short_string(name: &str) -> Result<ShortString> {
     ShortString::try_new(name).map_err(|_| {
         let what = format!("the name {name:?} is longer than 255 bytes");
         Fault::new(FaultKind::Config, what).with_fix("Shorten it.")
     })
 }
 
-fn table(arguments: &Arguments) -> Result<FieldTable> {
+pub(super) fn table(arguments: &Arguments) -> Result<FieldTable> {
     let mut table = FieldTable::default();
     for (key, value) in arguments {
         let value = match value {
@@ -75,6 +75,15 @@ impl Broker {
         }
     }
 
+    /// Whether a queue exists. One that this user may not look at counts as existing.
+    pub async fn has_queue(&self, queue: &str) -> Result<bool> {
+        match self.queue_depth(queue).await {
+            Ok(depth) => Ok(depth.is_some()),
+            Err(fault) if fault.kind == FaultKind::BrokerPermission => Ok(true),
+            Err(fault) => Err(fault),
+        }
+    }
+
     /// A queue's depth, if it exists.
     pub async fn queue_depth(&self, queue: &str) -> Result<Option<QueueDepth>> {
         let name = short_string(queue)?;
@@ -95,13 +104,13 @@ impl Broker {
 
     /// Declares the configured exchanges and queues that are absent, and binds the queues.
     pub async fn declare(&self, settings: &Settings) -> Result<()> {
-        for (exchange, kind) in exchanges(settings) {
+        for (exchange, kind) in settings.required_exchanges() {
             if !self.has_exchange(&exchange).await? {
                 self.declare_exchange(&exchange, kind).await?;
             }
         }
         for queue in &settings.queues {
-            if self.queue_depth(&queue.name).await?.is_none() {
+            if !self.has_queue(&queue.name).await? {
                 self.declare_with_dead_letter_queue(queue).await?;
             }
             for binding in &queue.bindings {
@@ -129,13 +138,16 @@ impl Broker {
     }
 
     async fn declare_with_dead_letter_queue(&self, queue: &QueueConfig) -> Result<()> {
+        if !queue.is_declared() {
+            return Err(queue.absence());
+        }
         if let Some(name) = queue.dead_letter_queue()
-            && self.queue_depth(&name).await?.is_none()
+            && !self.has_queue(&name).await?
         {
             let arguments = dead_letter_queue_arguments(queue.kind);
             self.declare_queue(&name, &arguments).await?;
         }
-        self.declare_queue(&queue.name, &queue_arguments(queue))
+        self.declare_queue(&queue.name, &queue.declared_arguments())
             .await
     }
 
@@ -164,33 +176,6 @@ fn is_no_such_queue(error: &lapin::Error) -> bool {
     })
 }
 
-/// Every exchange that must exist, with its type. One that only a binding names is a topic one.
-fn exchanges(settings: &Settings) -> BTreeMap<String, Option<&'static str>> {
-    let mut exchanges = settings.exchanges.clone();
-    for binding in settings.queues.iter().flat_map(|queue| &queue.bindings) {
-        let name = binding.exchange.clone();
-        exchanges.entry(name).or_insert(Some("topic"));
-    }
-    exchanges
-}
-
-fn queue_arguments(queue: &QueueConfig) -> Arguments {
-    let mut arguments = Arguments::from([("x-queue-type".into(), json!(queue.kind))]);
-    if queue.kind != QueueType::Stream {
-        // A full queue pushes back on the relay, instead of dropping its oldest message.
-        arguments.insert("x-overflow".into(), json!("reject-publish"));
-    }
-    if let Some(dead_letter_queue) = queue.dead_letter_queue() {
-        arguments.insert("x-dead-letter-exchange".into(), json!(""));
-        arguments.insert("x-dead-letter-routing-key".into(), json!(dead_letter_queue));
-        if queue.kind == QueueType::Quorum {
-            arguments.insert("x-dead-letter-strategy".into(), json!("at-least-once"));
-        }
-    }
-    arguments.extend(queue.arguments.clone());
-    arguments
-}
-
 fn dead_letter_queue_arguments(kind: QueueType) -> Arguments {
     let mut arguments = Arguments::from([("x-queue-type".into(), json!(kind))]);
     if kind == QueueType::Quorum {
@@ -205,7 +190,8 @@ mod tests {
     use super::*;
 
     fn arguments_of(config: Value) -> Value {
-        json!(queue_arguments(&serde_json::from_value(config).unwrap()))
+        let queue: QueueConfig = serde_json::from_value(config).unwrap();
+        json!(queue.declared_arguments())
     }
 
     #[test]

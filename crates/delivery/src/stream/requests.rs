@@ -19,7 +19,7 @@ use super::{
     client::{Client, Version},
     codec::unexpected_answer,
 };
-use crate::settings::StreamRoute;
+use crate::{permissions::permission_fault, settings::StreamRoute};
 
 impl Client {
     pub(super) async fn metadata(&mut self, streams: Vec<String>) -> Result<MetadataResponse> {
@@ -29,8 +29,11 @@ impl Client {
         }
     }
 
-    /// The names of a route's streams. An existing super stream keeps the partitions that it has.
-    pub(super) async fn find_or_create(&mut self, route: &StreamRoute) -> Result<Vec<String>> {
+    /// The names of a route's streams, or `None` if they are absent and may be created.
+    pub(super) async fn find_unless_creatable(
+        &mut self,
+        route: &StreamRoute,
+    ) -> Result<Option<Vec<String>>> {
         let name = &route.name;
         if route.partitions.is_some() && self.version < Version::V3_13 {
             return Err(Fault::setup(
@@ -38,15 +41,22 @@ impl Client {
                 "Upgrade the broker, or use `stream`.",
             ));
         }
-        if let Some(streams) = self.find(route).await? {
-            return Ok(streams);
-        }
-        if !route.declare {
+        let streams = self.find(route).await?;
+        if streams.is_none() && !route.declare {
             return Err(Fault::setup(
                 format!("stream {name:?} does not exist"),
                 "Create it, or remove `declare = false` from its route.",
             ));
         }
+        Ok(streams)
+    }
+
+    /// The names of a route's streams. An existing super stream keeps the partitions that it has.
+    pub(super) async fn find_or_create(&mut self, route: &StreamRoute) -> Result<Vec<String>> {
+        if let Some(streams) = self.find_unless_creatable(route).await? {
+            return Ok(streams);
+        }
+        let name = &route.name;
         let mut code = self.create(route).await?;
         // Another relay may have created it first, so the code matters only if it is still absent.
         if let Some(streams) = self.find(route).await? {
@@ -80,7 +90,7 @@ impl Client {
             let command = |id| CreateStreamCommand::new(id, name, HashMap::new());
             return self.request_code(command).await;
         };
-        let partitions = (0..count).map(|n| format!("{name}-{n}")).collect();
+        let partitions = route.streams_to_create();
         let keys = (0..count).map(|n| n.to_string()).collect();
         self.request_code(|id| {
             CreateSuperStreamCommand::new(id, name, partitions, keys, HashMap::new())
@@ -127,10 +137,10 @@ impl Client {
     }
 }
 
-fn refused(doing: &str, code: &ResponseCode) -> Fault {
+pub(super) fn refused(doing: &str, code: &ResponseCode) -> Fault {
     let what = format!("RabbitMQ answered {code:?} when asked to {doing}");
     match code {
-        ResponseCode::AccessRefused => Fault::new(FaultKind::BrokerPermission, what),
+        ResponseCode::AccessRefused => permission_fault(what),
         ResponseCode::PreconditionFailed => Fault::setup(
             what,
             "Check that no queue or exchange of another kind has that name.",

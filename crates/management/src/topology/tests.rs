@@ -171,6 +171,13 @@ fn an_exchange_of_an_unknown_type_or_name_leaves_everything_in_doubt() {
 }
 
 #[test]
+fn a_delaying_exchange_is_recognised_and_never_trusted() {
+    let topology = topology(&["a:x-delayed-message", "b:topic"], &["a # one"], json!({}));
+    assert!(topology.delays_messages("a") && !topology.delays_messages("b"));
+    assert!(!topology.cannot_refuse(&message("a", "x")));
+}
+
+#[test]
 fn a_queue_can_refuse_if_any_source_gives_it_a_limit_and_any_makes_it_reject() {
     let policy = |name, pattern, definition| json!({"name": name, "pattern": pattern, "definition": definition});
     let cannot_refuse = |fields: &Value, operator_pattern| {

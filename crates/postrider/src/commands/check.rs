@@ -67,7 +67,7 @@ async fn postgres(config: &Config, findings: &mut Findings) -> Result<()> {
 
 async fn rabbitmq(config: &Config, findings: &mut Findings) -> Result<()> {
     config.require_broker()?;
-    check::rabbitmq(&config.delivery, findings).await
+    check::rabbitmq(&config.delivery, &config.router, findings).await
 }
 
 fn print(findings: &Findings) {

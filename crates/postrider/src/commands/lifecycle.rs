@@ -5,6 +5,7 @@ use postrider_admin::{
     teardown::{self, Removal},
 };
 use postrider_checkpoint::Checkpoint;
+use postrider_delivery::Node;
 use postrider_event::Result;
 use postrider_store::existing::ExistingRows;
 use serde_json::json;
@@ -12,6 +13,7 @@ use serde_json::json;
 use crate::{
     config::Config,
     output::{self, Format},
+    shell,
 };
 
 pub(super) async fn setup(config: &Config, existing_rows: Option<ExistingRows>) -> Result<()> {
@@ -44,6 +46,30 @@ pub(super) async fn print_setup_sql(
     let sql = setup::administrator_sql(&connection, &source, existing_rows, role).await?;
     output::raw(&sql);
     Ok(())
+}
+
+pub(super) fn print_permissions(config: &Config, format: Format) {
+    let settings = &config.delivery;
+    let permissions = settings.permissions();
+    if format == Format::Json {
+        return output::json(&permissions);
+    }
+    let node = settings.nodes.first().or(settings.stream_nodes.first());
+    let vhost = shell::word(node.map_or("/", Node::vhost));
+    let user = shell::word(node.map_or("USER", |node| node.credentials().0));
+    let expressions = [
+        &permissions.configure,
+        &permissions.write,
+        &permissions.read,
+    ];
+    let expressions = expressions.map(|text| shell::word(text)).join(" ");
+    output::line(format!(
+        "rabbitmqctl set_permissions -p {vhost} {user} {expressions}"
+    ));
+    if settings.management_url.is_some() {
+        output::line("# The management API needs a tag. This replaces any tags that the user has:");
+        output::line(format!("# rabbitmqctl set_user_tags {user} management"));
+    }
 }
 
 pub(super) async fn setup_inbox(config: &Config) -> Result<()> {

@@ -5,12 +5,15 @@ use std::time::Duration;
 
 use opentelemetry::trace::TracerProvider;
 use opentelemetry_http::{Bytes, HttpClient, HttpError, Request, Response};
-use opentelemetry_otlp::{SpanExporter, WithHttpConfig};
+use opentelemetry_otlp::{Protocol, SpanExporter, WithExportConfig, WithHttpConfig};
 use opentelemetry_sdk::{
     Resource,
     trace::{SdkTracer, SdkTracerProvider},
 };
-use postrider_event::{Fault, FaultKind, Result};
+
+use crate::http_client::{self, TlsFiles};
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The HTTP client that the binary already has. It blocks, as the exporter's thread expects.
 #[derive(Debug)]
@@ -27,51 +30,59 @@ impl HttpClient for Client {
 /// Dropping it exports what is left, for at most half a second.
 pub(crate) struct Traces(SdkTracerProvider);
 
+/// An `OTEL_` variable that is set and not empty.
+fn variable(name: &str) -> Option<String> {
+    let value = std::env::var(format!("OTEL_{name}")).ok();
+    value.filter(|value| !value.is_empty())
+}
+
+fn is_set_to(name: &str, wanted: &str) -> bool {
+    variable(name).is_some_and(|value| value.eq_ignore_ascii_case(wanted))
+}
+
+/// A setting of the exporter. The one for traces wins over the general one.
+fn setting(name: &str) -> Option<String> {
+    variable(&format!("EXPORTER_OTLP_TRACES_{name}")).or(variable(&format!("EXPORTER_OTLP_{name}")))
+}
+
+/// Fails with the problem and its fix.
+fn exporter() -> Result<SpanExporter, String> {
+    if setting("PROTOCOL").is_some_and(|protocol| protocol != "http/protobuf") {
+        let problem = "the only protocol is OTLP over HTTP. \
+            Set OTEL_EXPORTER_OTLP_TRACES_PROTOCOL=http/protobuf, and \
+            OTEL_EXPORTER_OTLP_TRACES_ENDPOINT to a URL such as http://collector:4318/v1/traces";
+        return Err(problem.into());
+    }
+    let timeout = setting("TIMEOUT").and_then(|text| text.parse().ok());
+    let timeout = timeout.map_or(DEFAULT_TIMEOUT, Duration::from_millis);
+    let files = TlsFiles {
+        authorities: setting("CERTIFICATE"),
+        certificate: setting("CLIENT_CERTIFICATE"),
+        key: setting("CLIENT_KEY"),
+    };
+    let agent = http_client::agent(timeout, &files)?;
+    let builder = SpanExporter::builder()
+        .with_http()
+        .with_protocol(Protocol::HttpBinary)
+        .with_http_client(Client(agent));
+    // The library's error may quote a URL with its password.
+    let invalid = "the OTEL_EXPORTER_OTLP_* variables are not valid";
+    builder.build().map_err(|_| invalid.into())
+}
+
 impl Traces {
-    /// None unless the environment asks for traces.
-    pub(crate) fn start() -> Result<Option<Self>> {
-        let variable = |name: &str| {
-            std::env::var(format!("OTEL_{name}"))
-                .ok()
-                .filter(|value| !value.is_empty())
-        };
-        let is = |name, wanted: &str| {
-            variable(name).is_some_and(|value| value.eq_ignore_ascii_case(wanted))
-        };
-        let exporter = |setting| {
-            variable(&format!("EXPORTER_OTLP_TRACES_{setting}"))
-                .or(variable(&format!("EXPORTER_OTLP_{setting}")))
-        };
-        let is_asked_for = exporter("ENDPOINT").is_some() || is("TRACES_EXPORTER", "otlp");
-        let is_turned_off = is("SDK_DISABLED", "true") || is("TRACES_EXPORTER", "none");
+    /// None unless the environment asks for traces. These variables are often set for a whole
+    /// cluster, so one that does not suit the relay costs only its traces.
+    pub(crate) fn start() -> Option<Self> {
+        let is_asked_for = setting("ENDPOINT").is_some() || is_set_to("TRACES_EXPORTER", "otlp");
+        let is_turned_off =
+            is_set_to("SDK_DISABLED", "true") || is_set_to("TRACES_EXPORTER", "none");
         if !is_asked_for || is_turned_off {
-            return Ok(None);
+            return None;
         }
-        if exporter("PROTOCOL").is_some_and(|protocol| protocol != "http/protobuf") {
-            let fix = "Set OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf, \
-                and use the collector's HTTP port, usually 4318.";
-            return Err(Fault::new(
-                FaultKind::Config,
-                "traces are exported only as OTLP over HTTP with protobuf",
-            )
-            .with_fix(fix));
-        }
-        let timeout = Duration::from_millis(
-            exporter("TIMEOUT")
-                .and_then(|text| text.parse().ok())
-                .unwrap_or(10_000),
-        );
-        let exporter = SpanExporter::builder()
-            .with_http()
-            .with_http_client(Client(crate::http_client::agent(timeout)))
-            .build();
-        let exporter = exporter.map_err(|_| {
-            Fault::new(
-                FaultKind::Config,
-                "the OTLP exporter's settings are not valid",
-            )
-            .with_fix("Correct the OTEL_EXPORTER_OTLP_* variables.")
-        })?;
+        let exporter = exporter()
+            .inspect_err(|problem| tracing::warn!("no traces are exported: {problem}"))
+            .ok()?;
         let is_named = variable("SERVICE_NAME")
             .or(variable("RESOURCE_ATTRIBUTES").filter(|pairs| pairs.contains("service.name=")))
             .is_some();
@@ -84,7 +95,7 @@ impl Traces {
             .with_resource(resource.build())
             .with_batch_exporter(exporter)
             .build();
-        Ok(Some(Self(provider)))
+        Some(Self(provider))
     }
 
     pub(crate) fn tracer(&self) -> SdkTracer {
