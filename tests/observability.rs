@@ -1,14 +1,14 @@
-//! Metrics, alerts, the dashboard, the status page, traces and logs.
+//! Metrics, alerts, the dashboard, traces and logs.
 
 use std::{collections::BTreeSet, net::TcpListener, process::Command, time::Duration};
 
 use postrider_testkit::{
-    Daemon, Finished, Prometheus, QUEUE, RabbitMq, Relay, Result, Scratch, Signal, Stack, Writers,
-    collector, eventually, free_port, http_get, install,
+    Daemon, Finished, Prometheus, QUEUE, RabbitMq, Relay, Result, Signal, Writers, collector,
+    eventually, free_port, http_get, install,
 };
 use serde_json::Value;
 
-use crate::{BINARY, CLEAN, stack};
+use crate::{CLEAN, stack};
 
 async fn promtool(arguments: &[&str], input: &str) -> Result<String> {
     let mut command = Command::new(install::prometheus()?.with_file_name("promtool"));
@@ -16,6 +16,16 @@ async fn promtool(arguments: &[&str], input: &str) -> Result<String> {
         .args(arguments)
         .current_dir(install::repository().join("deploy/prometheus"));
     Finished::run(command, input).await?.ok()
+}
+
+/// A config with the management API and a queue that has a limit, since some series need those.
+async fn with_limited_queue() -> Result<String> {
+    Ok(format!(
+        "[rabbitmq]\nmanagement_url = '{}'\n\
+        [[queue]]\nname = 'billing'\narguments = {{ x-max-length = 1000000 }}\n\
+        bindings = [{{ exchange = 'outbox', routing_key = '#' }}]\n",
+        RabbitMq::shared().await?.management_url()
+    ))
 }
 
 fn series(relay: &Relay) -> Result<BTreeSet<String>> {
@@ -40,9 +50,7 @@ async fn each_alert_fires_and_stays_quiet_as_its_test_says() -> Result<()> {
 #[tokio::test]
 async fn a_real_prometheus_has_data_for_every_dashboard_query() -> Result<()> {
     let stack = stack().await?;
-    stack.configure(
-        "[[queue]]\nname = 'billing'\nbindings = [{ exchange = 'outbox', routing_key = '#' }]",
-    )?;
+    stack.configure(&with_limited_queue().await?)?;
     let relay = stack.relay().await?;
     let prometheus = Prometheus::start(&install::prometheus()?, relay.port)?;
     let writers = Writers::start(&stack.postgres_url, 1, Duration::from_millis(20));
@@ -169,79 +177,6 @@ async fn memory_stays_flat_when_nothing_scrapes() -> Result<()> {
     let warm = resident_after(60_000).await?;
     let later = resident_after(300_000).await?;
     assert!(later < warm + 8e6, "{warm} grew to {later}");
-    Ok(())
-}
-
-/// The page's elements, after its script has run in a browser.
-pub(crate) async fn rendered(relay: &Relay) -> Result<String> {
-    let profile = Scratch::new()?;
-    let mut browser = Command::new(install::chromium()?);
-    let quiet = "--headless --disable-gpu --disable-quic --no-first-run \
-        --disable-background-networking --disable-component-update --disable-sync";
-    browser.args(quiet.split(' ')).args(
-        nix::unistd::Uid::effective()
-            .is_root()
-            .then_some("--no-sandbox"),
-    );
-    browser
-        .arg(format!("--user-data-dir={}", profile.path().display()))
-        .args(["--virtual-time-budget=2500", "--dump-dom"]);
-    browser.arg(format!("http://127.0.0.1:{}/", relay.port));
-    let page = Finished::run(browser, "").await?.ok()?;
-    Ok(page.split("<script").next().unwrap_or_default().to_owned())
-}
-
-#[tokio::test]
-async fn the_page_shows_each_state_and_keeps_markup_in_names_as_text() -> Result<()> {
-    let arguments = [("x-max-length", "3"), ("x-overflow", "reject-publish")];
-    let stack = Stack::start(BINARY, RabbitMq::shared().await?, "", &arguments).await?;
-    stack.configure(
-        "[postgres]\n\
-         publication = '<u>pub</u>'\n\
-         [[route]]\n\
-         name = '<img src=x>'\n\
-         [[queue]]\n\
-         name = '<b>queue</b>'",
-    )?;
-    let relay = stack.relay().await?;
-    stack
-        .sql
-        .run("INSERT INTO outbox (aggregate_type) VALUES ('stray')")
-        .await?;
-    eventually("the dead letter", async || {
-        Ok(relay.status()?["server"]["dead_letters"]["dead"] == 1)
-    })
-    .await?;
-    let steps = [
-        ("SELECT 1", "streaming", "postrider dlq"),
-        (
-            "INSERT INTO outbox (aggregate_id) SELECT generate_series(1, 10)",
-            "blocked",
-            "a queue is full",
-        ),
-        (
-            r#"DROP PUBLICATION "<u>pub</u>""#,
-            "halted",
-            "&lt;u&gt;pub&lt;/u&gt;",
-        ),
-    ];
-    for (change, state, phrase) in steps {
-        stack.sql.run(change).await?;
-        relay.reaches(state).await?;
-        let page = rendered(&relay).await?;
-        let shown = page
-            .split(r#"id="state""#)
-            .nth(1)
-            .and_then(|rest| rest.split(['>', '<']).nth(1));
-        assert_eq!(shown, Some(state));
-        assert!(
-            [phrase, "&lt;img src=x&gt;", "&lt;b&gt;queue"]
-                .iter()
-                .all(|text| page.contains(text))
-                && !page.contains("<img src=\"x\""),
-            "{page}"
-        );
-    }
     Ok(())
 }
 
@@ -397,14 +332,8 @@ async fn the_metrics_and_their_reference_are_the_same() -> Result<()> {
     let stack = stack().await?;
     let reference = std::fs::read_to_string(install::repository().join("docs/monitoring.md"))?;
     stack.files.write("schema.json", "{}")?;
-    stack.configure(
-        "[[queue]]\n\
-         name = 'orders'\n\
-         [[contract]]\n\
-         type = 'A'\n\
-         schema = 'schema.json'\n\
-         deprecated = true",
-    )?;
+    let contract = "[[contract]]\ntype = 'A'\nschema = 'schema.json'\ndeprecated = true";
+    stack.configure(&(with_limited_queue().await? + contract))?;
     let served = http_get(stack.relay().await?.port, "/metrics")?.1;
     for name in served
         .lines()

@@ -303,6 +303,8 @@ tests:
         values: 6000x14 20000x25
       - series: 'postrider_queue_messages{job="postrider", instance="b", queue="billing", role="main"}'
         values: 6000x14 20000x25
+      - series: 'postrider_queue_messages{job="postrider", instance="a", queue="history", role="stream"}'
+        values: 900000x40
     alert_rule_test:
       - { alertname: PostriderConsumerBacklog, eval_time: 14m, exp_alerts: [] }
       - alertname: PostriderConsumerBacklog
@@ -362,3 +364,104 @@ tests:
             exp_annotations:
               summary: "Queue billing.dlq holds 4 rejected messages."
               runbook: docs/alerts.md#postriderconsumerrejects
+
+  - name: "SpoolOld: one relay that cannot measure hides nothing"
+    interval: 1m
+    input_series:
+      - series: 'postrider_build_info{job="postrider", instance="a", database="shop", slot="orders"}'
+        values: 1x40
+      - series: 'postrider_build_info{job="postrider", instance="b", database="shop", slot="orders"}'
+        values: 1x40
+      - series: 'postrider_oldest_spooled_seconds{job="postrider", instance="a"}'
+        values: 200x14 400+60x25
+      - series: 'postrider_oldest_spooled_seconds{job="postrider", instance="b"}'
+        values: NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN
+    alert_rule_test:
+      - { alertname: PostriderSpoolOld, eval_time: 14m, exp_alerts: [] }
+      - alertname: PostriderSpoolOld
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: { severity: warning, database: shop, slot: orders }
+            exp_annotations:
+              summary: "Slot orders of shop has spooled events that are over five minutes old."
+              runbook: docs/alerts.md#postriderspoolold
+
+  - name: "SpoolNearlyFull: a relay whose spool is turned off does not count"
+    interval: 1m
+    input_series:
+      - series: 'postrider_build_info{job="postrider", instance="a", database="shop", slot="orders"}'
+        values: 1x40
+      - series: 'postrider_build_info{job="postrider", instance="b", database="shop", slot="orders"}'
+        values: 1x40
+      - series: 'postrider_spooled_bytes{job="postrider", instance="a"}'
+        values: 700x14 900x25
+      - series: 'postrider_spool_limit_bytes{job="postrider", instance="a"}'
+        values: 1000x40
+      - series: 'postrider_spooled_bytes{job="postrider", instance="b"}'
+        values: 700x14 900x25
+      - series: 'postrider_spool_limit_bytes{job="postrider", instance="b"}'
+        values: 0x40
+    alert_rule_test:
+      - { alertname: PostriderSpoolNearlyFull, eval_time: 14m, exp_alerts: [] }
+      - alertname: PostriderSpoolNearlyFull
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: { severity: critical, database: shop, slot: orders }
+            exp_annotations:
+              summary: "The spool of slot orders of shop is 90% full."
+              runbook: docs/alerts.md#postriderspoolnearlyfull
+
+  - name: "QueueNearlyFull: a slow consumer keeps it just under its limit"
+    interval: 1m
+    input_series:
+      - series: 'postrider_build_info{job="postrider", instance="a", database="shop", slot="orders"}'
+        values: 1x40
+      - series: 'postrider_queue_fill_ratio{job="postrider", instance="a", queue="billing", role="main"}'
+        values: 0.5x14 0.97x25
+    alert_rule_test:
+      - { alertname: PostriderQueueNearlyFull, eval_time: 14m, exp_alerts: [] }
+      - alertname: PostriderQueueNearlyFull
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: { severity: warning, database: shop, slot: orders, queue: billing }
+            exp_annotations:
+              summary: "Queue billing is at or near the limit at which it refuses messages."
+              runbook: docs/alerts.md#postriderqueuenearlyfull
+
+  - name: "QueueNotMeasured: it is quiet while one relay still can"
+    interval: 1m
+    input_series:
+      - series: 'postrider_build_info{job="postrider", instance="a", database="shop", slot="orders"}'
+        values: 1x40
+      - series: 'postrider_build_info{job="postrider", instance="b", database="shop", slot="orders"}'
+        values: 1x40
+      - series: 'postrider_queue_messages{job="postrider", instance="a", queue="billing", role="main"}'
+        values: 0x14 NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN
+      - series: 'postrider_queue_messages{job="postrider", instance="b", queue="billing", role="main"}'
+        values: NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN
+    alert_rule_test:
+      - { alertname: PostriderQueueNotMeasured, eval_time: 14m, exp_alerts: [] }
+      - alertname: PostriderQueueNotMeasured
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: { severity: warning, database: shop, slot: orders, queue: billing }
+            exp_annotations:
+              summary: "No relay can measure queue billing. It may be down."
+              runbook: docs/alerts.md#postriderqueuenotmeasured
+
+  - name: "ManagementDown: the API stops answering one relay"
+    interval: 1m
+    input_series:
+      - series: 'postrider_management_up{job="postrider", instance="a"}'
+        values: 1x14 0x25
+      - series: 'postrider_management_up{job="postrider", instance="b"}'
+        values: 1x40
+    alert_rule_test:
+      - { alertname: PostriderManagementDown, eval_time: 14m, exp_alerts: [] }
+      - alertname: PostriderManagementDown
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: postrider, instance: a }
+            exp_annotations:
+              summary: "Relay a can't use RabbitMQ's management API."
+              runbook: docs/alerts.md#postridermanagementdown

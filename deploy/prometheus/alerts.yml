@@ -86,6 +86,33 @@ groups:
           summary: "Slot {{ $labels.slot }} of {{ $labels.database }} is more than a minute behind."
           runbook: docs/alerts.md#postridereventslate
 
+      # A spooled event counts as settled, so PostriderEventsLate and PostriderSlotLag do not see it.
+      - alert: PostriderSpoolOld
+        expr: |
+          max by (database, slot) (
+            postrider_oldest_spooled_seconds
+            * on (job, instance) group_left (database, slot) postrider_build_info
+          ) > 300
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Slot {{ $labels.slot }} of {{ $labels.database }} has spooled events that are over five minutes old."
+          runbook: docs/alerts.md#postriderspoolold
+
+      - alert: PostriderSpoolNearlyFull
+        expr: |
+          max by (database, slot) (
+            (postrider_spooled_bytes / (postrider_spool_limit_bytes > 0))
+            * on (job, instance) group_left (database, slot) postrider_build_info
+          ) > 0.8
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "The spool of slot {{ $labels.slot }} of {{ $labels.database }} is {{ $value | humanizePercentage }} full."
+          runbook: docs/alerts.md#postriderspoolnearlyfull
+
       - alert: PostriderSlotLag
         expr: |
           max by (database, slot) (
@@ -154,6 +181,42 @@ groups:
         annotations:
           summary: "Slot {{ $labels.slot }} of {{ $labels.database }} has {{ $value }} dead letters."
           runbook: docs/alerts.md#postriderdeadletters
+
+      - alert: PostriderQueueNearlyFull
+        expr: |
+          max by (database, slot, queue) (
+            postrider_queue_fill_ratio
+            * on (job, instance) group_left (database, slot) postrider_build_info
+          ) >= 0.9
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Queue {{ $labels.queue }} is at or near the limit at which it refuses messages."
+          runbook: docs/alerts.md#postriderqueuenearlyfull
+
+      # NaN is not at least 0.
+      - alert: PostriderQueueNotMeasured
+        expr: |
+          max by (database, slot, queue) (
+            (postrider_queue_messages{role="main"} >= bool 0)
+            * on (job, instance) group_left (database, slot) postrider_build_info
+          ) == 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "No relay can measure queue {{ $labels.queue }}. It may be down."
+          runbook: docs/alerts.md#postriderqueuenotmeasured
+
+      - alert: PostriderManagementDown
+        expr: postrider_management_up == 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Relay {{ $labels.instance }} can't use RabbitMQ's management API."
+          runbook: docs/alerts.md#postridermanagementdown
 
       - alert: PostriderConsumerBacklog
         expr: |

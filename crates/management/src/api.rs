@@ -19,6 +19,8 @@ use crate::endpoint::{self, Endpoint};
 const DEADLINE: Duration = Duration::from_secs(5);
 /// A batch that nobody waits for any more runs on until its deadline, so their number is limited.
 const MAX_BATCHES: usize = 3;
+/// Up to this many exchanges or queues are asked for one by one. For more, one list is cheaper.
+pub(crate) const MAX_SINGLE_REQUESTS: usize = 24;
 /// This is enough for about 100,000 queues.
 const MAX_ANSWER_BYTES: u64 = 32 << 20;
 
@@ -146,8 +148,13 @@ impl Batch {
         &self.api.vhost
     }
 
-    /// Gets a path under `/api`.
+    /// Gets a path under `/api` that must exist.
     pub(crate) fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        self.find(path)?.ok_or_else(|| self.api.refusal(404))
+    }
+
+    /// Gets a path under `/api`, if it exists.
+    pub(crate) fn find<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>> {
         let api = &self.api;
         let time_left = self.deadline.saturating_duration_since(Instant::now());
         if time_left.is_zero() {
@@ -164,7 +171,8 @@ impl Batch {
             other => api.unreachable(other),
         })?;
         match response.status().as_u16() {
-            200 => self.parse(response.into_body().into_reader()),
+            200 => self.parse(response.into_body().into_reader()).map(Some),
+            404 => Ok(None),
             status => Err(api.refusal(status)),
         }
     }

@@ -13,6 +13,7 @@ mod endpoint;
 mod management;
 mod policies;
 mod queue;
+mod queue_list;
 mod reading;
 mod topology;
 mod witness;

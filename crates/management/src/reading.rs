@@ -1,7 +1,4 @@
 //! Fetches what the routes' exchanges lead to, and as little else as the API allows.
-//!
-//! Limits are asked for with `disable_stats=true`. Without it the API answers from its statistics,
-//! in which a new limit can stay unseen for seconds.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,17 +6,12 @@ use postrider_delivery::{Names, Settings};
 use postrider_event::Result;
 
 use crate::{
-    answers::{Answers, Binding, DestinationType, Exchange, Queue},
-    api::{Batch, encoded},
+    answers::{Answers, Binding, DestinationType, Exchange},
+    api::{Batch, MAX_SINGLE_REQUESTS, encoded},
     policies::Policies,
+    queue_list::{self, Wanted},
     topology::Topology,
 };
-
-/// Up to this many exchanges or queues are asked for one by one. For more, one list is cheaper.
-const MAX_SINGLE_REQUESTS: usize = 24;
-const QUEUE_QUERY: &str = "disable_stats=true&enable_queue_totals=true\
-    &columns=name,type,state,exclusive,arguments,policy,members,online,messages_ready";
-const STATISTICS_QUERY: &str = "columns=name,state,messages_ready,message_bytes_ready,consumers";
 
 /// What the config names.
 #[derive(Clone)]
@@ -71,36 +63,23 @@ pub(crate) fn read(batch: &Batch, scope: &Scope, purpose: Purpose) -> Result<Top
 
     let bound = answers.bindings.iter();
     let bound = bound.filter(|binding| binding.destination_type == DestinationType::Queue);
-    let mut wanted: BTreeSet<&str> = bound.map(|binding| &*binding.destination).collect();
+    let mut names: BTreeSet<&str> = bound.map(|binding| &*binding.destination).collect();
     if purpose == Purpose::Monitoring {
-        wanted.extend(scope.queues.iter().map(String::as_str));
+        names.extend(scope.queues.iter().map(String::as_str));
     }
+    // The default exchange leads to every queue.
     let uses_default_exchange = answers.exchanges.iter().any(|own| own.name.is_empty());
-    let mut found = if uses_default_exchange {
-        all_queues(batch, QUEUE_QUERY)?
+    let wanted = if uses_default_exchange {
+        Wanted::All
     } else {
-        queues(batch, &wanted, QUEUE_QUERY)?
+        Wanted::Named(names)
     };
+    let mut queues = queue_list::current(batch, &wanted)?;
     if purpose == Purpose::Monitoring {
-        add_statistics(batch, &mut found)?;
+        queue_list::add_statistics(batch, &mut queues)?;
     }
-    answers.queues = found;
+    answers.queues = queues;
     Ok(Topology::new(answers))
-}
-
-fn add_statistics(batch: &Batch, found: &mut [Queue]) -> Result<()> {
-    let names = found.iter().map(|queue| &*queue.name).collect();
-    let statistics = queues(batch, &names, STATISTICS_QUERY)?;
-    let by_name: BTreeMap<_, _> = statistics.iter().map(|own| (&own.name, own)).collect();
-    for queue in found {
-        if let Some(own) = by_name.get(&queue.name) {
-            // Only the statistics have a stream's depth.
-            queue.messages_ready = queue.messages_ready.or(own.messages_ready);
-            queue.message_bytes_ready = own.message_bytes_ready;
-            queue.consumers = own.consumers;
-        }
-    }
-    Ok(())
 }
 
 /// Adds the exchanges that `pending` leads to, and their bindings.
@@ -156,31 +135,4 @@ fn all_bindings(batch: &Batch) -> Result<BTreeMap<String, Vec<Binding>>> {
         by_source.entry(source).or_default().push(binding);
     }
     Ok(by_source)
-}
-
-fn queues(batch: &Batch, names: &BTreeSet<&str>, query: &str) -> Result<Vec<Queue>> {
-    if names.len() <= MAX_SINGLE_REQUESTS
-        && let Some(queues) = queues_one_by_one(batch, names, query)
-    {
-        return Ok(queues);
-    }
-    let mut queues = all_queues(batch, query)?;
-    queues.retain(|queue| names.contains(&*queue.name));
-    Ok(queues)
-}
-
-/// Gives up at the first queue that the API does not describe in full.
-fn queues_one_by_one(batch: &Batch, names: &BTreeSet<&str>, query: &str) -> Option<Vec<Queue>> {
-    let vhost = encoded(batch.vhost());
-    let one = |name: &&str| {
-        let path = format!("queues/{vhost}/{}?{query}", encoded(name));
-        let queue: Queue = batch.get(&path).ok()?;
-        // RabbitMQ 3.10 gives this state when it has not asked the queue, and omits the policy.
-        (queue.name == *name && queue.state != "live").then_some(queue)
-    };
-    names.iter().map(one).collect()
-}
-
-fn all_queues(batch: &Batch, query: &str) -> Result<Vec<Queue>> {
-    batch.get(&format!("queues/{}?{query}", encoded(batch.vhost())))
 }

@@ -26,8 +26,8 @@ const CONNECTION_TIME: Duration = Duration::from_secs(10);
 const MAX_REQUEST_BYTES: usize = 64 << 10;
 const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
 
-const PAGE_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; \
-    style-src 'unsafe-inline'; connect-src 'self'; img-src data:";
+const PAGE_POLICY: &str = "default-src 'none'; script-src 'self'; \
+    style-src 'self'; connect-src 'self'; img-src data:";
 const PROMETHEUS_TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 /// Binds at once, and serves in the background.
@@ -41,6 +41,8 @@ pub(crate) async fn serve(address: SocketAddr, telemetry: Arc<Telemetry>) -> Res
     let address = listener.local_addr().map_err(unusable)?;
     let routes = Router::new()
         .route("/", get(page))
+        .route("/page.css", get(style))
+        .route("/page.js", get(script))
         .route("/livez", get(async || "ok\n"))
         .route("/readyz", get(readiness))
         .route("/metrics", get(metrics))
@@ -86,7 +88,17 @@ async fn answer(socket: TcpStream, routes: Router) {
 
 async fn page() -> impl IntoResponse {
     let headers = [(header::CONTENT_SECURITY_POLICY, PAGE_POLICY)];
-    (headers, Html(include_str!("page.html")))
+    (headers, Html(include_str!("page/page.html")))
+}
+
+async fn style() -> impl IntoResponse {
+    let headers = [(header::CONTENT_TYPE, "text/css; charset=utf-8")];
+    (headers, include_str!("page/page.css"))
+}
+
+async fn script() -> impl IntoResponse {
+    let headers = [(header::CONTENT_TYPE, "text/javascript; charset=utf-8")];
+    (headers, include_str!("page/page.js"))
 }
 
 async fn readiness(State(telemetry): State<Arc<Telemetry>>) -> impl IntoResponse {

@@ -1,9 +1,13 @@
 //! What a running relay shows of itself.
 
+mod advice;
 pub(crate) mod logs;
 mod monitor;
+mod problems;
 mod prometheus;
+mod queues;
 pub(crate) mod traces;
+mod waiting_metrics;
 
 use std::{sync::Arc, time::Duration};
 
@@ -12,7 +16,12 @@ use postrider_postgres::Target;
 use postrider_relay::{State, StatusBoard};
 use serde_json::json;
 
-use self::monitor::Monitor;
+use self::{
+    advice::Commands,
+    monitor::{ApiState, Monitor},
+    problems::Diagnosis,
+    queues::Role,
+};
 use crate::config::Config;
 
 pub(crate) struct Telemetry {
@@ -49,7 +58,9 @@ impl Telemetry {
     }
 
     pub(crate) fn metrics(&self) -> String {
-        prometheus::render(&self.prometheus, &self.board.read(), &self.monitor.read())
+        let seen = self.monitor.read();
+        let lasting = prometheus::render(&self.prometheus, &self.board.read(), &seen);
+        lasting + &waiting_metrics::render(&self.config, &seen)
     }
 
     pub(crate) fn status(&self) -> serde_json::Value {
@@ -71,17 +82,34 @@ impl Telemetry {
             json!({ "name": route.name, "kind": kind, "target": name })
         });
         let queues = seen.queues.iter().map(|queue| {
-            json!({
-                "name": queue.name,
-                "dead_letter_queue": queue.holds_dead_letters,
-                "messages": queue.depth.map(|depth| depth.messages),
-                "consumers": queue.depth.map(|depth| depth.consumers),
-            })
+            let mut described = json!(queue);
+            described["dead_letter_queue"] = json!(queue.role == Role::DeadLetter);
+            described["fill"] = json!(queue.fill());
+            described
         });
+        let commands = Commands::of(config);
+        let diagnosis = Diagnosis {
+            status: &status,
+            seen: &seen,
+            max_spool_bytes: config.limits.max_spool_bytes,
+            commands: &commands,
+        };
+        let letter_groups = seen
+            .server
+            .iter()
+            .flat_map(|server| &server.dead_letter_groups);
+        let advice = letter_groups.map(|group| commands.advise(group));
+        let management = match seen.management {
+            ApiState::NotConfigured => "not_configured",
+            ApiState::NotReadYet => "starting",
+            ApiState::Up => "up",
+            ApiState::Failing(_) => "failing",
+        };
         json!({
             "state": status.state.name(),
             "reason": status.reason.as_ref().map(|fault| &fault.what),
             "fix": status.reason.as_ref().and_then(|fault| fault.fix.as_ref()),
+            "problems": diagnosis.problems(),
             "state_seconds": in_state.map(|elapsed| elapsed.as_secs()),
             "version": env!("CARGO_PKG_VERSION"),
             "config_hash": config.hash,
@@ -98,6 +126,9 @@ impl Telemetry {
                 "waiting_on_keys": status.waiting_on_keys,
             },
             "server": seen.server,
+            "dead_letter_advice": advice.collect::<Vec<_>>(),
+            "spool_limit_bytes": config.limits.max_spool_bytes,
+            "management": management,
             "routes": routes.collect::<Vec<_>>(),
             "queues": queues.collect::<Vec<_>>(),
         })

@@ -31,7 +31,7 @@ pub(crate) async fn run(binary: &Path, seconds: Option<u64>) -> Result<()> {
 
 async fn show(binary: &Path, seconds: Option<u64>) -> Result<()> {
     println!("Starting a private Postgres and RabbitMQ...");
-    let broker = RabbitMq::start("").await?;
+    let broker = RabbitMq::start(RabbitMq::WITH_STATISTICS).await?;
     let stack = Stack::start(binary, &broker, "", &[]).await?;
     stack.sql.run(SCHEMA).await?;
     stack
@@ -40,7 +40,10 @@ async fn show(binary: &Path, seconds: Option<u64>) -> Result<()> {
         .await?
         .queue_delete(postrider_testkit::QUEUE.into(), Default::default())
         .await?;
-    stack.configure(CONFIG)?;
+    let management_url = broker.management_url();
+    stack.configure(&format!(
+        "[rabbitmq]\nmanagement_url = {management_url:?}\n{CONFIG}"
+    ))?;
     stack.setup().await?;
     let relay = stack.relay().await?;
     println!(
@@ -54,7 +57,7 @@ async fn show(binary: &Path, seconds: Option<u64>) -> Result<()> {
         println!("  Prometheus   http://127.0.0.1:{}/", prometheus.port);
     }
     println!(
-        "  Postgres     {}\n  RabbitMQ     {}\n\nPress Ctrl-C to stop.\n",
+        "  Postgres     {}\n  RabbitMQ     {}\n  Management   {management_url}/\n\nPress Ctrl-C to stop.\n",
         stack.postgres_url, stack.amqp_url
     );
 

@@ -47,6 +47,10 @@ impl RabbitMq {
     /// Distinctive, so that tests can look for leaks.
     pub const PASSWORD: &str = "mq-s3cret";
 
+    /// The settings for a node that collects statistics, as RabbitMQ does by default.
+    pub const WITH_STATISTICS: &str = "management_agent.disable_metrics_collector = false\n\
+        collect_statistics_interval = 1000";
+
     /// Starts one node, with these lines added to its settings.
     pub async fn start(settings: &str) -> Result<Self> {
         Ok(Self::cluster(1, settings).await?.remove(0))
@@ -58,9 +62,9 @@ impl RabbitMq {
     /// API when AMQP goes through a proxy.
     pub async fn shared() -> Result<&'static Self> {
         static SHARED: tokio::sync::OnceCell<RabbitMq> = tokio::sync::OnceCell::const_new();
-        let settings = "management_agent.disable_metrics_collector = false\n\
-            collect_statistics_interval = 1000";
-        SHARED.get_or_try_init(|| Self::start(settings)).await
+        SHARED
+            .get_or_try_init(|| Self::start(Self::WITH_STATISTICS))
+            .await
     }
 
     /// Starts a cluster.

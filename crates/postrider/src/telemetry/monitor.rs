@@ -2,62 +2,72 @@
 //! standby, and while the relay itself is stalled.
 
 use std::{
+    collections::BTreeMap,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::{Duration, Instant},
 };
 
 use postrider_admin::Measurements;
 use postrider_delivery::{Broker, QueueDepth, Settings};
-use postrider_event::Result;
+use postrider_event::{Fault, FaultKind, Result};
+use postrider_management::Management;
 use postrider_postgres::{Target, within};
 
+use super::queues::{self, WatchedQueue};
 use crate::config::Config;
 
 const INTERVAL: Duration = Duration::from_secs(2);
 const RETRY: Duration = Duration::from_secs(1);
+/// The broker logs an error for each look at a queue that is absent or forbidden.
+const PAUSE_IF_ABSENT: Duration = Duration::from_secs(10);
+const PAUSE_IF_FORBIDDEN: Duration = Duration::from_secs(300);
 
 /// The latest measurements. What can't be measured now is absent, never stale or zero.
 #[derive(Clone, Default)]
 pub(super) struct Seen {
     pub server: Option<Measurements>,
     pub queues: Vec<WatchedQueue>,
+    pub management: ApiState,
 }
 
-/// A `[[queue]]`, or its dead-letter queue.
-#[derive(Clone)]
-pub(super) struct WatchedQueue {
-    pub name: String,
-    pub holds_dead_letters: bool,
-    pub depth: Option<QueueDepth>,
+/// How the management API answers.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub(super) enum ApiState {
+    #[default]
+    NotConfigured,
+    NotReadYet,
+    Up,
+    Failing(Fault),
 }
 
-pub(super) struct Monitor(Mutex<Seen>);
+/// The API and AMQP are asked apart, so that a slow API does not delay what AMQP can tell.
+#[derive(Default)]
+struct Measured {
+    seen: Seen,
+    amqp_depths: BTreeMap<String, QueueDepth>,
+}
+
+pub(super) struct Monitor(Mutex<Measured>);
+
+/// Measuring a million dead letters or thousands of queues takes a while, and must stay a small load.
+fn pause_after(started: Instant) -> Duration {
+    (started.elapsed() * 30).clamp(INTERVAL, INTERVAL * 15)
+}
 
 impl Monitor {
-    pub(super) fn start(config: &Config, postgres: Target) -> Arc<Self> {
-        let mut seen = Seen::default();
-        for queue in &config.delivery.queues {
-            seen.queues.push(WatchedQueue {
-                name: queue.name.clone(),
-                holds_dead_letters: false,
-                depth: None,
-            });
-            if let Some(name) = queue.dead_letter_queue() {
-                seen.queues.push(WatchedQueue {
-                    name,
-                    holds_dead_letters: true,
-                    depth: None,
-                });
-            }
-        }
-        let monitor = Arc::new(Self(Mutex::new(seen)));
+    pub(super) fn start(config: &Arc<Config>, postgres: Target) -> Arc<Self> {
+        let monitor = Arc::new(Self(Mutex::default()));
+        monitor.write().seen.queues = queues::watched(config, None);
         tokio::task::spawn_local(
             monitor
                 .clone()
                 .follow_database(postgres, config.slot.clone()),
         );
-        if !config.delivery.queues.is_empty() {
-            tokio::task::spawn_local(monitor.clone().follow_queues(config.delivery.clone()));
+        tokio::task::spawn_local(monitor.clone().follow_queues(config.delivery.clone()));
+        // Loading the config has refused a URL that is not valid.
+        if let Ok(Some(management)) = Management::of(&config.delivery) {
+            monitor.write().seen.management = ApiState::NotReadYet;
+            tokio::task::spawn_local(monitor.clone().follow_api(management, config.clone()));
         }
         monitor
     }
@@ -68,7 +78,7 @@ impl Monitor {
         tokio::time::sleep(RETRY / 4).await;
         loop {
             let _ = self.watch_database(&postgres, &slot).await;
-            self.write().server = None;
+            self.write().seen.server = None;
             tokio::time::sleep(RETRY).await;
         }
     }
@@ -76,19 +86,52 @@ impl Monitor {
     async fn follow_queues(self: Arc<Self>, settings: Arc<Settings>) {
         loop {
             tokio::time::sleep(RETRY).await;
-            let _ = self.watch_queues(&settings).await;
-            for queue in &mut self.write().queues {
-                queue.depth = None;
+            if !self.queues_for_amqp().is_empty() {
+                let _ = self.watch_queues(&settings).await;
+                self.write().amqp_depths.clear();
             }
         }
     }
 
-    fn write(&self) -> MutexGuard<'_, Seen> {
+    async fn follow_api(self: Arc<Self>, management: Management, config: Arc<Config>) {
+        loop {
+            let started = Instant::now();
+            let state = match management.measure().await {
+                Ok(topology) => {
+                    self.write().seen.queues = queues::watched(&config, Some(&topology));
+                    ApiState::Up
+                }
+                Err(fault) => {
+                    for queue in &mut self.write().seen.queues {
+                        queue.forget_api_figures();
+                    }
+                    ApiState::Failing(fault)
+                }
+            };
+            let before = std::mem::replace(&mut self.write().seen.management, state.clone());
+            // A first reading includes connecting, and a failed one waiting, which are no load.
+            let pause = match (&before, &state) {
+                (ApiState::Up, ApiState::Up) => pause_after(started),
+                _ => INTERVAL,
+            };
+            log_change(&before, &state);
+            tokio::time::sleep(pause).await;
+        }
+    }
+
+    fn write(&self) -> MutexGuard<'_, Measured> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(super) fn read(&self) -> Seen {
-        self.write().clone()
+        let measured = self.write();
+        let mut seen = measured.seen.clone();
+        for queue in seen.queues.iter_mut().filter(|queue| queue.wants_amqp) {
+            if let Some(depth) = measured.amqp_depths.get(&queue.name) {
+                queue.add_amqp_depth(*depth);
+            }
+        }
+        seen
     }
 
     async fn watch_database(&self, postgres: &Target, slot: &str) -> Result<()> {
@@ -96,41 +139,73 @@ impl Monitor {
         loop {
             let started = Instant::now();
             let measure = connection.atomically(Measurements::take(&connection, slot));
-            self.write().server =
-                Some(within(Duration::from_secs(15), "measuring", measure).await?);
-            // Counting a million dead letters takes a while, and must stay a small load.
-            let pause = (started.elapsed() * 30).clamp(INTERVAL, INTERVAL * 15);
+            let measurements = within(Duration::from_secs(15), "measuring", measure).await?;
+            self.write().seen.server = Some(measurements);
             tokio::select! {
-                () = tokio::time::sleep(pause) => {}
+                () = tokio::time::sleep(pause_after(started)) => {}
                 fault = connection.ended() => return Err(fault),
             }
         }
     }
 
+    fn queues_for_amqp(&self) -> Vec<String> {
+        let measured = self.write();
+        let wanted = measured.seen.queues.iter().filter(|queue| queue.wants_amqp);
+        wanted.map(|queue| queue.name.clone()).collect()
+    }
+
+    /// Goes on for as long as any queue needs AMQP.
     async fn watch_queues(&self, settings: &Settings) -> Result<()> {
         let broker = Broker::connect(&settings.nodes).await?;
-        loop {
-            let mut queues = self.read().queues;
-            for queue in &mut queues {
-                queue.depth = broker.queue_depth(&queue.name).await?;
+        let mut next_looks: BTreeMap<String, Instant> = BTreeMap::new();
+        let mut must_declare = false;
+        while let names @ [_, ..] = &self.queues_for_amqp()[..] {
+            let started = Instant::now();
+            let mut depths = BTreeMap::new();
+            next_looks.retain(|_, at| *at > started);
+            for name in names {
+                if next_looks.contains_key(name) {
+                    continue;
+                }
+                let pause = match broker.queue_depth(name).await {
+                    Ok(Some(depth)) => {
+                        depths.insert(name.clone(), depth);
+                        continue;
+                    }
+                    Ok(None) => {
+                        must_declare |= settings.queues.iter().any(|own| own.name == *name);
+                        PAUSE_IF_ABSENT
+                    }
+                    // Its node is down, or it is another connection's own.
+                    Err(fault) if fault.kind == FaultKind::Pushback => PAUSE_IF_ABSENT,
+                    Err(fault) if fault.kind == FaultKind::BrokerPermission => PAUSE_IF_FORBIDDEN,
+                    Err(fault) => return Err(fault),
+                };
+                next_looks.insert(name.clone(), started + pause);
             }
+            self.write().amqp_depths = depths;
+            let pause = pause_after(started);
             // While another queue takes the same messages, nothing else shows that one was deleted.
-            if queues
-                .iter()
-                .any(|queue| queue.depth.is_none() && !queue.holds_dead_letters)
-            {
-                broker.declare(settings).await?;
+            // Declaring fails until a consumer has made any queue that the relay only binds.
+            if must_declare && broker.declare(settings).await.is_ok() {
+                must_declare = false;
+                next_looks.clear();
             }
-            // The broker logs an error for each look at a queue that does not exist.
-            let all_exist = queues.iter().all(|queue| queue.depth.is_some());
-            let any_exists = queues.iter().any(|queue| queue.depth.is_some());
-            self.write().queues = queues;
-            tokio::time::sleep(if all_exist || !any_exists {
-                INTERVAL
-            } else {
-                INTERVAL * 5
-            })
-            .await;
+            tokio::time::sleep(pause).await;
         }
+        broker.close().await;
+        Ok(())
+    }
+}
+
+/// The fault's words can differ from one attempt to the next, so only a new kind is news.
+fn log_change(before: &ApiState, now: &ApiState) {
+    match (before, now) {
+        (ApiState::Failing(old), ApiState::Failing(new)) if old.kind == new.kind => {}
+        (_, ApiState::Failing(fault)) => {
+            tracing::warn!("the broker's queues can't be seen: {fault}")
+        }
+        (ApiState::Failing(_), _) => tracing::info!("the broker's queues can be seen again"),
+        _ => {}
     }
 }

@@ -1,4 +1,4 @@
-//! Names and describes every metric, and sets those that are read at a scrape.
+//! Describes the metrics whose series last, and sets those that are read at a scrape.
 
 use metrics::{describe_counter, describe_gauge, describe_histogram, gauge};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
@@ -6,7 +6,7 @@ use postrider_admin::Measurements;
 use postrider_event::LetterState;
 use postrider_relay::{LATENCY_BUCKETS, State, Status};
 
-use super::monitor::{Seen, WatchedQueue};
+use super::monitor::Seen;
 use crate::config::Config;
 
 const COUNTERS: [(&str, &str); 10] = [
@@ -46,7 +46,7 @@ const COUNTERS: [(&str, &str); 10] = [
     ("process_cpu_seconds_total", "User and system CPU time."),
 ];
 
-const GAUGES: [(&str, &str); 22] = [
+const GAUGES: [(&str, &str); 20] = [
     (
         "postrider_build_info",
         "Always 1. The labels give the version, the config's hash, the database and the slot.",
@@ -108,14 +108,6 @@ const GAUGES: [(&str, &str); 22] = [
         "postrider_oldest_dead_letter_seconds",
         "Age of the oldest stored dead letter.",
     ),
-    (
-        "postrider_queue_messages",
-        "Ready messages in a configured queue or its dead-letter queue.",
-    ),
-    (
-        "postrider_queue_consumers",
-        "Consumers of a configured queue or its dead-letter queue.",
-    ),
     ("process_resident_memory_bytes", "Resident memory."),
     ("process_open_fds", "Open file descriptors."),
     (
@@ -166,9 +158,6 @@ pub(super) fn render(handle: &PrometheusHandle, status: &Status, seen: &Seen) ->
     set_relay_gauges(status);
     set_server_gauges(seen.server.as_ref());
     set_process_gauges();
-    for queue in &seen.queues {
-        set_queue_gauges(queue);
-    }
     let mut text = handle.render();
     for name in FRACTIONAL_COUNTERS {
         text = text.replace(
@@ -231,17 +220,4 @@ fn set_process_gauges() {
     gauge!("process_open_fds").set(or_nan(process.open_fds));
     gauge!("process_start_time_seconds").set(or_nan(process.start_time_seconds));
     gauge!("process_threads").set(or_nan(process.threads));
-}
-
-fn set_queue_gauges(queue: &WatchedQueue) {
-    let role = if queue.holds_dead_letters {
-        "dead_letter"
-    } else {
-        "main"
-    };
-    let labels = [("queue", queue.name.clone()), ("role", role.into())];
-    let messages = queue.depth.map_or(f64::NAN, |depth| depth.messages.into());
-    let consumers = queue.depth.map_or(f64::NAN, |depth| depth.consumers.into());
-    gauge!("postrider_queue_messages", &labels).set(messages);
-    gauge!("postrider_queue_consumers", &labels).set(consumers);
 }

@@ -1,0 +1,115 @@
+use postrider_store::spool;
+
+use super::*;
+
+fn server() -> Measurements {
+    Measurements {
+        slot: "postrider".into(),
+        active: true,
+        checkpoint_lsn: Default::default(),
+        checkpoint_age_seconds: 0.0,
+        slot_lag_bytes: 0,
+        retained_wal_bytes: 100,
+        wal_headroom_bytes: None,
+        existing_rows_left: 0,
+        spool: Default::default(),
+        dead_letters: Default::default(),
+        dead_letter_groups: Vec::new(),
+    }
+}
+
+fn spooled(bytes: u64, oldest_age_seconds: f64) -> Seen {
+    let cause = Cause::Refused(None);
+    let group = spool::Group {
+        route: "orders".into(),
+        cause: cause.name(),
+        why: cause.explanation(),
+        events: 1200,
+        oldest_age_seconds,
+    };
+    let spool = spool::Summary {
+        bytes,
+        groups: vec![group],
+    };
+    Seen {
+        server: Some(Measurements { spool, ..server() }),
+        ..Seen::default()
+    }
+}
+
+fn queue(name: &str, messages: u64, consumers: u64) -> WatchedQueue {
+    WatchedQueue {
+        name: name.into(),
+        routes: vec!["orders".into()],
+        messages: Some(messages),
+        consumers: Some(consumers),
+        max_length: Some(100),
+        ..WatchedQueue::default()
+    }
+}
+
+fn problems(status: &Status, seen: &Seen) -> Vec<String> {
+    let diagnosis = Diagnosis {
+        status,
+        seen,
+        max_spool_bytes: 1000,
+        commands: &Commands::default(),
+    };
+    let describe = |problem: Problem| format!("{:?}: {}", problem.level, problem.what);
+    diagnosis.problems().into_iter().map(describe).collect()
+}
+
+#[test]
+fn a_queue_that_hovers_under_its_limit_is_blamed_ahead_of_a_harmless_one() {
+    let seen = Seen {
+        queues: vec![queue("audit", 1, 0), queue("billing", 97, 1)],
+        ..spooled(10, 1.0)
+    };
+    let blocked = Status {
+        state: State::Blocked,
+        reason: Some(Fault::new(FaultKind::Pushback, "refused")),
+        ..Status::default()
+    };
+    let expected = [
+        "Error: Queue \"billing\" is full: 97 of 100 messages. \
+        Route \"orders\" waits for it, with 1,200 events spooled.",
+        "Error: refused",
+        "Warning: Queue \"audit\" has 1 message and no consumer.",
+    ];
+    assert_eq!(problems(&blocked, &seen), expected);
+    assert!(
+        problems(&Status::default(), &seen)[1].starts_with("Warning: Queue \"billing\" is nearly")
+    );
+}
+
+#[test]
+fn a_young_spool_a_stream_and_an_idle_queue_are_no_problem() {
+    let stream = WatchedQueue {
+        role: Role::Stream,
+        ..queue("history", 50, 0)
+    };
+    let seen = Seen {
+        queues: vec![stream, queue("idle", 0, 0)],
+        ..spooled(799, 59.0)
+    };
+    assert_eq!(problems(&Status::default(), &seen), [""; 0]);
+}
+
+#[test]
+fn a_full_or_old_spool_and_a_slot_near_its_limit_are_named() {
+    let mut seen = spooled(800, 61.0);
+    seen.server.as_mut().unwrap().wal_headroom_bytes = Some(30);
+    let found = problems(&Status::default(), &seen);
+    assert!(
+        found[0].starts_with("Error: The slot keeps over"),
+        "{found:?}"
+    );
+    assert!(
+        found[1].starts_with("Error: The spool is 80% full"),
+        "{found:?}"
+    );
+    assert!(
+        found[2].starts_with("Warning: Route \"orders\" has 1,200 events"),
+        "{found:?}"
+    );
+}
