@@ -57,6 +57,7 @@ const pill = (tone, text) => html("span", { class: "pill", "data-tone": tone }, 
 const command = text => html("span", { class: "command" },
   html("code", {}, ...text.split(" ").flatMap(word => [" ", html("span", {}, word)]).slice(1)),
   html("button", { type: "button", "aria-label": `Copy ${text}` }, "Copy"));
+const sentence = text => text.replace(/^[a-z]/, letter => letter.toUpperCase()).replace(/[^.]$/, "$&.");
 const commands = texts => html("div", { class: "commands" }, ...texts.map(command));
 const code = text => html("code", {}, text);
 const prose = (text, quoted = code) => text.split("`").map((part, index) => (index % 2 ? quoted(part) : part));
@@ -140,7 +141,7 @@ function showBanner({ state, problems, state_seconds: seconds }) {
   const tone = stateTone === "bad" ? stateTone : LEVEL_TONES[problems[0]?.level] ?? stateTone;
   const counted = number => `${number} ${number === 1 ? "problem" : "problems"}`;
   const item = problem => html("li", { "data-tone": LEVEL_TONES[problem.level] },
-    html("p", { class: "what" }, ...prose(problem.what)),
+    html("p", { class: "what" }, ...prose(sentence(problem.what))),
     html("p", {}, ...fixProse(problem.fix)),
     commands(problem.commands));
   const more = problems.slice(FIRST_PROBLEMS);

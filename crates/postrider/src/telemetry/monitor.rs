@@ -3,6 +3,7 @@
 
 use std::{
     collections::BTreeMap,
+    convert::Infallible,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::{Duration, Instant},
 };
@@ -26,8 +27,17 @@ const PAUSE_IF_FORBIDDEN: Duration = Duration::from_secs(300);
 #[derive(Clone, Default)]
 pub(super) struct Seen {
     pub server: Option<Measurements>,
+    /// Why the database can't be measured.
+    pub server_fault: Option<Fault>,
     pub queues: Vec<WatchedQueue>,
     pub management: ApiState,
+}
+
+impl Seen {
+    fn set_server(&mut self, measured: Result<Measurements>) {
+        self.server_fault = measured.as_ref().err().cloned();
+        self.server = measured.ok();
+    }
 }
 
 /// How the management API answers.
@@ -77,8 +87,8 @@ impl Monitor {
         // The pause lets the relay make its own first connection before this one.
         tokio::time::sleep(RETRY / 4).await;
         loop {
-            let _ = self.watch_database(&postgres, &slot).await;
-            self.write().seen.server = None;
+            let Err(fault) = self.watch_database(&postgres, &slot).await;
+            self.write().seen.set_server(Err(fault));
             tokio::time::sleep(RETRY).await;
         }
     }
@@ -134,13 +144,13 @@ impl Monitor {
         seen
     }
 
-    async fn watch_database(&self, postgres: &Target, slot: &str) -> Result<()> {
+    async fn watch_database(&self, postgres: &Target, slot: &str) -> Result<Infallible> {
         let connection = postgres.connect().await?;
         loop {
             let started = Instant::now();
             let measure = connection.atomically(Measurements::take(&connection, slot));
             let measurements = within(Duration::from_secs(15), "measuring", measure).await?;
-            self.write().seen.server = Some(measurements);
+            self.write().seen.set_server(Ok(measurements));
             tokio::select! {
                 () = tokio::time::sleep(pause_after(started)) => {}
                 fault = connection.ended() => return Err(fault),

@@ -1,7 +1,9 @@
-//! Says what is wrong, which queue or route is at fault, and what to run. Nothing here does I/O.
+//! Says what is wrong, which queue or route is at fault, and what to run.
 
 #[cfg(test)]
 mod tests;
+
+use std::time::Duration;
 
 use postrider_admin::Measurements;
 use postrider_event::{Cause, Fault, FaultKind};
@@ -16,6 +18,8 @@ use super::{
 
 /// A queue with a slow consumer hovers just under its limit, and refuses messages all the same.
 const NEARLY_FULL_QUEUE: f64 = 0.9;
+/// After a first set-up or an outage, the measuring connection needs a moment too.
+const TIME_TO_MEASURE: Duration = Duration::from_secs(5);
 const NEARLY_FULL_SPOOL: f64 = 0.8;
 /// Spooled events that are younger than this are the spool at work, and no problem.
 const LONG_WAIT_SECONDS: f64 = 60.0;
@@ -82,6 +86,7 @@ impl Diagnosis<'_> {
             problems.extend(self.of_spool_size(server));
             problems.extend(self.of_spool_age(server));
         }
+        problems.extend(self.of_measuring());
         if let ApiState::Failing(fault) = &self.seen.management {
             problems.push(self.of_fault(Level::Warning, fault));
         }
@@ -105,6 +110,18 @@ impl Diagnosis<'_> {
             problem.commands.push(self.commands.postrider("check"));
         }
         problem
+    }
+
+    /// Without measurements, dead letters and the spool would go unmentioned.
+    fn of_measuring(&self) -> Option<Problem> {
+        let fault = self.seen.server_fault.clone()?;
+        let in_state = self.status.since?.elapsed().ok()?;
+        if self.status.reason.is_some() || in_state < TIME_TO_MEASURE {
+            return None;
+        }
+        let fault = fault.context("the slot, the spool and dead letters can't be measured");
+        let problem = self.of_fault(Level::Warning, &fault);
+        Some(problem.with_command(self.commands.postrider("status")))
     }
 
     /// Whether the broker may be nacking messages.

@@ -113,3 +113,21 @@ fn a_full_or_old_spool_and_a_slot_near_its_limit_are_named() {
         "{found:?}"
     );
 }
+
+#[test]
+fn a_streaming_relay_that_cannot_measure_does_not_look_well() {
+    let seen = Seen {
+        server_fault: Some(Fault::new(FaultKind::TooManyConnections, "no room")),
+        ..Seen::default()
+    };
+    let streaming = Status {
+        state: State::Streaming,
+        since: Some(std::time::UNIX_EPOCH),
+        ..Status::default()
+    };
+    let found = problems(&streaming, &seen);
+    assert!(
+        found[0].ends_with("can't be measured: no room"),
+        "{found:?}"
+    );
+}
