@@ -113,6 +113,8 @@ async fn check_notices_each_missing_permission_and_changes_nothing() -> Result<(
     broker.manage("POST", &fanout, &json!({}))?;
     let before = objects(&stack, broker)?;
     let least = printed_permissions(&stack, broker).await?;
+    grant(&mut stack, broker, &least)?;
+    stack.cli(&["check"]).await?.ok()?;
     // The relay runs without these. They are for `dlq import`, templates and dropping repeats.
     let optional = [
         r"read billing\.dlq",
