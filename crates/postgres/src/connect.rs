@@ -15,7 +15,8 @@ use crate::{
     error::{OrFault, client_fault, no_tls},
     session::Purpose,
     socket,
-    target::{Encryption, Endpoint, Target},
+    target::{Endpoint, Login, Target},
+    tls_rules::Encryption,
 };
 
 /// How one attempt to connect, with or without TLS, failed.
@@ -81,7 +82,7 @@ impl Target {
         let attempts = if endpoint.is_unix() {
             &[Encryption::Plain]
         } else {
-            self.attempts
+            self.tls.attempts
         };
         let first = match self.attempt_in_time(endpoint, attempts[0]).await {
             Ok(connection) => return Ok(connection),
@@ -110,10 +111,13 @@ impl Target {
         endpoint: &Endpoint,
         encryption: Encryption,
     ) -> Result<Connection, Failure> {
-        let mut config = self.client_config(endpoint);
+        let login = self.login(endpoint).map_err(Failure::Final)?;
+        let mut config = self.client_config(&login);
         let mut socket = socket::open(endpoint, Purpose::Sql).await.or_fault()?;
+        let mut target = self.clone();
+        target.user = login.user;
         let origin = Origin {
-            target: self.clone(),
+            target,
             endpoint: endpoint.clone(),
             encryption,
         };
@@ -137,15 +141,15 @@ impl Target {
         Ok(Connection::start(client, driver, origin).await?)
     }
 
-    fn client_config(&self, endpoint: &Endpoint) -> Config {
+    fn client_config(&self, login: &Login) -> Config {
         let mut config = Config::new();
         config
-            .user(&self.user)
+            .user(&login.user)
             .dbname(&self.database)
             .options(&self.options)
             .application_name(&self.application_name)
             .channel_binding(self.channel_binding);
-        if let Some(password) = self.password(endpoint) {
+        if let Some(password) = &login.password {
             config.password(password);
         }
         config
@@ -157,7 +161,7 @@ impl Target {
     ) -> Result<
         impl TlsConnect<Socket, Stream: Send + 'static, Error = std::io::Error, Future: Send> + use<>,
     > {
-        let mut maker = MakeRustlsConnect::new(self.tls.client_config()?);
+        let mut maker = MakeRustlsConnect::new(self.tls.settings()?.client_config()?);
         MakeTlsConnect::<Socket>::make_tls_connect(&mut maker, &endpoint.host).map_err(|error| {
             Fault::new(FaultKind::Config, error.to_string())
                 .with_fix("Correct the host name in the Postgres URL.")

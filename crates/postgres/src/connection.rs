@@ -17,7 +17,8 @@ use tokio_postgres::{
 use crate::{
     error::OrFault,
     session::{self, Purpose},
-    target::{Encryption, Endpoint, Target},
+    target::{Endpoint, Target},
+    tls_rules::Encryption,
 };
 
 /// An SQL session on the primary. Dropping it closes the socket, whatever is under way.

@@ -83,8 +83,9 @@ pub(crate) fn client_fault(error: &tokio_postgres::Error) -> Fault {
     };
     // tokio-postgres finds these two problems itself, and gives them neither a code nor a public type.
     if text.contains("password missing") {
-        return Fault::new(FaultKind::PostgresLogin, "the server asks for a password")
-            .with_fix("Put it in the Postgres URL or in PGPASSWORD.");
+        return Fault::new(FaultKind::PostgresLogin, "the server asks for a password").with_fix(
+            "Put it in the Postgres URL, in `password` under [postgres], or in PGPASSWORD.",
+        );
     }
     if text.contains("does not support TLS") {
         return no_tls();

@@ -23,7 +23,7 @@ use crate::{
     error::{OrFault, server_fault},
     session::{self, Purpose},
     socket,
-    target::Encryption,
+    tls_rules::Encryption,
 };
 
 const PROTOCOL_3_0: i32 = 3 << 16;
@@ -58,6 +58,7 @@ async fn log_in(origin: &Origin, encoding: &str) -> Result<Socket> {
         endpoint,
         encryption,
     } = origin;
+    let login = target.login(endpoint)?;
     let mut socket = socket::open(endpoint, Purpose::Replication)
         .await
         .or_fault()?;
@@ -69,7 +70,7 @@ async fn log_in(origin: &Origin, encoding: &str) -> Result<Socket> {
     }
 
     let parameters = [
-        ("user", &*target.user),
+        ("user", &*login.user),
         ("database", &target.database),
         ("replication", "database"),
         ("client_encoding", encoding),
@@ -80,10 +81,9 @@ async fn log_in(origin: &Origin, encoding: &str) -> Result<Socket> {
         .await
         .or_fault()?;
 
-    let password = target.password(endpoint).unwrap_or_default();
     let mut authentication = Authentication::new(
-        &target.user,
-        password,
+        &login.user,
+        login.password.unwrap_or_default(),
         target.channel_binding,
         certificate_hash,
     );
@@ -100,7 +100,7 @@ async fn log_in(origin: &Origin, encoding: &str) -> Result<Socket> {
             }
             ERROR_RESPONSE => {
                 let fault = fault_from_response(&message.payload);
-                return Err(with_replication_fix(fault, &target.user));
+                return Err(with_replication_fix(fault, &login.user));
             }
             READY_FOR_QUERY => {
                 authentication.require_no_proof_missing()?;
@@ -113,7 +113,8 @@ async fn log_in(origin: &Origin, encoding: &str) -> Result<Socket> {
 
 async fn start_tls(mut socket: Socket, origin: &Origin) -> Result<TlsStream<Socket>> {
     socket::request_tls(&mut socket).await?;
-    let connector = TlsConnector::from(Arc::new(origin.target.tls.client_config()?));
+    let config = origin.target.tls.settings()?.client_config()?;
+    let connector = TlsConnector::from(Arc::new(config));
     let name = postrider_tls::server_name(&origin.endpoint.host)?;
     connector.connect(name, socket).await.or_fault()
 }

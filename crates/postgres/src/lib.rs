@@ -14,6 +14,7 @@ pub mod schema;
 mod session;
 mod socket;
 mod target;
+mod tls_rules;
 
 pub use charset::Charset;
 pub use connection::Connection;

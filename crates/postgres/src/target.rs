@@ -6,25 +6,19 @@ use std::{
     time::Duration,
 };
 
-use postrider_event::{Fault, FaultKind, Result};
-use postrider_tls::{Roots, TlsSettings, url_parts};
+use postrider_event::Result;
+use postrider_tls::{UrlSource, url_parts};
 use tokio_postgres::config::ChannelBinding;
 
 use crate::{
     conninfo::{self, Parameters},
     keywords::{self, bad_url},
     session::STARTUP_OPTIONS,
+    tls_rules::TlsRules,
 };
 
 const DEFAULT_PORT: u16 = 5432;
 const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-
-/// Whether a connection uses TLS.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Encryption {
-    Plain,
-    Tls,
-}
 
 /// One server of a [`Target`].
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -49,7 +43,7 @@ impl fmt::Display for Endpoint {
 
 /// A database, the servers that may hold it, and how to log in.
 ///
-/// It does not implement `Debug`, because it holds the password.
+/// It does not implement `Debug`, because it can give the password.
 #[derive(Clone)]
 pub struct Target {
     pub(crate) endpoints: Vec<Endpoint>,
@@ -59,33 +53,45 @@ pub struct Target {
     pub(crate) application_name: String,
     pub(crate) connect_timeout: Duration,
     pub(crate) channel_binding: ChannelBinding,
-    /// The one or two attempts to connect that `sslmode` allows, in order.
-    pub(crate) attempts: &'static [Encryption],
-    pub(crate) tls: TlsSettings,
-    password: Option<String>,
-    password_file: PathBuf,
+    pub(crate) tls: TlsRules,
+    source: UrlSource,
+}
+
+/// Who one connection logs in as.
+pub(crate) struct Login {
+    pub user: String,
+    pub password: Option<String>,
+}
+
+/// Looks an environment variable up.
+type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+fn environment(name: &str) -> Option<String> {
+    std::env::var(name).ok()
+}
+
+fn home() -> PathBuf {
+    std::env::home_dir().unwrap_or_default()
 }
 
 impl Target {
     /// Reads a URL or keyword string as libpq does, with its environment variables and default files.
     pub fn parse(url: &str) -> Result<Self> {
-        let home = std::env::home_dir().unwrap_or_default();
-        Self::parse_with(url, &home, |name| std::env::var(name).ok())
+        Self::from_source(UrlSource::fixed(url))
     }
 
-    fn parse_with(
-        url: &str,
-        home: &Path,
-        variable: impl Fn(&str) -> Option<String>,
-    ) -> Result<Self> {
-        let given = keywords::read(url, &variable)?;
+    /// As [`Self::parse`]. Each connection asks the source again for its login.
+    pub fn from_source(source: UrlSource) -> Result<Self> {
+        Self::parse_with(source, &home(), &environment)
+    }
+
+    fn parse_with(source: UrlSource, home: &Path, variable: Variables<'_>) -> Result<Self> {
+        let given = parameters(&source, variable)?;
         let text = |keyword: &str| given.get(keyword).cloned();
-        let user = text("user").or_else(|| variable("USER"));
-        let user = user.ok_or_else(|| bad_url("it names no user"))?;
+        let user = user(&given, variable)?;
         let options = text("options").unwrap_or_default();
         Ok(Self {
-            attempts: attempts(ssl_mode(&given))?,
-            tls: tls_settings(&given, &home.join(".postgresql"))?,
+            tls: TlsRules::new(&given, &home.join(".postgresql"))?,
             connect_timeout: connect_timeout(&given)?,
             endpoints: endpoints(&given)?,
             channel_binding: channel_binding(&given)?,
@@ -93,8 +99,7 @@ impl Target {
             user,
             options: format!("{options} {STARTUP_OPTIONS}"),
             application_name: text("application_name").unwrap_or_else(|| "postrider".into()),
-            password: text("password"),
-            password_file: text("passfile").map_or_else(|| home.join(".pgpass"), PathBuf::from),
+            source,
         })
     }
 
@@ -108,20 +113,52 @@ impl Target {
         &self.user
     }
 
-    /// The password file is read for each connection, so a change to it needs no restart.
-    pub(crate) fn password(&self, endpoint: &Endpoint) -> Option<String> {
-        if self.password.is_some() {
-            return self.password.clone();
-        }
-        let host = if endpoint.is_unix() {
-            "localhost"
-        } else {
-            &endpoint.host
-        };
-        let port = endpoint.port.to_string();
-        let file = std::fs::read_to_string(&self.password_file).ok()?;
-        conninfo::password_from_file(&file, [host, &port, &self.database, &self.user])
+    /// Reads the login anew, so a change to any file that holds it needs no restart.
+    pub(crate) fn login(&self, endpoint: &Endpoint) -> Result<Login> {
+        self.login_with(endpoint, &home(), &environment)
     }
+
+    fn login_with(
+        &self,
+        endpoint: &Endpoint,
+        home: &Path,
+        variable: Variables<'_>,
+    ) -> Result<Login> {
+        let given = parameters(&self.source, variable)?;
+        let user = user(&given, variable)?;
+        let from_password_file = || {
+            let path = given.get("passfile");
+            let path = path.map_or_else(|| home.join(".pgpass"), PathBuf::from);
+            let host = if endpoint.is_unix() {
+                "localhost"
+            } else {
+                &endpoint.host
+            };
+            let port = endpoint.port.to_string();
+            let file = std::fs::read_to_string(path).ok()?;
+            conninfo::password_from_file(&file, [host, &port, &self.database, &user])
+        };
+        let password = given.get("password").cloned().or_else(from_password_file);
+        Ok(Login { user, password })
+    }
+}
+
+/// The URL's keywords. The login beside it fills in what it leaves out, ahead of the environment.
+fn parameters(source: &UrlSource, variable: Variables<'_>) -> Result<Parameters> {
+    let server = source.read()?;
+    keywords::read(&server.url, |name| {
+        let beside_url = match name {
+            "PGUSER" => server.user.clone(),
+            "PGPASSWORD" => server.password.clone(),
+            _ => None,
+        };
+        beside_url.or_else(|| variable(name))
+    })
+}
+
+fn user(given: &Parameters, variable: Variables<'_>) -> Result<String> {
+    let user = given.get("user").cloned().or_else(|| variable("USER"));
+    user.ok_or_else(|| bad_url("it names no user"))
 }
 
 fn connect_timeout(given: &Parameters) -> Result<Duration> {
@@ -202,88 +239,42 @@ fn default_socket_directory() -> &'static str {
     }
 }
 
-fn uses_system_roots(given: &Parameters) -> bool {
-    given
-        .get("sslrootcert")
-        .is_some_and(|roots| roots == "system")
-}
-
-fn ssl_mode(given: &Parameters) -> &str {
-    match given.get("sslmode") {
-        Some(mode) => mode,
-        None if uses_system_roots(given) => "verify-full",
-        None => "prefer",
-    }
-}
-
-fn attempts(ssl_mode: &str) -> Result<&'static [Encryption]> {
-    match ssl_mode {
-        "disable" => Ok(&[Encryption::Plain]),
-        "allow" => Ok(&[Encryption::Plain, Encryption::Tls]),
-        "prefer" => Ok(&[Encryption::Tls, Encryption::Plain]),
-        "require" | "verify-ca" | "verify-full" => Ok(&[Encryption::Tls]),
-        _ => Err(bad_url(
-            "sslmode is not disable, allow, prefer, require, verify-ca or verify-full",
-        )),
-    }
-}
-
-fn tls_settings(given: &Parameters, default_folder: &Path) -> Result<TlsSettings> {
-    let path = |keyword: &str, default_name: &str| match given.get(keyword) {
-        Some(path) => PathBuf::from(path),
-        None => default_folder.join(default_name),
-    };
-    let certificate = path("sslcert", "postgresql.crt");
-    let key = path("sslkey", "postgresql.key");
-    Ok(TlsSettings {
-        roots: roots(given, path("sslrootcert", "root.crt"))?,
-        verify_name: ssl_mode(given) == "verify-full",
-        identity: certificate.exists().then_some((certificate, key)),
-    })
-}
-
-fn roots(given: &Parameters, root_file: PathBuf) -> Result<Option<Roots>> {
-    let mode = ssl_mode(given);
-    if uses_system_roots(given) {
-        if mode != "verify-full" {
-            return Err(bad_url("sslrootcert=system needs sslmode=verify-full"));
-        }
-        return Ok(Some(Roots::System));
-    }
-    if root_file.exists() {
-        // With a root file, libpq checks the chain in every mode.
-        return Ok(Some(Roots::File(root_file)));
-    }
-    if mode.starts_with("verify") {
-        let file = root_file.display();
-        let what = format!("sslmode={mode} needs a root certificate, and {file} does not exist");
-        return Err(Fault::new(FaultKind::Tls, what)
-            .with_fix("Set sslrootcert in the Postgres URL to a PEM file, or to `system`."));
-    }
-    Ok(None)
-}
-
 #[cfg(test)]
 mod tests {
-    use super::{
-        Encryption::{Plain, Tls},
-        *,
-    };
+    use postrider_event::{Fault, FaultKind};
+    use postrider_tls::ServerUrl;
 
-    fn parse_in(url: &str, variables: &[(&str, &str)]) -> Result<Target> {
-        let variable = |wanted: &str| {
-            let (_, value) = variables.iter().find(|(name, _)| *name == wanted)?;
-            Some(value.to_string())
-        };
-        Target::parse_with(url, Path::new("/no/such/home"), variable)
+    use super::*;
+
+    const HOME: &str = "/no/such/home";
+
+    fn parse_in(url: &str, variable: Variables<'_>) -> Result<Target> {
+        Target::parse_with(UrlSource::fixed(url), Path::new(HOME), variable)
     }
 
     fn parse(url: &str) -> Target {
-        parse_in(url, &[]).unwrap()
+        parse_in(url, &|_| None).unwrap()
+    }
+
+    fn some_variables(name: &str) -> Option<String> {
+        let value = match name {
+            "PGDATABASE" => "other",
+            "PGPASSWORD" => "secret",
+            "USER" => "me",
+            _ => return None,
+        };
+        Some(value.into())
+    }
+
+    /// The login as `user:password`.
+    fn login(target: &Target, variable: Variables<'_>) -> String {
+        let login = target.login_with(&target.endpoints[0], Path::new(HOME), variable);
+        let Login { user, password } = login.unwrap();
+        format!("{user}:{}", password.unwrap_or_default())
     }
 
     fn refusal(url: &str) -> Fault {
-        parse_in(url, &[]).err().expect(url)
+        parse_in(url, &|_| None).err().expect(url)
     }
 
     fn addresses(url: &str) -> Vec<String> {
@@ -300,25 +291,31 @@ mod tests {
         assert_eq!(target.database(), "app");
         assert_eq!(target.application_name, "postrider");
         assert_eq!(target.connect_timeout, DEFAULT_CONNECT_TIMEOUT);
-        assert_eq!(target.attempts, [Tls, Plain]);
-        assert_eq!(target.tls.roots, None);
-        assert_eq!(target.password(&target.endpoints[0]), None);
+        assert_eq!(login(&target, &|_| None), "app:");
     }
 
     #[test]
     fn variables_fill_in_only_what_the_url_leaves_out() {
-        let variables = [
-            ("PGDATABASE", "other"),
-            ("PGPASSWORD", "secret"),
-            ("USER", "me"),
-        ];
-        let target = parse_in("postgres://db/shop", &variables).unwrap();
+        let target = parse_in("postgres://db/shop", &some_variables).unwrap();
         assert_eq!(target.database(), "shop");
-        assert_eq!(target.user(), "me");
-        assert_eq!(
-            target.password(&target.endpoints[0]).as_deref(),
-            Some("secret")
-        );
+        assert_eq!(login(&target, &some_variables), "me:secret");
+    }
+
+    #[test]
+    fn a_login_beside_the_url_gives_way_to_the_urls_own_and_not_to_variables() {
+        let login_for = |url: &'static str| {
+            let source = UrlSource::new(move || {
+                Ok(ServerUrl {
+                    url: url.into(),
+                    user: Some("relay".into()),
+                    password: Some("p@/%41 '".into()),
+                })
+            });
+            let target = Target::parse_with(source, Path::new(HOME), &some_variables);
+            login(&target.unwrap(), &some_variables)
+        };
+        assert_eq!(login_for("postgres://db/shop"), "relay:p@/%41 '");
+        assert_eq!(login_for("postgres://admin:own@db/shop"), "admin:own");
     }
 
     #[test]
@@ -338,36 +335,6 @@ mod tests {
         assert_eq!(
             target.options,
             format!("-c statement_timeout=5 {STARTUP_OPTIONS}")
-        );
-    }
-
-    #[test]
-    fn sslmode_decides_the_attempts() {
-        let attempts = |mode: &str| parse(&format!("postgres://app@db?{mode}")).attempts;
-        assert_eq!(attempts("sslmode=disable"), [Plain]);
-        assert_eq!(attempts("sslmode=allow"), [Plain, Tls]);
-        assert_eq!(attempts("sslmode=require"), [Tls]);
-        assert_eq!(attempts("ssl=true"), [Tls]);
-    }
-
-    #[test]
-    fn system_roots_imply_verify_full_and_allow_nothing_weaker() {
-        let target = parse("postgres://app@db?sslrootcert=system");
-        assert_eq!(target.tls.roots, Some(Roots::System));
-        assert!(target.tls.verify_name);
-        let weaker = refusal("postgres://app@db?sslrootcert=system&sslmode=require");
-        assert!(weaker.what.contains("needs sslmode=verify-full"));
-    }
-
-    #[test]
-    fn a_root_file_is_used_in_any_mode_and_is_required_to_verify() {
-        let file = concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml");
-        let target = parse_in("postgres://app@db", &[("PGSSLROOTCERT", file)]).unwrap();
-        assert_eq!(target.tls.roots, Some(Roots::File(file.into())));
-        assert!(!target.tls.verify_name);
-        assert_eq!(
-            refusal("postgres://app@db?sslmode=verify-ca").kind,
-            FaultKind::Tls
         );
     }
 

@@ -1,10 +1,11 @@
-//! TLS client settings, shared by the connections to Postgres and RabbitMQ.
+//! TLS client settings and logins, shared by the connections to Postgres and RabbitMQ.
 
 mod channel_binding;
 mod failure;
 #[cfg(test)]
 mod fixtures;
 mod provider;
+mod server_url;
 mod settings;
 pub mod url_parts;
 mod verifier;
@@ -12,6 +13,7 @@ mod verifier;
 pub use channel_binding::end_point_hash;
 pub use failure::{SUPPORTED, is_refusal, may_be_our_limit};
 pub use provider::crypto_provider;
+pub use server_url::{ServerUrl, UrlSource};
 pub use settings::{Roots, TlsSettings, server_name};
 use tokio::io::{AsyncRead, AsyncWrite};
 
