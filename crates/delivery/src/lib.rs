@@ -28,7 +28,7 @@ pub use amqp::{
 pub use delivery::Delivery;
 pub use mailbox::Report;
 pub use names::Names;
-pub use node::Node;
+pub use node::{Login, Node};
 pub use pauses::Pauses;
 pub use permissions::Permissions;
 pub use settings::{Binding, QueueConfig, QueueType, Settings, StreamRoute};

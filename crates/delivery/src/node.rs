@@ -7,7 +7,7 @@ use std::{
 
 use lapin::uri::AMQPUri;
 use postrider_event::{Fault, FaultKind, Result, Sink};
-use postrider_tls::{Roots, TlsSettings, url_parts};
+use postrider_tls::{Roots, ServerUrl, TlsSettings, UrlSource, url_parts};
 
 /// A broker that is silent for twice this long is given up.
 pub(crate) const HEARTBEAT_SECONDS: u16 = 10;
@@ -29,6 +29,18 @@ pub struct Node {
     pub(crate) uri: AMQPUri,
     pub(crate) tls: Option<TlsSettings>,
     server_name: Option<String>,
+    /// Where each connection reads its login.
+    source: UrlSource,
+    /// The protocol that the source's URL is written for.
+    source_sink: Sink,
+}
+
+/// Who one connection logs in as. It has no `Debug`, for the password.
+pub struct Login {
+    /// The user.
+    pub user: String,
+    /// The password.
+    pub password: String,
 }
 
 impl fmt::Display for Node {
@@ -63,7 +75,12 @@ impl Scheme {
 impl Node {
     /// Reads a URL with one host, or with several between commas. No error quotes it.
     pub fn parse(url: &str, sink: Sink) -> Result<Vec<Self>> {
-        parse_nodes(url, sink).map_err(|problem| {
+        Self::from_source(&UrlSource::fixed(url), sink)
+    }
+
+    /// As [`Self::parse`]. Each connection asks the source again for its login.
+    pub fn from_source(source: &UrlSource, sink: Sink) -> Result<Vec<Self>> {
+        parse_nodes(&source.read()?, source, sink).map_err(|problem| {
             let Scheme { name, default_port } = Scheme::of(sink, Transport::Plain);
             let what = format!("the RabbitMQ URL is not valid: {problem}");
             Fault::new(FaultKind::Config, what).with_fix(format!(
@@ -89,12 +106,15 @@ impl Node {
         &self.uri.vhost
     }
 
-    /// The user and password.
-    pub fn credentials(&self) -> (&str, &str) {
-        (
-            &self.uri.authority.userinfo.username,
-            &self.uri.authority.userinfo.password,
-        )
+    /// The user and password as they are now. It may read files, so call it once for each connection.
+    pub fn credentials(&self) -> Result<Login> {
+        // A URL has at least one host, and all its hosts share the login.
+        let current = Self::from_source(&self.source, self.source_sink)?.swap_remove(0);
+        let login = current.uri.authority.userinfo;
+        Ok(Login {
+            user: login.username,
+            password: login.password,
+        })
     }
 
     /// The file of certificate authorities that the URL names.
@@ -112,8 +132,8 @@ impl Node {
     }
 }
 
-fn parse_nodes(url: &str, sink: Sink) -> Result<Vec<Node>, String> {
-    let (scheme, rest) = url.trim().split_once("://").unwrap_or_default();
+fn parse_nodes(server: &ServerUrl, source: &UrlSource, sink: Sink) -> Result<Vec<Node>, String> {
+    let (scheme, rest) = server.url.trim().split_once("://").unwrap_or_default();
     let transport = parse_scheme(scheme, sink)?;
     let (authority, tail) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
     if tail.contains('@') {
@@ -130,13 +150,30 @@ fn parse_nodes(url: &str, sink: Sink) -> Result<Vec<Node>, String> {
     let mut nodes = Vec::new();
     for host in hosts.split(',') {
         let address = with_port(host, Scheme::of(sink, transport).default_port);
+        let mut uri = parse_uri(&format!("amqp://{credentials}{address}{tail}"))?;
+        fill_in_login(&mut uri, credentials, server);
         nodes.push(Node {
-            uri: parse_uri(&format!("amqp://{credentials}{address}{tail}"))?,
+            uri,
+            source: source.clone(),
+            source_sink: sink,
             tls: (transport == Transport::Tls).then(|| parameters.settings()),
             server_name: parameters.server_name.clone(),
         });
     }
     Ok(nodes)
+}
+
+/// Puts the login that is given beside a URL in place of the parts that its `credentials` leave out.
+fn fill_in_login(uri: &mut AMQPUri, credentials: &str, server: &ServerUrl) {
+    let written = credentials.strip_suffix('@').unwrap_or_default();
+    let (own_user, own_password) = written.split_once(':').unwrap_or((written, ""));
+    let login = &mut uri.authority.userinfo;
+    if let ("", Some(user)) = (own_user, &server.user) {
+        login.username.clone_from(user);
+    }
+    if let ("", Some(password)) = (own_password, &server.password) {
+        login.password.clone_from(password);
+    }
 }
 
 fn parse_scheme(scheme: &str, sink: Sink) -> Result<Transport, String> {
@@ -253,11 +290,10 @@ mod tests {
             nodes.iter().map(Node::to_string).collect::<Vec<_>>(),
             ["one:5671", "::1:5671", "two:1"]
         );
-        assert!(
-            nodes
-                .iter()
-                .all(|node| node.credentials() == ("app", "p@ss") && node.vhost() == "shop")
-        );
+        for node in nodes {
+            let Login { user, password } = node.credentials().unwrap();
+            assert_eq!([&*user, &*password, node.vhost()], ["app", "p@ss", "shop"]);
+        }
     }
 
     #[test]

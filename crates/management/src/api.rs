@@ -29,7 +29,9 @@ const MAX_ANSWER_BYTES: u64 = 32 << 20;
 pub(crate) struct Api {
     agent: ureq::Agent,
     base: Arc<str>,
-    authorization: Arc<str>,
+    /// The header for the login in the API's own URL.
+    own_login: Option<Arc<str>>,
+    node: Arc<Node>,
     vhost: Arc<str>,
     batches: Arc<Semaphore>,
 }
@@ -37,6 +39,7 @@ pub(crate) struct Api {
 /// Requests that share a deadline.
 pub(crate) struct Batch {
     api: Api,
+    authorization: String,
     deadline: Instant,
 }
 
@@ -48,9 +51,6 @@ pub(crate) fn encoded(name: &str) -> String {
 impl Api {
     /// The login is the node's, unless the endpoint has one of its own.
     pub(crate) fn new(endpoint: &Endpoint, node: &Node) -> Self {
-        let (user, password) = node.credentials();
-        let own_login = endpoint.authorization.clone();
-        let authorization = own_login.unwrap_or_else(|| endpoint::authorization(user, password));
         let roots = if endpoint.uses_tls() {
             roots(node)
         } else {
@@ -70,7 +70,8 @@ impl Api {
         Self {
             agent: config.into(),
             base: endpoint.base.as_str().into(),
-            authorization: authorization.into(),
+            own_login: endpoint.authorization.as_deref().map(Arc::from),
+            node: Arc::new(node.clone()),
             vhost: node.vhost().into(),
             batches: Arc::new(Semaphore::new(MAX_BATCHES)),
         }
@@ -83,6 +84,7 @@ impl Api {
     ) -> Result<T> {
         let batch = Batch {
             api: self.clone(),
+            authorization: self.authorization()?,
             deadline: Instant::now() + DEADLINE,
         };
         let outcome = async {
@@ -98,6 +100,15 @@ impl Api {
         };
         let outcome = tokio::time::timeout(DEADLINE, outcome).await;
         outcome.map_err(|_| self.too_slow())?
+    }
+
+    /// The node's login is read for each batch, since it may have been rotated.
+    fn authorization(&self) -> Result<String> {
+        if let Some(own) = &self.own_login {
+            return Ok(own.to_string());
+        }
+        let login = self.node.credentials()?;
+        Ok(endpoint::authorization(&login.user, &login.password))
     }
 
     /// A fault that says which API it is about.
@@ -163,7 +174,7 @@ impl Batch {
         let request = api
             .agent
             .get(format!("{}/{path}", api.base))
-            .header("authorization", &*api.authorization)
+            .header("authorization", &self.authorization)
             .header("cache-control", "no-cache");
         let request = request.config().timeout_global(Some(time_left)).build();
         let response = request.call().map_err(|error| match error {

@@ -51,6 +51,10 @@ impl Broker {
     }
 
     async fn connect_to(node: &Node, name: &str) -> Result<Self> {
+        let login = node.credentials()?;
+        let mut uri = node.uri.clone();
+        uri.authority.userinfo.username = login.user;
+        uri.authority.userinfo.password = login.password;
         let socket = open_tcp(node).await?;
         let handle = socket2::SockRef::from(&socket).try_clone();
         let guard = SocketGuard(handle.map_err(|error| io_fault(&error))?);
@@ -70,7 +74,7 @@ impl Broker {
         };
         let properties = ConnectionProperties::default().with_connection_name(name.into());
         let runtime = async_rs::Runtime::tokio_current();
-        match Connection::connector(node.uri.clone(), runtime, hand_over, properties).await {
+        match Connection::connector(uri, runtime, hand_over, properties).await {
             Ok(connection) => Ok(Self {
                 connection,
                 socket: guard,

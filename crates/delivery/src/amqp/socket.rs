@@ -75,8 +75,8 @@ impl FrameSocket {
         self.login_answer().await?;
 
         let mechanism = node.uri.query.auth_mechanism.unwrap_or_default();
-        let (user, password) = node.credentials();
-        let credentials = Credentials::new(user.into(), password.into());
+        let login = node.credentials()?;
+        let credentials = Credentials::new(login.user.into(), login.password.into());
         self.queue_connection(connection::AMQPMethod::StartOk(connection::StartOk {
             client_properties: client_properties(),
             mechanism: mechanism.name().into(),

@@ -104,8 +104,8 @@ impl Client {
     async fn log_in(&mut self, node: &Node) -> Result<()> {
         self.request(SaslHandshakeCommand::new).await?;
         let mechanism = node.uri.query.auth_mechanism.unwrap_or_default().name();
-        let (user, password) = node.credentials();
-        let response = format!("\0{user}\0{password}");
+        let login = node.credentials()?;
+        let response = format!("\0{}\0{}", login.user, login.password);
         let command = |id| SaslAuthenticateCommand::new(id, mechanism.into(), response.into());
         if self.request_code(command).await? != ResponseCode::Ok {
             let fault = Fault::new(FaultKind::BrokerLogin, "it refused the login");
