@@ -3,7 +3,7 @@
 use std::{path::Path, process::Command};
 
 use postrider_testkit::{
-    Finished, QUEUE, RabbitMq, Result, Scratch, Signal, Stack, free_port, install,
+    Amqp, Finished, QUEUE, RabbitMq, Result, Scratch, Signal, Stack, eventually, free_port, install,
 };
 
 use crate::{BINARY, CLEAN, stack};
@@ -488,4 +488,59 @@ async fn a_broker_with_only_tls_1_2_and_a_p256_key_picks_a_signature_that_we_can
 async fn a_broker_with_only_tls_1_2_and_a_p521_key_picks_a_signature_that_we_can_verify()
 -> Result<()> {
     broker_with_only_tls_1_2_is_accepted("p521").await
+}
+
+#[tokio::test]
+async fn a_running_relay_follows_both_servers_to_a_new_authority() -> Result<()> {
+    let old = certificates().await?;
+    let new = certificates().await?;
+    let live = Scratch::new()?;
+    let install = |from: &Scratch, names: &[&str]| -> Result<()> {
+        for name in names {
+            live.write(name, std::fs::read(from.path().join(name))?)?;
+        }
+        Ok(())
+    };
+    let relays_files = ["root.crt", "client.crt", "client.key"];
+    install(&old, &relays_files)?;
+    install(&old, &["both.crt", "both.key"])?;
+    let folder = live.path().display();
+    let port = free_port();
+    let mut broker = RabbitMq::start(&format!(
+        "listeners.ssl.1 = 127.0.0.1:{port}\n\
+         ssl_options.cacertfile = {folder}/root.crt\n\
+         ssl_options.certfile = {folder}/both.crt\n\
+         ssl_options.keyfile = {folder}/both.key\n\
+         ssl_options.verify = verify_peer\n\
+         ssl_options.fail_if_no_peer_cert = true"
+    ))
+    .await?;
+    let mut stack = Stack::start(BINARY, &broker, "", &[]).await?;
+    let hba = "hostssl all all 127.0.0.1/32 cert\nhostnossl all all 127.0.0.1/32 trust";
+    restart_postgres(&mut stack, old.path(), Some("both"), hba).await?;
+    let plain_amqp_url = stack.amqp_url.clone();
+    stack.amqp_url = RabbitMq::url_at(port, &stack.vhost).replace("amqp:", "amqps:")
+        + &format!(
+            "?cacertfile={folder}/root.crt&certfile={folder}/client.crt&keyfile={folder}/client.key"
+        );
+    stack.postgres_url += &format!(
+        "?sslmode=verify-full&sslrootcert={folder}/root.crt\
+         &sslcert={folder}/client.crt&sslkey={folder}/client.key"
+    );
+    let relay = stack.relay().await?;
+
+    restart_postgres(&mut stack, new.path(), Some("both"), hba).await?;
+    let is_refused = async || Ok(relay.status()?["reason"].to_string().contains("TLS failed"));
+    eventually("the old authority to be of no use", is_refused).await?;
+    broker.kill();
+    install(&new, &["both.crt", "both.key"])?;
+    install(&new, &relays_files)?;
+    broker.resume().await?;
+
+    stack.sql = stack.postgres.connect().await?;
+    stack.amqp = Amqp::connect(&plain_amqp_url).await?;
+    stack.insert(20, 2).await?;
+    stack.caught_up().await?;
+    assert_eq!(stack.audit().await?, CLEAN);
+    Ok(())
 }

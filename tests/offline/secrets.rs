@@ -256,3 +256,35 @@ async fn a_url_in_the_wrong_place_on_the_command_line_is_not_shown_with_its_pass
     }
     Ok(())
 }
+
+#[tokio::test]
+async fn commands_that_need_no_server_need_none_of_its_secrets() -> Result<()> {
+    let machine = Machine::new()?;
+    let config = "[postgres]\nurl = 'postgres://app@localhost/shop?sslmode=verify-full'\n\
+        password = '${file:absent}'\n\
+        [rabbitmq]\nurl = '${file:absent}'\nmanagement_url = '${NOT_SET}'";
+    machine.files.write("postrider.toml", config)?;
+    let run = async |arguments: &[&str]| {
+        let mut command = machine.command(arguments);
+        command
+            .env_remove("POSTRIDER_POSTGRES")
+            .env_remove("POSTRIDER_AMQP")
+            .env("POSTRIDER_POSTGRES_PASSWORD_FILE", "absent");
+        Finished::run(command, r#"{"type": "Placed", "payload": {}}"#).await
+    };
+    let skipped = "postrider.toml:3: can't read absent";
+    run(&["check", "--offline"])
+        .await?
+        .expect(0, &["it is valid", skipped])?;
+    run(&["route"])
+        .await?
+        .expect(0, &["\"routing_key\":\"Placed\""])?;
+    run(&["check"]).await?.expect(78, &[skipped])?;
+
+    machine
+        .files
+        .write("postrider.toml", "[[route]]\nexchange = '${NOT_SET}'")?;
+    run(&["check", "--offline"])
+        .await?
+        .expect(78, &["NOT_SET is not set"])
+}

@@ -1,6 +1,12 @@
 //! The command line.
 
-use std::{net::SocketAddr, path::PathBuf, time::SystemTime};
+mod passwords;
+
+use std::{
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    time::SystemTime,
+};
 
 use clap::{
     Args, Parser, Subcommand, ValueEnum,
@@ -8,6 +14,8 @@ use clap::{
 };
 use postrider_event::{LetterId, LetterState, Reason};
 use postrider_store::existing::ExistingRows;
+
+pub(crate) use self::passwords::PasswordFiles;
 
 /// Relays outbox events from Postgres to RabbitMQ, in order per key, resuming exactly where it stopped.
 #[derive(Parser)]
@@ -64,6 +72,8 @@ pub(crate) struct Global {
     )]
     #[allow(rustdoc::bare_urls, reason = "the comment is the flag's help")]
     pub management: Option<String>,
+    #[command(flatten)]
+    pub password_files: PasswordFiles,
     /// The outbox table [default: public.outbox]
     #[arg(long, global = true, env = "POSTRIDER_TABLE")]
     pub table: Option<String>,
@@ -105,6 +115,14 @@ pub(crate) struct Global {
     /// Report as JSON
     #[arg(long, global = true)]
     pub json: bool,
+}
+
+impl Global {
+    /// The folder that the config's paths are relative to.
+    pub(crate) fn config_folder(&self) -> &Path {
+        let folder = self.config.as_deref().and_then(Path::parent);
+        folder.unwrap_or(Path::new(""))
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]

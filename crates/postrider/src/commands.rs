@@ -20,7 +20,7 @@ use postrider_relay::Mode;
 use self::{check::Scope, lifecycle::Undelivered};
 use crate::{
     cli::{Cli, Command, Contract},
-    config::Config,
+    config::{Config, Servers},
     output::{self, Format},
 };
 
@@ -59,16 +59,22 @@ pub(crate) async fn execute(Cli { command, global }: Cli) -> Result<ExitCode> {
             lifecycle::setup(&config()?, first_run.existing_rows).await?
         }
         Command::Check { offline } => {
-            let scope = if offline {
-                Scope::ConfigOnly
+            let (scope, servers) = if offline {
+                (Scope::ConfigOnly, Servers::NotNeeded)
             } else {
-                Scope::WithServers
+                (Scope::WithServers, Servers::Needed)
             };
-            return Ok(check::check(config(), scope, format).await);
+            let config = Config::load_for(&global, servers);
+            return Ok(check::check(config, scope, format).await);
         }
         Command::Status => status::status(&config()?, format).await?,
         Command::Route { file, sample } => {
-            return route::route(&config()?, file, sample, format).await;
+            let servers = match sample {
+                Some(_) => Servers::Needed,
+                None => Servers::NotNeeded,
+            };
+            let config = Config::load_for(&global, servers)?;
+            return route::route(&config, file, sample, format).await;
         }
         Command::Dlq(command) => return dlq::dlq(&config()?, command, format).await,
         Command::Backfill { condition } => {

@@ -3,11 +3,12 @@
 mod contracts;
 mod delivery;
 mod file;
+mod secrets;
 mod substitution;
 #[cfg(test)]
 mod tests;
 
-use std::{net::SocketAddr, path::Path, sync::Arc};
+use std::{net::SocketAddr, sync::Arc};
 
 use postrider_admin::{OnHole, OutboxConfig, SourceConfig};
 use postrider_event::{Fault, FaultKind, Result};
@@ -17,11 +18,12 @@ use postrider_relay::{Limits, RelayConfig};
 use postrider_routing::{Router, TableConfig};
 use xxhash_rust::xxh3::xxh3_64;
 
-pub(crate) use self::contracts::read_schema;
 use self::{
     contracts::Contracts,
-    file::{ConfigFile, OutboxSection, invalid},
+    file::{ConfigFile, OutboxSection, PostgresSection, invalid},
+    secrets::{LoginSecrets, Secret},
 };
+pub(crate) use self::{contracts::read_schema, substitution::Servers};
 use crate::{address::listen_address, cli::Global};
 
 const DEFAULT_NAME: &str = "postrider";
@@ -51,8 +53,13 @@ pub(crate) struct Config {
 
 impl Config {
     pub(crate) fn load(global: &Global) -> Result<Self> {
+        Self::load_for(global, Servers::Needed)
+    }
+
+    /// As [`Self::load`], for a command that may not need the servers' secrets.
+    pub(crate) fn load_for(global: &Global, servers: Servers) -> Result<Self> {
         let file = match &global.config {
-            Some(path) => ConfigFile::read(path, global)?,
+            Some(path) => ConfigFile::read(path, global, servers)?,
             None => ConfigFile::default(),
         };
         let slot = global
@@ -67,11 +74,7 @@ impl Config {
             .unwrap_or(DEFAULT_NAME.into());
         require_valid_names(&slot, &publication)?;
         let outboxes = outboxes(global, file.outbox.as_deref())?;
-        let folder = global
-            .config
-            .as_deref()
-            .and_then(Path::parent)
-            .unwrap_or(Path::new(""));
+        let folder = global.config_folder();
         let Contracts { compiled, schemas } = Contracts::load(&file.contract, folder)?;
         let router = Router::new(&file.route)?.with_contracts(compiled);
         let limits = file.relay.limits().map_err(invalid)?;
@@ -97,10 +100,9 @@ impl Config {
             (None, Some(text)) => Some(listen_address(text).map_err(invalid)?),
             (from_flag, _) => from_flag,
         };
-        let postgres_url = global.postgres.as_deref().or(file.postgres.url.as_deref());
         Ok(Self {
-            postgres: postgres_url.map(Target::parse).transpose()?,
-            delivery: Arc::new(delivery::settings(global, &file, &router)?),
+            postgres: postgres_target(global, &file.postgres, servers)?,
+            delivery: Arc::new(delivery::settings(global, &file, &router, servers)?),
             slot,
             publication,
             on_hole: file.postgres.on_hole,
@@ -157,6 +159,23 @@ impl Config {
         }
         Ok(())
     }
+}
+
+fn postgres_target(
+    global: &Global,
+    section: &PostgresSection,
+    servers: Servers,
+) -> Result<Option<Target>> {
+    let folder = global.config_folder();
+    let url = match (&global.postgres, &section.url) {
+        (Some(from_flag), _) => Secret::Fixed(from_flag.clone()),
+        (None, Some(text)) => Secret::configured(text, folder),
+        (None, None) => return Ok(None),
+    };
+    let password_file = global.password_files.postgres_password_file.as_deref();
+    let login = LoginSecrets::configured(section.user.as_ref(), section.password.as_ref(), folder)
+        .with_password_file(password_file.filter(|_| servers == Servers::Needed));
+    Target::from_source(login.beside(url)).map(Some)
 }
 
 fn require_valid_names(slot: &str, publication: &str) -> Result<()> {

@@ -1,22 +1,42 @@
 //! What the config asks of the brokers.
 
+use std::path::Path;
+
 use postrider_delivery::{Names, Node, QueueConfig, Settings, StreamRoute};
 use postrider_event::{Result, Sink};
 use postrider_routing::{Router, Target};
 
-use super::file::{ConfigFile, Urls, invalid};
+use super::{
+    file::{ConfigFile, Urls, invalid},
+    secrets::{LoginSecrets, Secret},
+    substitution::Servers,
+};
 use crate::cli::Global;
 
 /// RabbitMQ's default `stream.frame_max`.
 const DEFAULT_STREAM_FRAME_MAX: u32 = 1 << 20;
 
-pub(super) fn settings(global: &Global, file: &ConfigFile, router: &Router) -> Result<Settings> {
+pub(super) fn settings(
+    global: &Global,
+    file: &ConfigFile,
+    router: &Router,
+    servers: Servers,
+) -> Result<Settings> {
     let rabbitmq = &file.rabbitmq;
-    let from_flag = global.amqp.clone().map(Urls::One);
+    let folder = global.config_folder();
+    let password_file = global.password_files.amqp_password_file.as_deref();
+    let login =
+        LoginSecrets::configured(rabbitmq.user.as_ref(), rabbitmq.password.as_ref(), folder)
+            .with_password_file(password_file.filter(|_| servers == Servers::Needed));
+    let urls = match &global.amqp {
+        Some(url) => vec![Secret::Fixed(url.clone())],
+        None => configured(rabbitmq.url.as_ref(), folder),
+    };
+    let stream_urls = configured(rabbitmq.stream_url.as_ref(), folder);
     let has_amqp_route = router.routes().any(|(route, _)| route.sink == Sink::Amqp);
     let mut settings = Settings {
-        nodes: nodes(from_flag.as_ref().or(rabbitmq.url.as_ref()), Sink::Amqp)?,
-        stream_nodes: nodes(rabbitmq.stream_url.as_ref(), Sink::Stream)?,
+        nodes: nodes(urls, &login, Sink::Amqp)?,
+        stream_nodes: nodes(stream_urls, &login, Sink::Stream)?,
         stream_frame_max: rabbitmq
             .stream_frame_max
             .unwrap_or(DEFAULT_STREAM_FRAME_MAX),
@@ -69,10 +89,17 @@ fn management_url(global: &Global, file: &ConfigFile) -> Result<Option<String>> 
     Ok(Some(url.clone()))
 }
 
-fn nodes(urls: Option<&Urls>, sink: Sink) -> Result<Vec<Node>> {
+fn configured(urls: Option<&Urls>, folder: &Path) -> Vec<Secret> {
+    let urls = urls.map(Urls::all).unwrap_or_default();
+    urls.iter()
+        .map(|url| Secret::configured(url, folder))
+        .collect()
+}
+
+fn nodes(urls: Vec<Secret>, login: &LoginSecrets, sink: Sink) -> Result<Vec<Node>> {
     let mut nodes = Vec::new();
-    for url in urls.map(Urls::all).unwrap_or_default() {
-        nodes.extend(Node::parse(url, sink)?);
+    for url in urls {
+        nodes.extend(Node::from_source(&login.beside(url), sink)?);
     }
     Ok(nodes)
 }

@@ -12,7 +12,10 @@ use postrider_tls::url_parts::holds_password;
 use serde::Deserialize;
 use toml::de::{DeTable, DeValue};
 
-use super::substitution::substitute_all;
+use super::{
+    secrets::Unresolved,
+    substitution::{Servers, substitute_sections},
+};
 use crate::{cli::Global, output::without_login};
 
 /// The fault for a config that breaks a rule.
@@ -48,7 +51,9 @@ pub(super) struct ContractSection {
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a [postgres] section")]
 pub(super) struct PostgresSection {
-    pub url: Option<String>,
+    pub url: Option<Unresolved>,
+    pub user: Option<Unresolved>,
+    pub password: Option<Unresolved>,
     pub slot: Option<String>,
     pub publication: Option<String>,
     #[serde(default)]
@@ -59,6 +64,8 @@ pub(super) struct PostgresSection {
 #[serde(deny_unknown_fields, expecting = "a [rabbitmq] section")]
 pub(super) struct RabbitmqSection {
     pub url: Option<Urls>,
+    pub user: Option<Unresolved>,
+    pub password: Option<Unresolved>,
     pub stream_url: Option<Urls>,
     pub stream_frame_max: Option<u32>,
     pub management_url: Option<String>,
@@ -67,12 +74,12 @@ pub(super) struct RabbitmqSection {
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "a URL or a list of URLs")]
 pub(super) enum Urls {
-    One(String),
-    Several(Vec<String>),
+    One(Unresolved),
+    Several(Vec<Unresolved>),
 }
 
 impl Urls {
-    pub(super) fn all(&self) -> &[String] {
+    pub(super) fn all(&self) -> &[Unresolved] {
         match self {
             Self::One(url) => std::slice::from_ref(url),
             Self::Several(urls) => urls,
@@ -154,7 +161,7 @@ impl TryFrom<String> for Span {
 }
 
 impl ConfigFile {
-    pub(super) fn read(path: &Path, global: &Global) -> Result<Self> {
+    pub(super) fn read(path: &Path, global: &Global, servers: Servers) -> Result<Self> {
         let shown = without_login(&path.to_string_lossy());
         let unreadable = |error| {
             invalid(format!("can't read the config file {shown}: {error}"))
@@ -193,8 +200,12 @@ impl ConfigFile {
             remove_url(document.get_mut(), "rabbitmq");
         }
         let folder = path.parent().unwrap_or(Path::new(""));
-        substitute_all(document.get_mut(), folder)
+        let excused = substitute_sections(document.get_mut(), folder, servers)
             .map_err(|failure| at(failure.offset, &failure.problem))?;
+        for failure in excused {
+            let what = at(failure.offset, &failure.problem).what;
+            tracing::warn!("{what}; this command needs no server, so it skips that setting");
+        }
         Self::deserialize(toml::de::Deserializer::from(document)).map_err(mistake)
     }
 }
@@ -209,11 +220,14 @@ fn has_typographic_mark(text: &str, offset: usize) -> bool {
     start.contains(is_mark) || end.contains(is_mark)
 }
 
+/// The login that stands beside the URL goes with it, so that it is never sent to another server.
 fn remove_url(document: &mut DeTable<'_>, section: &str) {
     if let Some(section) = document.get_mut(section)
         && let DeValue::Table(section) = section.get_mut()
+        && section.remove("url").is_some()
     {
-        section.remove("url");
+        section.remove("user");
+        section.remove("password");
     }
 }
 

@@ -15,12 +15,67 @@ pub(super) struct Failure {
     pub problem: String,
 }
 
-/// Substitutes every string in `table`. Paths are relative to `folder`.
-pub(super) fn substitute_all(table: &mut DeTable<'_>, folder: &Path) -> Result<(), Failure> {
-    for (_, value) in table.iter_mut() {
-        substitute_value(value, folder)?;
+/// The keys of a section that keep their `${...}`, so that each connection reads its files again.
+const READ_FOR_EACH_CONNECTION: [&str; 4] = ["url", "stream_url", "user", "password"];
+
+/// Whether a command connects to any server.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Servers {
+    Needed,
+    /// The settings of a server are left out if their files or variables are missing.
+    NotNeeded,
+}
+
+/// Substitutes the strings of every section, and returns the failures that `servers` excuses. Paths are
+/// relative to `folder`.
+pub(super) fn substitute_sections(
+    document: &mut DeTable<'_>,
+    folder: &Path,
+    servers: Servers,
+) -> Result<Vec<Failure>, Failure> {
+    let mut excused = Vec::new();
+    for (_, value) in document.iter_mut() {
+        let sections = match value.get_mut() {
+            DeValue::Array(sections) => sections.as_mut(),
+            _ => std::slice::from_mut(value),
+        };
+        for section in sections {
+            if let DeValue::Table(section) = section.get_mut() {
+                excused.extend(substitute_section(section, folder, servers)?);
+            }
+        }
     }
-    Ok(())
+    Ok(excused)
+}
+
+fn substitute_section(
+    section: &mut DeTable<'_>,
+    folder: &Path,
+    servers: Servers,
+) -> Result<Vec<Failure>, Failure> {
+    let mut excused = Vec::new();
+    let mut left_out = Vec::new();
+    for (key, value) in section.iter_mut() {
+        let key: &str = key.get_ref();
+        let is_read_again = READ_FOR_EACH_CONNECTION.contains(&key);
+        let outcome = if is_read_again {
+            // A trial finds a mistake now, while its line is known.
+            substitute_value(&mut value.clone(), folder)
+        } else {
+            substitute_value(value, folder)
+        };
+        let Err(failure) = outcome else { continue };
+        let is_for_a_server = is_read_again || key == "management_url";
+        if servers == Servers::Needed || !is_for_a_server {
+            return Err(failure);
+        }
+        excused.push(failure);
+        left_out.push(key.to_owned());
+    }
+    for key in left_out {
+        section.remove(key.as_str());
+    }
+    Ok(excused)
 }
 
 fn substitute_value(value: &mut Spanned<DeValue<'_>>, folder: &Path) -> Result<(), Failure> {
@@ -35,13 +90,17 @@ fn substitute_value(value: &mut Spanned<DeValue<'_>>, folder: &Path) -> Result<(
                 substitute_value(item, folder)?;
             }
         }
-        DeValue::Table(table) => substitute_all(table, folder)?,
+        DeValue::Table(table) => {
+            for (_, member) in table.iter_mut() {
+                substitute_value(member, folder)?;
+            }
+        }
         _ => {}
     }
     Ok(())
 }
 
-fn substitute(mut text: &str, folder: &Path) -> Result<String, String> {
+pub(super) fn substitute(mut text: &str, folder: &Path) -> Result<String, String> {
     let mut result = String::new();
     while let Some((before, rest)) = text.split_once("${") {
         result += before;
@@ -66,8 +125,12 @@ fn lookup(name: &str, folder: &Path) -> Result<String, String> {
     let Some(path) = name.strip_prefix("file:") else {
         return std::env::var(name).map_err(|_| not_set(name));
     };
-    let content = std::fs::read_to_string(folder.join(path))
-        .map_err(|error| format!("can't read {path}: {error}"))?;
+    read_text(&folder.join(path)).map_err(|error| format!("can't read {path}: {error}"))
+}
+
+/// A file's text, without a byte order mark or its final line break.
+pub(super) fn read_text(path: &Path) -> std::io::Result<String> {
+    let content = std::fs::read_to_string(path)?;
     Ok(content
         .trim_start_matches('\u{feff}')
         .trim_end_matches(['\r', '\n'])

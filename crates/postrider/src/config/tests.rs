@@ -10,6 +10,7 @@ fn no_flags() -> Global {
         postgres: None,
         amqp: None,
         management: None,
+        password_files: Default::default(),
         table: None,
         no_table: false,
         slot: None,
@@ -125,4 +126,47 @@ fn a_character_that_only_looks_right_is_named_as_the_cause() {
         let what = refusal(&format!("[[outbox]]\n{line}\n"));
         assert!(what.contains("a curly quote or a special space"), "{what}");
     }
+}
+
+/// The login of the first AMQP node and of the first stream node, each as `user:password`.
+fn broker_logins(config: &Config) -> [String; 2] {
+    [&config.delivery.nodes, &config.delivery.stream_nodes].map(|nodes| {
+        let login = nodes[0].credentials().unwrap();
+        format!("{}:{}", login.user, login.password)
+    })
+}
+
+const LOGIN: &str = "[rabbitmq]\nuser = 'relay'\npassword = 'p@/%41$${'\n";
+
+#[test]
+fn a_sections_login_is_taken_as_written_by_each_url_that_has_none() {
+    let urls = "url = 'amqp://one'\nstream_url = 'rabbitmq-stream://own:pass@one'";
+    let config = load(&format!("{LOGIN}{urls}"));
+    assert_eq!(broker_logins(&config), ["relay:p@/%41${", "own:pass"]);
+}
+
+#[test]
+fn a_flag_that_replaces_the_files_url_does_not_get_that_urls_login() {
+    let with_flag = |text: &str| {
+        let flags = Global {
+            amqp: Some("amqp://other".into()),
+            ..no_flags()
+        };
+        let [amqp, _] = broker_logins(&load_with(flags, text).unwrap());
+        amqp
+    };
+    assert_eq!(
+        with_flag(&format!("{LOGIN}url = 'amqp://one'")),
+        "guest:guest"
+    );
+    assert_eq!(with_flag(LOGIN), "relay:p@/%41${");
+}
+
+#[test]
+fn a_password_without_quotes_is_refused_and_not_shown() {
+    let what = refusal("[postgres]\npassword = 20270131");
+    assert!(
+        what.ends_with(":2: this value must be text, in quotes"),
+        "{what}"
+    );
 }
