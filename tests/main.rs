@@ -32,6 +32,7 @@ mod recovery_record;
 mod replays;
 mod requests;
 mod restarts;
+mod rotation;
 mod route_changes;
 mod routes_apart;
 mod routing;
