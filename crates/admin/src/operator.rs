@@ -2,23 +2,24 @@
 
 mod filter;
 mod listing;
+mod repair;
+mod table_rows;
 
 use std::time::{Duration, Instant};
 
-use postrider_engine::{Whereabouts, may_edit, may_request};
-use postrider_event::{LetterId, Request, Result, Tuple};
+use postrider_engine::{Whereabouts, may_request};
+use postrider_event::{LetterId, Request, Result};
 use postrider_postgres::Connection;
 use postrider_store::sending;
 use tokio_postgres::types::Type;
 
-use self::filter::MATCHING;
 pub use self::{
     filter::Filter,
-    listing::{Entry, Group, Stored, list, records, summary},
+    listing::{Entry, Group, Stored, count_events, list, records, summary},
+    repair::{Candidate, Effect, NewRow, Reach, Repair, Rewrite},
+    table_rows::{NotRead, TableRows},
 };
-
-/// How long a letter that is being sent is waited for. With a healthy broker it takes milliseconds.
-const SENDING_PATIENCE: Duration = Duration::from_secs(2);
+use self::{filter::MATCHING, repair::SENDING_PATIENCE};
 
 /// Runs `change` in a transaction during which the leader loads no letter. It is given the selected
 /// letters that the leader is sending, and still is after a short wait.
@@ -28,7 +29,7 @@ async fn beside_leader<T>(
     change: impl AsyncFn(Vec<LetterId>) -> Result<T>,
 ) -> Result<T> {
     let started = Instant::now();
-    let sql = format!("SELECT id FROM postrider.dead_letters WHERE {MATCHING} AND id = ANY ($8)");
+    let sql = format!("SELECT id FROM postrider.dead_letters WHERE {MATCHING} AND id = ANY ($10)");
     loop {
         let attempt = async {
             let all = sending::lock_and_list(connection, &filter.slot).await?;
@@ -49,49 +50,6 @@ async fn beside_leader<T>(
     }
 }
 
-/// What came of an edit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Edited {
-    /// The next replay uses the new values.
-    Saved,
-    /// The leader is sending the letter as it was, so nothing was changed.
-    BeingSent,
-    /// There is no such letter any more.
-    Gone,
-}
-
-/// Replaces the values that a replay will use. `None` goes back to the original.
-pub async fn edit(
-    connection: &Connection,
-    slot: &str,
-    id: LetterId,
-    tuple: Option<&Tuple>,
-) -> Result<Edited> {
-    let sql = "UPDATE postrider.dead_letters SET edited_tuple = nullif($2, tuple),
-        updated_at = now() WHERE id = $1 RETURNING id";
-    let bytes = tuple.map(|tuple| &tuple.bytes()[..]);
-    let filter = Filter::one(slot, id);
-    let change = async |being_sent: Vec<LetterId>| {
-        let whereabouts = if being_sent.is_empty() {
-            Whereabouts::Stored
-        } else {
-            Whereabouts::BeingSent
-        };
-        if !may_edit(whereabouts) {
-            return Ok(Edited::BeingSent);
-        }
-        let updated = connection
-            .rows(sql, &[(&id, Type::INT8), (&bytes, Type::BYTEA)])
-            .await?;
-        Ok(if updated.is_empty() {
-            Edited::Gone
-        } else {
-            Edited::Saved
-        })
-    };
-    beside_leader(connection, &filter, change).await
-}
-
 /// What an operator can ask for.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Action {
@@ -109,7 +67,8 @@ pub struct Requested {
     /// How many more were selected, and left alone: by a discard because they are being sent, and by a
     /// replay because they are to be discarded.
     pub refused: u64,
-    action: Action,
+    /// What was asked for.
+    pub action: Action,
     /// As an `int8multirange`, in which a million neighbours take a few bytes.
     ids: Option<String>,
 }
@@ -122,10 +81,10 @@ pub async fn request(
 ) -> Result<Requested> {
     if action != Action::Discard {
         // A replay is allowed wherever its letter is, so it need not wait for the leader.
-        return record(connection, filter, action, &[]).await;
+        return record(connection, filter, action, MATCHING, &[]).await;
     }
     let discard = async |being_sent: Vec<LetterId>| {
-        let requested = record(connection, filter, action, &being_sent).await?;
+        let requested = record(connection, filter, action, MATCHING, &being_sent).await?;
         let sql = "UPDATE postrider.checkpoints SET discarded_at = now(),
                 discarded = $2::int8multirange
                 + CASE WHEN discarded_at > now() - interval '1 day' THEN discarded ELSE '{}' END
@@ -139,6 +98,16 @@ pub async fn request(
         Ok(requested)
     };
     beside_leader(connection, filter, discard).await
+}
+
+/// Inside the transaction of a [`Repair`], asks for a replay of the selected letters that it has written.
+pub async fn replay_repaired(
+    connection: &Connection,
+    filter: &Filter,
+    spacing: Duration,
+) -> Result<Requested> {
+    let condition = format!("{MATCHING} AND xmin = (SELECT pg_current_xact_id()::xid)");
+    record(connection, filter, Action::Replay(spacing), &condition, &[]).await
 }
 
 /// The cases in which a request is accepted, as the columns of a table.
@@ -170,6 +139,7 @@ async fn record(
     connection: &Connection,
     filter: &Filter,
     action: Action,
+    condition: &str,
     being_sent: &[LetterId],
 ) -> Result<Requested> {
     let (request, spacing) = match action {
@@ -177,11 +147,11 @@ async fn record(
         Action::Discard => (Request::Discard, 0.0),
     };
     let sql = format!(
-        "WITH chosen AS (SELECT id, row_number() OVER (ORDER BY id) AS n FROM postrider.dead_letters WHERE {MATCHING}),
-        asked AS (UPDATE postrider.dead_letters d SET request = $8, revision = revision + 1, updated_at = now(),
-                due_at = now() + (n - 1) * $9 * interval '1 second'
+        "WITH chosen AS (SELECT id, row_number() OVER (ORDER BY id) AS n FROM postrider.dead_letters WHERE {condition}),
+        asked AS (UPDATE postrider.dead_letters d SET request = $10, revision = revision + 1, updated_at = now(),
+                due_at = now() + (n - 1) * $11 * interval '1 second'
             FROM chosen WHERE d.id = chosen.id
-                AND (coalesce(request, ''), d.id IN (SELECT unnest($10))) IN (SELECT * FROM unnest($11, $12))
+                AND (coalesce(request, ''), d.id IN (SELECT unnest($12))) IN (SELECT * FROM unnest($13, $14))
             RETURNING d.id)
         SELECT count(*) AS count, (SELECT count(*) FROM chosen) - count(*) AS refused,
             range_agg(int8range(id, id + 1))::text AS ids FROM asked"

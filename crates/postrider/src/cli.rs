@@ -251,10 +251,11 @@ pub(crate) enum Dlq {
     },
     /// Show dead letters in full, with their rows
     Show(Selection),
-    /// Change the row that a replay will use. The original is kept
+    /// Change the rows that a replay will use, on all routes of their events. The originals are kept
     #[command(
-        after_help = "With no option, the row opens as JSON in $VISUAL or $EDITOR.\n\n\
-        Examples:\n  postrider dlq edit 17 --set type=OrderPlaced\n  postrider dlq edit 17 --payload-file fixed.json"
+        after_help = "With one id and no option, the row opens as JSON in $VISUAL or $EDITOR.\n\n\
+        Examples:\n  postrider dlq edit 17 --set type=OrderPlaced\n  postrider dlq edit 17 --payload-file fixed.json\n  \
+        postrider dlq edit --type Placed --dry-run --payload-template '{{ dict(payload, currency=\"EUR\") }}'"
     )]
     Edit(Edit),
     /// Send dead letters through today's routes, in order, and release what they held
@@ -264,6 +265,9 @@ pub(crate) enum Dlq {
         /// Show what would be sent, and change nothing
         #[arg(long)]
         dry_run: bool,
+        /// Read each row anew from the outbox table first
+        #[arg(long)]
+        from_table: bool,
         /// At most this many a second
         #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
         rate: Option<u32>,
@@ -295,8 +299,8 @@ pub(crate) enum Dlq {
 
 #[derive(Args)]
 pub(crate) struct Edit {
-    /// The dead letter
-    pub id: LetterId,
+    #[command(flatten)]
+    pub selection: Selection,
     /// Give a column a new value
     #[arg(long, value_name = "COLUMN=VALUE")]
     pub set: Vec<String>,
@@ -309,9 +313,15 @@ pub(crate) struct Edit {
     /// Replace the payload with this file's bytes, or with standard input for `-`
     #[arg(long, value_name = "FILE")]
     pub payload_file: Option<PathBuf>,
+    /// Replace each payload with what this template makes of its event
+    #[arg(long, value_name = "TEMPLATE", conflicts_with_all = ["payload", "payload_file"])]
+    pub payload_template: Option<String>,
     /// Go back to the original row
-    #[arg(long, conflicts_with_all = ["set", "null", "payload", "payload_file"])]
+    #[arg(long, conflicts_with_all = ["set", "null", "payload", "payload_file", "payload_template"])]
     pub revert: bool,
+    /// Show what would change, and what a replay would then do
+    #[arg(long)]
+    pub dry_run: bool,
 }
 
 #[derive(Args)]
@@ -334,6 +344,12 @@ pub(crate) struct Selection {
     /// Only those with this key
     #[arg(long)]
     pub key: Option<String>,
+    /// Only those of this type of event
+    #[arg(long = "type", value_name = "TYPE")]
+    pub kind: Option<String>,
+    /// Only those of the event with this id
+    #[arg(long, value_name = "ID")]
+    pub event_id: Option<String>,
     /// Only those parked since then: 2h, 3days, 2027-01-31 or 2027-01-31T14:00:00Z
     #[arg(long, value_name = "WHEN", value_parser = moment)]
     pub since: Option<SystemTime>,

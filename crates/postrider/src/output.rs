@@ -5,6 +5,8 @@ use std::io::Write;
 use serde::Serialize;
 
 const WIDEST_CELL: usize = 40;
+/// A longer value is cut short, except in JSON.
+const SHOWN_BYTES: usize = 4096;
 
 /// How a command reports.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -68,6 +70,17 @@ pub(crate) fn without_login(text: &str) -> String {
         return format!("{before}://...@{after}");
     }
     text.to_owned()
+}
+
+pub(crate) fn abridged(value: &str) -> String {
+    if value.len() <= SHOWN_BYTES {
+        return value.into();
+    }
+    let start = &value[..value.floor_char_boundary(SHOWN_BYTES)];
+    format!(
+        "{start}… ({} bytes in all, which --json prints)",
+        value.len()
+    )
 }
 
 pub(crate) fn line(text: impl AsRef<str>) {

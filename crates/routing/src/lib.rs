@@ -12,6 +12,7 @@ mod fields;
 mod headers;
 pub mod imported;
 mod json;
+mod payload_template;
 mod recognition;
 mod route;
 mod router;
@@ -22,4 +23,5 @@ pub use config::{
     ExchangeType, Format, HeaderConfig, PropertiesConfig, RouteConfig, TableConfig, Target,
 };
 pub use fields::Field;
+pub use payload_template::PayloadTemplate;
 pub use router::Router;

@@ -186,6 +186,14 @@ impl Compiler<'_> {
 }
 
 impl Template {
+    /// For a template that belongs to no route.
+    pub(crate) fn called(mut self, name: &str) -> Self {
+        if let Self::Compiled(compiled) = &mut self {
+            compiled.name = format!("`{name}`");
+        }
+        self
+    }
+
     /// `context` is only called if the text depends on the event.
     pub(crate) fn render<'a>(
         &self,

@@ -1,15 +1,15 @@
 //! Reads dead letters, a page at a time.
 
-use postrider_event::{LetterId, Record, Result, RouteId, Tuple};
+use postrider_event::{Column, LetterId, Record, Result, RouteId, Tuple};
 use postrider_postgres::Connection;
 use postrider_store::letter_row::{self, RECORD_COLUMNS, RecordReader};
 use serde::Serialize;
 use tokio_postgres::{Row, types::Type};
 
-use super::filter::{Filter, MATCHING};
+use super::filter::{EVENT, Filter, MATCHING};
 
 /// A page of records ends with the one that takes it past this size.
-const PAGE_BYTES: i64 = 4 << 20;
+pub(super) const PAGE_BYTES: i64 = 4 << 20;
 
 /// SQL for a time in ISO 8601. An infinite time has no such form, and is given by its name.
 fn timestamp_sql(expression: &str) -> String {
@@ -57,6 +57,15 @@ pub async fn summary(connection: &Connection, filter: &Filter) -> Result<Vec<Gro
         .collect())
 }
 
+/// How many events these letters are of. An event has a letter for each route that failed.
+pub async fn count_events(connection: &Connection, filter: &Filter) -> Result<u64> {
+    let sql = format!(
+        "SELECT count(*) FROM (SELECT DISTINCT {EVENT} FROM postrider.dead_letters WHERE {MATCHING}) events"
+    );
+    let rows = filter.query(connection, &sql, &[]).await?;
+    Ok(rows[0].get::<_, i64>("count") as u64)
+}
+
 /// One letter, without its record.
 #[derive(Clone, Debug, Serialize)]
 #[allow(missing_docs, reason = "the names are the table's")]
@@ -92,7 +101,7 @@ pub async fn list(
         "SELECT id, event_id, aggregate, key, type, route, other_routes, state, reason, error,
             attempts, lane IS NOT NULL AS holds_key, edited_tuple IS NOT NULL AS edited, request,
             {} AS due_at, {} AS created_at, lsn, ordinal
-        FROM postrider.dead_letters WHERE {MATCHING} AND id > $8 ORDER BY id LIMIT $9",
+        FROM postrider.dead_letters WHERE {MATCHING} AND id > $10 ORDER BY id LIMIT $11",
         timestamp_sql("due_at"),
         timestamp_sql("created_at")
     );
@@ -137,6 +146,37 @@ pub struct Stored {
     pub original: Option<Tuple>,
 }
 
+impl Stored {
+    /// The columns that [`Self::read`] needs.
+    pub(super) fn columns_sql() -> String {
+        format!(
+            "id, CASE WHEN edited_tuple IS NOT NULL THEN tuple END AS original, {RECORD_COLUMNS}"
+        )
+    }
+
+    pub(super) fn read(row: &Row, reader: &mut RecordReader) -> Self {
+        let original: Option<Vec<u8>> = row.get("original");
+        Self {
+            id: row.get("id"),
+            route: letter_row::route(row),
+            other_routes: letter_row::other_routes(row),
+            record: reader.read(row),
+            original: original.and_then(|bytes| Tuple::take(&mut bytes.into())),
+        }
+    }
+
+    /// The values as the letter was first stored with them.
+    pub fn first_tuple(&self) -> &Tuple {
+        self.original.as_ref().unwrap_or(&self.record.tuple)
+    }
+
+    /// The columns of [`Self::first_tuple`]. Those that an edit has added come after them.
+    pub fn first_columns(&self) -> &[Column] {
+        let columns = &self.record.relation.columns;
+        &columns[..columns.len().min(self.first_tuple().cells().count())]
+    }
+}
+
 /// The records of up to `limit` letters with ids above `after`, oldest first. Of large ones there are fewer.
 pub async fn records(
     connection: &Connection,
@@ -148,26 +188,18 @@ pub async fn records(
         "WITH sized AS (SELECT id,
                 sum(octet_length(tuple) + coalesce(octet_length(edited_tuple), 0))
                 OVER (ORDER BY id ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS bytes_before
-            FROM postrider.dead_letters WHERE {MATCHING} AND id > $8 ORDER BY id LIMIT $9)
-        SELECT id, CASE WHEN edited_tuple IS NOT NULL THEN tuple END AS original, {RECORD_COLUMNS}
-        FROM sized JOIN postrider.dead_letters USING (id)
-        WHERE coalesce(bytes_before, 0) < {PAGE_BYTES} ORDER BY id"
+            FROM postrider.dead_letters WHERE {MATCHING} AND id > $10 ORDER BY id LIMIT $11)
+        SELECT {} FROM sized JOIN postrider.dead_letters USING (id)
+        WHERE coalesce(bytes_before, 0) < {PAGE_BYTES} ORDER BY id",
+        Stored::columns_sql()
     );
     let mut reader = RecordReader::default();
-    let stored = |row: &Row| Stored {
-        id: row.get("id"),
-        route: letter_row::route(row),
-        other_routes: letter_row::other_routes(row),
-        record: reader.read(row),
-        original: row
-            .get::<_, Option<Vec<u8>>>("original")
-            .and_then(|bytes| Tuple::take(&mut bytes.into())),
-    };
+    let stored = |row: &Row| Stored::read(row, &mut reader);
     let rows = page(connection, filter, &sql, after, limit).await?;
     Ok(rows.iter().map(stored).collect())
 }
 
-/// Runs `sql` with `after` as `$8` and `limit` as `$9`.
+/// Runs `sql` with `after` as `$10` and `limit` as `$11`.
 async fn page(
     connection: &Connection,
     filter: &Filter,

@@ -1,6 +1,8 @@
 //! `postrider dlq`.
 
 mod edit;
+mod forecast;
+mod from_table;
 mod import;
 mod request;
 mod session;
@@ -13,7 +15,7 @@ use postrider_event::Result;
 
 use self::{request::Waiting, session::Session};
 use crate::{
-    cli::{Dlq, Selection},
+    cli::{Dlq, Edit, Selection},
     config::Config,
     exit::usage_error,
     output::Format,
@@ -31,7 +33,13 @@ pub(super) async fn dlq(config: &Config, command: Dlq, format: Format) -> Result
     }
     let reads_pages = matches!(
         command,
-        Dlq::List { .. } | Dlq::Show(_) | Dlq::Replay { dry_run: true, .. }
+        Dlq::List { .. }
+            | Dlq::Show(_)
+            | Dlq::Replay {
+                dry_run: true,
+                from_table: false,
+                ..
+            }
     );
     if reads_pages {
         session.connection.prefer_indexes().await?;
@@ -57,16 +65,26 @@ pub(super) async fn dlq(config: &Config, command: Dlq, format: Format) -> Result
         Dlq::Replay {
             selection,
             dry_run: true,
+            from_table: true,
             ..
-        } => request::dry_run_replay(session, &selection).await?,
+        } => from_table::dry_run(session, &selection).await?,
         Dlq::Replay {
             selection,
+            dry_run: true,
+            ..
+        } => forecast::dry_run_replay(session, &selection).await?,
+        Dlq::Replay {
+            selection,
+            from_table,
             rate,
             no_wait,
             ..
         } => {
             let spacing = rate.map_or(Duration::ZERO, |rate| Duration::from_secs(1) / rate);
             let waiting = if no_wait { Waiting::No } else { Waiting::Yes };
+            if from_table {
+                return from_table::replay(session, &selection, spacing, waiting).await;
+            }
             return request::request(session, &selection, Action::Replay(spacing), waiting).await;
         }
         Dlq::Discard {
@@ -81,8 +99,10 @@ pub(super) async fn dlq(config: &Config, command: Dlq, format: Format) -> Result
 
 /// Ends the program if the command would act on more letters than the user has clearly asked for.
 fn require_selection(command: &Dlq) {
-    let (Dlq::Show(selection) | Dlq::Replay { selection, .. } | Dlq::Discard { selection, .. }) =
-        command
+    let (Dlq::Show(selection)
+    | Dlq::Replay { selection, .. }
+    | Dlq::Discard { selection, .. }
+    | Dlq::Edit(Edit { selection, .. })) = command
     else {
         return;
     };
@@ -92,7 +112,7 @@ fn require_selection(command: &Dlq) {
     if !has_filter(selection) {
         usage_error(
             "name dead letters by id, \
-            or select them with --all, --state, --reason, --route, --key or --since",
+            or select them with --all, --state, --reason, --route, --key, --type, --event-id or --since",
         );
     }
     if matches!(
@@ -116,5 +136,7 @@ fn has_filter(selection: &Selection) -> bool {
         || selection.reason.is_some()
         || selection.route.is_some()
         || selection.key.is_some()
+        || selection.kind.is_some()
+        || selection.event_id.is_some()
         || selection.since.is_some()
 }

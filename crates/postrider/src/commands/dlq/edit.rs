@@ -1,73 +1,183 @@
-//! `edit`: changes the row that a replay will use.
+//! `edit`: changes the rows that a replay will use.
 
-use std::{io::IsTerminal, path::Path};
+mod change;
+mod editor;
+mod report;
 
-use postrider_admin::operator::{self, Edited, Filter};
-use postrider_event::{Cell, ColumnKind, Fault, FaultKind, Record, Result, Tuple};
-use postrider_routing::Field;
+use std::{path::Path, sync::Arc};
 
-use super::session::{Session, WHILE_BEING_SENT, no_such_letter};
-use crate::{
-    cli::Edit,
-    exit::usage_error,
-    output,
-    rows::{self, JsonRow},
+use postrider_admin::operator::{self, Effect, Filter, NewRow, Reach, Repair, Rewrite, Stored};
+use postrider_event::{Column, DAMAGED, Record, Relation, Result};
+use postrider_relay::Dispatcher;
+use postrider_routing::{Field, PayloadTemplate};
+
+use self::{
+    change::{Assignment, assign, refused},
+    editor::{WHAT_TO_CHANGE, in_editor},
+    report::Tally,
 };
+use super::{forecast::Forecast, session::Session};
+use crate::{cli::Edit, exit::usage_error, output};
 
-/// A new value for a column.
-struct Assignment {
-    column: String,
-    /// None is NULL.
-    value: Option<Vec<u8>>,
+/// What an edit does to each row.
+enum Change {
+    Revert,
+    Assign {
+        assignments: Vec<Assignment>,
+        payload: Option<Payload>,
+        /// The columns that the outbox tables have today.
+        today: Vec<Column>,
+    },
 }
 
-fn refused(what: String) -> Fault {
-    Fault::new(FaultKind::Refused, what).with_fix("Nothing was changed.")
+enum Payload {
+    Fixed(Vec<u8>),
+    /// It sees the row with its other changes made.
+    Template(Box<PayloadTemplate>),
 }
 
 pub(super) async fn edit(session: &Session, edit: Edit) -> Result<()> {
-    let id = edit.id;
-    let filter = Filter::one(session.slot(), id);
-    let stored = operator::records(&session.connection, &filter, 0, 1)
-        .await?
-        .pop()
-        .ok_or_else(|| no_such_letter(id))?;
-    let tuple = if edit.revert {
-        None
+    let connection = &session.connection;
+    let filter = session.filter(&edit.selection).await?;
+    let change = Change::from_flags(session, &filter, &edit).await?;
+    let effect = if edit.dry_run {
+        Effect::DryRun
     } else {
-        let assignments = assignments(session, &stored.record, edit)?;
-        Some(apply(&stored.record, &assignments)?)
+        Effect::Write
     };
-    match operator::edit(&session.connection, &filter.slot, id, tuple.as_ref()).await? {
-        Edited::Saved => {}
-        Edited::Gone => return Err(no_such_letter(id)),
-        Edited::BeingSent => {
-            let what = format!(
-                "dead letter {id} was not edited, because the relay is sending it as it is"
-            );
-            return Err(Fault::new(FaultKind::Refused, what).with_fix(WHILE_BEING_SENT));
+    let mut dispatcher = session.dispatcher();
+    let mut forecast = Forecast::new(session);
+    let mut tally = Tally::default();
+    let work = async {
+        let mut repair = Repair::begin(connection, &filter, Reach::Events, effect).await?;
+        while let Some(page) = repair.next_page().await? {
+            let mut rows = Vec::new();
+            for letter in &page {
+                let stored = &letter.stored;
+                let row = change
+                    .apply(stored, &mut dispatcher)
+                    .map_err(|fault| fault.context(format_args!("dead letter {}", stored.id)))?;
+                tally.count(letter);
+                if effect == Effect::DryRun {
+                    tally.note_example(letter, &row);
+                    forecast.add_with_row(stored, &row);
+                }
+                rows.push(row);
+            }
+            repair.write(&rows).await?;
         }
-    }
-    if session.wants_json() {
-        output::json(&serde_json::json!({ "id": id, "edited": tuple.is_some() }));
-    } else {
-        let done = if tuple.is_some() {
-            "is edited, and its original is kept"
-        } else {
-            "is as it was at first"
-        };
-        output::line(format!(
-            "Dead letter {id} {done}. Next: postrider dlq replay {id}"
-        ));
+        Ok(())
+    };
+    connection.atomically(Box::pin(work)).await?;
+    match effect {
+        Effect::DryRun if session.wants_json() => tally.print_dry_run_as_json(&forecast),
+        Effect::DryRun => tally.print_dry_run(&forecast),
+        Effect::Write => print_done(session, &edit, &tally),
     }
     Ok(())
 }
 
-fn assignments(session: &Session, record: &Record, edit: Edit) -> Result<Vec<Assignment>> {
+fn print_done(session: &Session, edit: &Edit, tally: &Tally) {
+    let Tally {
+        events, letters, ..
+    } = *tally;
+    let only_id = match edit.selection.ids[..] {
+        [id] => Some(id),
+        _ => None,
+    };
+    if session.wants_json() {
+        output::json(&serde_json::json!({
+            "id": only_id,
+            "edited": !edit.revert,
+            "events": events,
+            "letters": letters,
+        }));
+        return;
+    }
+    let verb = if edit.revert { "Reverted" } else { "Edited" };
+    let done = format!("{verb} {events} events, in {letters} dead letters.");
+    output::line(match only_id {
+        _ if letters == 0 => "No dead letters match.".into(),
+        Some(id) if letters == 1 => {
+            format!("{verb} dead letter {id}. Next: postrider dlq replay {id}")
+        }
+        Some(id) => format!(
+            "{verb} dead letter {id}, and the same event on {} other routes. \
+             Next: postrider dlq replay, with the --event-id that `dlq show {id}` gives",
+            letters - 1
+        ),
+        None => format!("{done} Next: postrider dlq replay, with the same selection"),
+    });
+}
+
+impl Change {
+    async fn from_flags(session: &Session, filter: &Filter, edit: &Edit) -> Result<Self> {
+        if edit.revert {
+            return Ok(Self::Revert);
+        }
+        let mut assignments = assignments(edit);
+        let payload = Payload::from_flags(edit)?;
+        if assignments.is_empty() && payload.is_none() {
+            if edit.selection.ids.len() != 1 {
+                usage_error(&format!(
+                    "{WHAT_TO_CHANGE}; only one id can be opened in an editor"
+                ));
+            }
+            if let Some(letter) = operator::records(&session.connection, filter, 0, 1)
+                .await?
+                .pop()
+            {
+                assignments = in_editor(&letter.record)?;
+            }
+        }
+        Ok(Self::Assign {
+            assignments,
+            payload,
+            today: session.outbox_columns().await?,
+        })
+    }
+
+    fn apply(&self, letter: &Stored, dispatcher: &mut Dispatcher<'_>) -> Result<NewRow> {
+        let mut record = letter.record.clone();
+        if record.relation.table == DAMAGED {
+            return Err(refused(
+                "its row is damaged, so restore or discard it first".into(),
+            ));
+        }
+        match self {
+            Self::Revert => {
+                record.tuple = letter.first_tuple().clone();
+                record.relation = Arc::new(Relation {
+                    columns: letter.first_columns().to_vec(),
+                    ..Relation::clone(&record.relation)
+                });
+            }
+            Self::Assign {
+                assignments,
+                payload,
+                today,
+            } => {
+                assign(&mut record, assignments, today)?;
+                if let Some(payload) = payload {
+                    let assignment = payload.for_record(&record, dispatcher)?;
+                    assign(&mut record, &[assignment], today)?;
+                }
+            }
+        }
+        Ok(NewRow {
+            id: letter.id,
+            relation: record.relation,
+            tuple: record.tuple,
+            rewrite: Rewrite::KeepOriginal,
+        })
+    }
+}
+
+fn assignments(edit: &Edit) -> Vec<Assignment> {
     let mut assignments = Vec::new();
-    for column in edit.null {
+    for column in &edit.null {
         assignments.push(Assignment {
-            column,
+            column: column.clone(),
             value: None,
         });
     }
@@ -80,36 +190,35 @@ fn assignments(session: &Session, record: &Record, edit: Edit) -> Result<Vec<Ass
             value: Some(value.into()),
         });
     }
-    let payload = match &edit.payload_file {
-        Some(path) => Some(read(path)?),
-        None => edit.payload.map(String::into_bytes),
-    };
-    if let Some(payload) = payload {
-        let binding = session.dispatcher().binding(record)?;
-        let column = binding.column_name(Field::Payload).unwrap_or_default();
-        let stored = if kind_of(record, column) == ColumnKind::Bytea {
-            format!("\\x{}", const_hex::encode(payload)).into_bytes()
-        } else {
-            let without_mark = payload.strip_prefix("\u{feff}".as_bytes());
-            without_mark.unwrap_or(&payload).to_vec()
-        };
-        assignments.push(Assignment {
-            column: column.into(),
-            value: Some(stored),
-        });
-    }
-    if assignments.is_empty() {
-        in_editor(record)
-    } else {
-        Ok(assignments)
-    }
+    assignments
 }
 
-fn kind_of(record: &Record, column: &str) -> ColumnKind {
-    let relation = &record.relation;
-    relation
-        .column(column)
-        .map_or(ColumnKind::Text, |place| relation.columns[place].kind)
+impl Payload {
+    fn from_flags(edit: &Edit) -> Result<Option<Self>> {
+        if let Some(source) = &edit.payload_template {
+            let template = PayloadTemplate::new("--payload-template", source).map_err(refused)?;
+            return Ok(Some(Self::Template(Box::new(template))));
+        }
+        let bytes = match &edit.payload_file {
+            Some(path) => Some(read(path)?),
+            None => edit.payload.clone().map(String::into_bytes),
+        };
+        Ok(bytes.map(Self::Fixed))
+    }
+
+    fn for_record(&self, record: &Record, dispatcher: &mut Dispatcher<'_>) -> Result<Assignment> {
+        let binding = dispatcher.binding(record)?;
+        let column = binding.column_name(Field::Payload).unwrap_or_default();
+        let assignment = |payload: &[u8]| Assignment::of_payload(&record.relation, column, payload);
+        match self {
+            Self::Fixed(bytes) => Ok(assignment(bytes)),
+            Self::Template(template) => {
+                let rendered = template.render(&binding, &Arc::new(record.clone()));
+                let text = rendered.map_err(|failure| refused(failure.detail))?;
+                Ok(assignment(text.as_bytes()))
+            }
+        }
+    }
 }
 
 fn read(path: &Path) -> Result<Vec<u8>> {
@@ -119,81 +228,4 @@ fn read(path: &Path) -> Result<Vec<u8>> {
         path
     };
     std::fs::read(path).map_err(|error| refused(format!("can't read {}: {error}", path.display())))
-}
-
-fn in_editor(record: &Record) -> Result<Vec<Assignment>> {
-    let chosen = ["VISUAL", "EDITOR"]
-        .into_iter()
-        .find_map(|name| std::env::var(name).ok());
-    let Some(editor) = chosen.or(std::io::stdin().is_terminal().then(|| "vi".into())) else {
-        usage_error(
-            "say what to change with --set, --null, --payload or --payload-file, or set EDITOR",
-        )
-    };
-    let before = rows::to_json(&record.relation, &record.tuple);
-    let edited = || -> std::io::Result<Option<String>> {
-        let file = tempfile::Builder::new().suffix(".json").tempfile()?;
-        std::fs::write(
-            &file,
-            output::inert_json(&serde_json::to_string_pretty(&before)?),
-        )?;
-        let status = std::process::Command::new("sh")
-            .args(["-c", &format!("{editor} \"$1\""), "sh"])
-            .arg(file.path())
-            .status()?;
-        status
-            .success()
-            .then(|| std::fs::read_to_string(file.path()))
-            .transpose()
-    };
-    let text = edited().map_err(|error| refused(format!("can't run the editor: {error}")))?;
-    let text = text.ok_or_else(|| refused("the editor failed".into()))?;
-    let after: JsonRow = serde_json::from_str(text.trim_start_matches('\u{feff}'))
-        .map_err(|error| refused(format!("the edited row is not a JSON object: {error}")))?;
-    let mut assignments = Vec::new();
-    for (column, member) in after {
-        if before
-            .get(&column)
-            .is_some_and(|old| old.get() == member.get())
-        {
-            continue;
-        }
-        let value = rows::column_text(kind_of(record, &column), &member).map(String::into_bytes);
-        assignments.push(Assignment { column, value });
-    }
-    Ok(assignments)
-}
-
-fn apply(record: &Record, assignments: &[Assignment]) -> Result<Tuple> {
-    let columns = &record.relation.columns;
-    let mut values: Vec<Cell<'_>> = record.tuple.cells().collect();
-    for Assignment {
-        column: name,
-        value,
-    } in assignments
-    {
-        let found = record.relation.column(name).or_else(|| {
-            columns
-                .iter()
-                .position(|column| column.name.eq_ignore_ascii_case(name))
-        });
-        let Some(column) = found.filter(|&column| column < values.len()) else {
-            let names: Vec<_> = columns.iter().map(|column| &*column.name).collect();
-            return Err(refused(format!(
-                "the row has no column {name:?}; it has {}",
-                names.join(", ")
-            )));
-        };
-        if columns[column].kind == ColumnKind::Json
-            && let Some(Err(error)) = value
-                .as_deref()
-                .map(serde_json::from_slice::<&serde_json::value::RawValue>)
-        {
-            return Err(refused(format!(
-                "column {name} takes JSON, and the new value is not: {error}"
-            )));
-        }
-        values[column] = value.as_deref().map_or(Cell::Null, Cell::Text);
-    }
-    Ok(Tuple::from_cells(values.into_iter()))
 }

@@ -1,26 +1,22 @@
 //! `replay` and `discard`: records the request, and watches the leader carry it out.
 
 use std::{
-    collections::BTreeMap,
     process::ExitCode,
-    sync::Arc,
     time::{Duration, Instant},
 };
 
 use postrider_admin::operator::{self, Action, Outcome, Requested};
-use postrider_event::{LetterId, Result};
+use postrider_event::Result;
 use postrider_replication::slot::Slot;
-use serde::Serialize;
 use serde_json::json;
 
-use super::session::{Session, WHILE_BEING_SENT};
+use super::session::Session;
 use crate::{cli::Selection, output, progress};
 
 /// With no progress for this long, the request is left queued.
 const PATIENCE: Duration = Duration::from_secs(15);
 const SHORTEST_POLL: Duration = Duration::from_millis(100);
 const LONGEST_POLL: Duration = Duration::from_secs(5);
-const DRY_RUN_PAGE: u64 = 500;
 
 /// Whether to wait for the leader to carry a request out.
 #[derive(Clone, Copy)]
@@ -44,12 +40,31 @@ pub(super) async fn request(
 ) -> Result<ExitCode> {
     let filter = session.filter(selection).await?;
     let letters = operator::request(&session.connection, &filter, action).await?;
+    follow(session, &letters, waiting, &LeftOut::default()).await
+}
+
+/// Selected letters that a request was not made for.
+#[derive(Default)]
+pub(super) struct LeftOut {
+    pub count: u64,
+    /// A sentence for each cause.
+    pub explanations: Vec<String>,
+}
+
+/// Reports what comes of a request that has been recorded.
+pub(super) async fn follow(
+    session: &Session,
+    letters: &Requested,
+    waiting: Waiting,
+    left_out: &LeftOut,
+) -> Result<ExitCode> {
+    let action = letters.action;
     let requested = letters.count;
     let Watched {
         outcome,
         why_queued,
     } = match waiting {
-        Waiting::Yes => watch(session, &letters).await?,
+        Waiting::Yes => watch(session, letters).await?,
         Waiting::No => Watched {
             outcome: Outcome {
                 pending: requested,
@@ -77,9 +92,9 @@ pub(super) async fn request(
             "failed": failed,
             "held": held,
             "queued": pending,
-            "refused": refused,
+            "refused": refused + left_out.count,
         }));
-    } else if requested + refused == 0 {
+    } else if requested + refused + left_out.count == 0 {
         output::line("No dead letters match.");
     } else {
         if done > 0 {
@@ -98,13 +113,16 @@ pub(super) async fn request(
         if refused > 0 {
             output::line(why_refused(action, refused));
         }
+        for explanation in &left_out.explanations {
+            output::line(explanation);
+        }
         if pending > 0 {
             output::line(format!(
                 "The request for {pending} is queued: {why_queued}."
             ));
         }
     }
-    if failed + held + refused > 0 {
+    if failed + held + refused + left_out.count > 0 {
         return Ok(ExitCode::FAILURE);
     }
     Ok(ExitCode::SUCCESS)
@@ -113,7 +131,8 @@ pub(super) async fn request(
 fn why_refused(action: Action, count: u64) -> String {
     match action {
         Action::Discard => format!(
-            "{count} were not discarded, because the relay is sending them. {WHILE_BEING_SENT}"
+            "{count} were not discarded, because the relay is sending them. \
+             Try again once the broker has answered, or stop the relay first."
         ),
         Action::Replay(_) => format!("{count} were not replayed, because they are discarded."),
     }
@@ -152,69 +171,4 @@ async fn watch(session: &Session, letters: &Requested) -> Result<Watched> {
         let pause = (asked.elapsed() * 10).clamp(SHORTEST_POLL, LONGEST_POLL);
         tokio::time::sleep(pause).await;
     }
-}
-
-/// The messages of one route to which a replay would do the same.
-#[derive(Serialize)]
-struct Forecast {
-    count: u64,
-    first_id: LetterId,
-    outcome: &'static str,
-    route: String,
-}
-
-/// Routes the letters as a replay would, and counts what would come of them.
-pub(super) async fn dry_run_replay(session: &Session, selection: &Selection) -> Result<()> {
-    let filter = session.filter(selection).await?;
-    let mut dispatcher = session.dispatcher();
-    let mut forecasts = BTreeMap::new();
-    let mut letters = 0;
-    let mut after = 0;
-    loop {
-        let page = operator::records(&session.connection, &filter, after, DRY_RUN_PAGE).await?;
-        let Some(last) = page.last() else { break };
-        after = last.id;
-        letters += page.len();
-        for stored in page {
-            let record = Arc::new(stored.record);
-            for dispatch in dispatcher.replay(&record, &stored.route, &stored.other_routes) {
-                let route = &dispatch.route.name;
-                let outcome = match &dispatch.message {
-                    Ok(_) => "would be published",
-                    Err(failure) => failure.reason.name(),
-                };
-                let first = || Forecast {
-                    count: 0,
-                    first_id: stored.id,
-                    outcome,
-                    route: route.clone(),
-                };
-                let forecast = forecasts
-                    .entry((route.clone(), outcome))
-                    .or_insert_with(first);
-                forecast.count += 1;
-            }
-        }
-    }
-    let forecasts: Vec<Forecast> = forecasts.into_values().collect();
-    if session.wants_json() {
-        output::json(&json!({ "dry_run": true, "matched": letters, "outcomes": forecasts }));
-        return Ok(());
-    }
-    output::line(format!(
-        "Would replay {letters} dead letters. Nothing was changed."
-    ));
-    if letters > 0 {
-        let mut rows = vec![["COUNT", "ROUTE", "OUTCOME", "FIRST ID"].map(String::from)];
-        for forecast in forecasts {
-            rows.push([
-                forecast.count.to_string(),
-                forecast.route,
-                forecast.outcome.into(),
-                forecast.first_id.to_string(),
-            ]);
-        }
-        output::table(rows);
-    }
-    Ok(())
 }

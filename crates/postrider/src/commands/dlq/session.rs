@@ -1,16 +1,15 @@
 //! What every `dlq` command works with.
 
-use postrider_admin::operator::{self, Filter};
+use postrider_admin::{
+    find_table,
+    operator::{self, Filter},
+};
 use postrider_checkpoint::Checkpoint;
-use postrider_event::{Fault, FaultKind, LetterId, Result};
+use postrider_event::{Column, Fault, FaultKind, LetterId, Result};
 use postrider_postgres::Connection;
 use postrider_relay::{Dispatcher, RelayConfig};
 
 use crate::{cli::Selection, config::Config, output::Format};
-
-/// What to do about a letter that can't be called back.
-pub(super) const WHILE_BEING_SENT: &str =
-    "Try again once the broker has answered, or stop the relay first.";
 
 pub(super) struct Session {
     pub relay: RelayConfig,
@@ -59,8 +58,23 @@ impl Session {
             route: selection.route.clone(),
             key: selection.key.clone(),
             since: selection.since,
+            kind: selection.kind.clone(),
+            event_id: selection.event_id.clone(),
             ..filter
         })
+    }
+
+    /// The columns of all outbox tables today. Letters may outlive their table, which then gives none.
+    pub(super) async fn outbox_columns(&self) -> Result<Vec<Column>> {
+        let mut columns = Vec::new();
+        for outbox in &self.relay.source.outboxes {
+            match find_table(&self.connection, &outbox.table, Some(&self.checkpoint)).await {
+                Ok(table) => columns.extend_from_slice(&table.relation.columns),
+                Err(fault) if fault.needs_a_person() => {}
+                Err(fault) => return Err(fault),
+            }
+        }
+        Ok(columns)
     }
 
     pub(super) fn dispatcher(&self) -> Dispatcher<'_> {
@@ -68,7 +82,7 @@ impl Session {
     }
 }
 
-pub(super) fn no_such_letter(id: LetterId) -> Fault {
+fn no_such_letter(id: LetterId) -> Fault {
     Fault::new(FaultKind::Refused, format!("there is no dead letter {id}"))
         .with_fix("It may have been replayed or discarded. See `postrider dlq list`.")
 }

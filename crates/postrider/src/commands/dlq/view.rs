@@ -1,13 +1,13 @@
 //! `summary`, `list` and `show`. Letters are read a page at a time, so memory does not grow with them.
 
-use postrider_admin::operator::{self, Entry};
+use postrider_admin::operator::{self, Entry, Group};
 use postrider_event::Result;
 use serde::Serialize;
 
 use super::session::Session;
 use crate::{
     cli::Selection,
-    output::{self, Fields, JsonArray},
+    output::{self, Fields, JsonArray, abridged},
     rows::{self, JsonRow},
 };
 
@@ -17,14 +17,25 @@ const LIST_HEADING: [&str; 9] = [
 ];
 const LIST_PAGE: u64 = 5000;
 const SHOW_PAGE: u64 = 20;
-/// A longer value is cut short, except in JSON.
-const SHOWN_BYTES: usize = 4096;
+
+#[derive(Serialize)]
+struct GroupReport<'a> {
+    #[serde(flatten)]
+    group: &'a Group,
+    /// Of all groups together, since an event can have a letter in several.
+    total_events: u64,
+}
 
 pub(super) async fn summary(session: &Session, selection: &Selection) -> Result<()> {
     let filter = session.filter(selection).await?;
     let groups = operator::summary(&session.connection, &filter).await?;
+    let total_events = operator::count_events(&session.connection, &filter).await?;
     if session.wants_json() {
-        output::json(&groups);
+        let with_total = |group| GroupReport {
+            group,
+            total_events,
+        };
+        output::json(&groups.iter().map(with_total).collect::<Vec<_>>());
         return Ok(());
     }
     // Held letters only wait for others, so those others are the place to start.
@@ -49,7 +60,7 @@ pub(super) async fn summary(session: &Session, selection: &Selection) -> Result<
     let total: u64 = groups.iter().map(|group| group.count).sum();
     let reason = &largest.reason;
     output::line(format!(
-        "{total} in all. Next: postrider dlq list --reason {reason}"
+        "{total} dead letters of {total_events} events in all. Next: postrider dlq list --reason {reason}"
     ));
     Ok(())
 }
@@ -152,17 +163,6 @@ pub(super) async fn show(session: &Session, selection: &Selection) -> Result<()>
         array.finish();
     }
     Ok(())
-}
-
-fn abridged(value: &str) -> String {
-    if value.len() <= SHOWN_BYTES {
-        return value.into();
-    }
-    let start = &value[..value.floor_char_boundary(SHOWN_BYTES)];
-    format!(
-        "{start}… ({} bytes in all, which --json prints)",
-        value.len()
-    )
 }
 
 fn print(shown: Shown) {
