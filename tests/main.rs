@@ -29,6 +29,7 @@ mod queues;
 mod recipes;
 mod recovery;
 mod recovery_record;
+mod repairs;
 mod replays;
 mod requests;
 mod restarts;

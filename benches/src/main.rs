@@ -13,6 +13,7 @@ mod measure;
 mod options;
 mod readers;
 mod recovery;
+mod repair;
 mod report;
 mod run;
 mod servers;
@@ -59,6 +60,7 @@ async fn main() -> Result<()> {
             Suite::Spool => spool::compare(&mut servers, &options).await?,
             Suite::Large => large::compare(&mut servers, &options).await?,
             Suite::Recovery => recovery::measure(&mut servers, &options).await?,
+            Suite::Repair => repair::compare(&mut servers, &options).await?,
             Suite::Latency => panels.extend(latency::compare(&mut servers, &options).await?),
             Suite::Emitting => emitting::compare(&mut servers, &options).await?,
             Suite::Libraries => {

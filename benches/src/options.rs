@@ -22,6 +22,8 @@ pub(crate) enum Suite {
     Large,
     /// A lost slot, in a table that keeps ten million delivered rows
     Recovery,
+    /// 100,000 dead letters, repaired and replayed
+    Repair,
     /// The three ways to emit, and the inbox
     Emitting,
     /// Our own protocol code beside the client library that could replace it
