@@ -74,6 +74,54 @@ impl Reader {
         let doublings = fruitless_tries.saturating_sub(1).min(MOST_DOUBLINGS);
         let silence_limit = SILENCE_LIMIT * 2u32.pow(doublings);
         let log_in = connection.replication_socket();
+        Self::start_on(
+            log_in,
+            START_LIMIT,
+            connection,
+            slot,
+            publication,
+            emit_key,
+            silence_limit,
+        )
+        .await
+    }
+
+    /// Creates a slot that lasts only as long as this reader, and reads what commits from then on.
+    /// That waits for every transaction that is writing now.
+    pub async fn start_temporary(
+        connection: &Connection,
+        slot: &str,
+        publication: &str,
+        emit_key: EmitKey,
+    ) -> Result<Self> {
+        let log_in = connection.replication_socket();
+        let name = slot.to_owned();
+        let create = async move {
+            let mut walsender = Walsender::new(log_in.await?);
+            walsender.create_temporary_slot(&name).await?;
+            Ok(walsender.into_socket())
+        };
+        Self::start_on(
+            create,
+            Duration::MAX,
+            connection,
+            slot,
+            publication,
+            emit_key,
+            SILENCE_LIMIT,
+        )
+        .await
+    }
+
+    async fn start_on(
+        log_in: impl Future<Output = Result<Socket>> + Send + 'static,
+        start_limit: Duration,
+        connection: &Connection,
+        slot: &str,
+        publication: &str,
+        emit_key: EmitKey,
+        silence_limit: Duration,
+    ) -> Result<Self> {
         let slot = slot.to_owned();
         let publication = publication_option(connection, publication).await?;
         let decoder = Decoder::new(slot.clone(), emit_key, connection.charset().await?);
@@ -85,7 +133,7 @@ impl Reader {
         // A socket belongs to the runtime that opens it, so the new thread also logs in.
         spawn_thread(async move {
             let open = async { take_slot(log_in.await?, &slot, &publication).await };
-            match within(START_LIMIT, "starting replication", open).await {
+            match within(start_limit, "starting replication", open).await {
                 Ok((socket, server)) => {
                     let _ = report_start.send(Ok(server));
                     let stream = Stream::new(socket, decoder, silence_limit);

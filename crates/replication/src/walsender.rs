@@ -46,6 +46,10 @@ impl Walsender {
         Self { socket }
     }
 
+    pub(crate) fn into_socket(self) -> Socket {
+        self.socket
+    }
+
     /// The server's timeline, which changes on a failover or a recovery, and the end of its WAL.
     pub async fn identify(&mut self) -> Result<(u32, Lsn)> {
         let row = match self.command(b"IDENTIFY_SYSTEM").await {
@@ -74,6 +78,16 @@ impl Walsender {
         let create = format!("CREATE_REPLICATION_SLOT {slot} LOGICAL pgoutput {options}");
         let row = self.command(create.as_bytes()).await?;
         Ok((row.get("consistent_point")?, row.get("snapshot_name")?))
+    }
+
+    /// Creates a slot that Postgres drops when this connection ends, however that happens.
+    pub(crate) async fn create_temporary_slot(&mut self, slot: &str) -> Result<()> {
+        self.command(WATCH_CLIENT.as_bytes()).await?;
+        let slot = quote_identifier(slot);
+        let create =
+            format!("CREATE_REPLICATION_SLOT {slot} TEMPORARY LOGICAL pgoutput NOEXPORT_SNAPSHOT");
+        self.command(create.as_bytes()).await?;
+        Ok(())
     }
 
     /// Takes the slot, and returns the socket on which it streams from wherever it stands.
