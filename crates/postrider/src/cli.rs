@@ -1,6 +1,7 @@
 //! The command line.
 
 mod passwords;
+mod tail;
 
 use std::{
     net::SocketAddr,
@@ -15,7 +16,7 @@ use clap::{
 use postrider_event::{LetterId, LetterState, Reason};
 use postrider_store::existing::ExistingRows;
 
-pub(crate) use self::passwords::PasswordFiles;
+pub(crate) use self::{passwords::PasswordFiles, tail::Tail};
 
 /// Relays outbox events from Postgres to RabbitMQ, in order per key, resuming exactly where it stopped.
 #[derive(Parser)]
@@ -179,6 +180,8 @@ pub(crate) enum Command {
         #[arg(long, value_name = "N", conflicts_with = "file")]
         sample: Option<u64>,
     },
+    /// Show events and their messages as they commit. It sends nothing, and leaves the relay alone
+    Tail(Tail),
     /// Look at, fix, replay or discard dead letters
     #[command(subcommand)]
     Dlq(Dlq),

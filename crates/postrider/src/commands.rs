@@ -10,6 +10,7 @@ mod recover;
 mod route;
 mod run;
 mod status;
+mod tail;
 
 use std::process::ExitCode;
 
@@ -76,6 +77,7 @@ pub(crate) async fn execute(Cli { command, global }: Cli) -> Result<ExitCode> {
             let config = Config::load_for(&global, servers)?;
             return route::route(&config, file, sample, format).await;
         }
+        Command::Tail(arguments) => Box::pin(tail::tail(global, arguments, format)).await?,
         Command::Dlq(command) => return dlq::dlq(&config()?, command, format).await,
         Command::Backfill { condition } => {
             backfill::backfill(&config()?, condition, format).await?

@@ -5,6 +5,7 @@ mod delivery;
 mod file;
 mod secrets;
 mod substitution;
+mod table_names;
 #[cfg(test)]
 mod tests;
 
@@ -23,7 +24,7 @@ use self::{
     file::{ConfigFile, OutboxSection, PostgresSection, invalid},
     secrets::{LoginSecrets, Secret},
 };
-pub(crate) use self::{contracts::read_schema, substitution::Servers};
+pub(crate) use self::{contracts::read_schema, substitution::Servers, table_names::is_same_table};
 use crate::{address::listen_address, cli::Global};
 
 const DEFAULT_NAME: &str = "postrider";
@@ -202,9 +203,9 @@ fn outboxes(global: &Global, sections: Option<&[OutboxSection]>) -> Result<Vec<O
         (None, Some(sections)) | (Some(_), Some(sections @ [_])) => sections.iter().collect(),
         (_, None | Some([])) => default.iter().collect(),
         (Some(table), Some(several)) => {
-            let named = several
-                .iter()
-                .find(|section| section.table.as_ref() == Some(table));
+            let named = several.iter().find(|section| {
+                is_same_table(section.table.as_deref().unwrap_or(DEFAULT_TABLE), table)
+            });
             vec![named.ok_or_else(|| {
                 invalid(format!(
                     "--table {table} is none of the config's several [[outbox]] tables"
@@ -219,12 +220,14 @@ fn outboxes(global: &Global, sections: Option<&[OutboxSection]>) -> Result<Vec<O
                 or nothing says which rows were delivered",
             ));
         }
+        let configured = section.table.as_deref().unwrap_or(DEFAULT_TABLE);
+        // The checkpoint knows a table by the config's spelling, so a flag must not respell it.
+        let renamed = global
+            .table
+            .as_deref()
+            .filter(|table| section.table.is_none() || !is_same_table(table, configured));
         Ok(OutboxConfig {
-            table: global
-                .table
-                .clone()
-                .or(section.table.clone())
-                .unwrap_or(DEFAULT_TABLE.into()),
+            table: renamed.unwrap_or(configured).into(),
             reading: TableConfig {
                 columns: section.columns.clone(),
                 source: section.source.clone(),

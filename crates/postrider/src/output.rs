@@ -87,6 +87,11 @@ pub(crate) fn line(text: impl AsRef<str>) {
     raw(&(inert(text.as_ref()) + "\n"));
 }
 
+/// A remark for the person at the terminal, which stays out of piped output.
+pub(crate) fn note(text: impl AsRef<str>) {
+    eprintln!("{}", inert(text.as_ref()));
+}
+
 pub(crate) fn to_json(value: &impl Serialize) -> String {
     inert_json(&serde_json::to_string(value).expect("reports have only string keys"))
 }

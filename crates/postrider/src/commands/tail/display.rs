@@ -1,0 +1,103 @@
+//! One event as lines that are safe for a terminal.
+
+use std::sync::Arc;
+
+use postrider_delivery::Settings;
+use postrider_event::{Destination, Dispatch, EventLabels, Record};
+use serde_json::json;
+
+use crate::{
+    output::{self, Format},
+    rows,
+};
+
+/// An event, with the messages that the filters allow.
+pub(super) struct Sighting {
+    pub record: Arc<Record>,
+    pub labels: EventLabels,
+    pub dispatches: Vec<Dispatch>,
+}
+
+impl Sighting {
+    pub(super) fn to_lines(&self, format: Format, delivery: &Settings) -> String {
+        match format {
+            Format::Json => output::to_json(&self.to_json(delivery)) + "\n",
+            Format::Text => {
+                let mut lines = vec![self.heading()];
+                lines.extend(
+                    self.dispatches
+                        .iter()
+                        .map(|dispatch| describe(dispatch, delivery)),
+                );
+                lines
+                    .iter()
+                    .map(|line| output::inert(line) + "\n")
+                    .collect()
+            }
+        }
+    }
+
+    fn committed_at(&self) -> String {
+        let time = jiff::Timestamp::from_microsecond(self.record.committed_at).unwrap_or_default();
+        format!("{time:.3}")
+    }
+
+    fn to_json(&self, delivery: &Settings) -> serde_json::Value {
+        let message = |dispatch| rows::dispatch_json(dispatch, delivery);
+        json!({
+            "committed_at": self.committed_at(),
+            "position": self.record.position.to_sortable(),
+            "table": self.record.relation.table,
+            "id": self.labels.id,
+            "aggregate": self.labels.aggregate,
+            "key": self.labels.key,
+            "type": self.labels.kind,
+            "messages": self.dispatches.iter().map(message).collect::<Vec<_>>(),
+        })
+    }
+
+    fn heading(&self) -> String {
+        let labels = &self.labels;
+        let table = &self.record.relation.table;
+        let mut line = format!("{}  {table}  id={}", self.committed_at(), labels.id);
+        for (name, value) in [
+            ("aggregate", &labels.aggregate),
+            ("key", &labels.key),
+            ("type", &labels.kind),
+        ] {
+            if let Some(value) = value {
+                line += &format!("  {name}={value}");
+            }
+        }
+        line
+    }
+}
+
+fn describe(dispatch: &Dispatch, delivery: &Settings) -> String {
+    let route = match &*dispatch.route.name {
+        "" => "no route".into(),
+        name => format!("route {name}"),
+    };
+    let message = match &dispatch.message {
+        Ok(message) => message,
+        Err(failure) => {
+            let detail = output::abridged(&failure.detail);
+            return format!(
+                "  {route}: a dead letter ({}): {detail}",
+                failure.reason.name()
+            );
+        }
+    };
+    let destination = match &message.destination {
+        Destination::Exchange(name) => format!("exchange {:?}", &**name),
+        Destination::Stream(number) => format!("stream {:?}", delivery.streams[*number].name),
+    };
+    let body = match str::from_utf8(&message.body) {
+        Ok(text) => output::abridged(text),
+        Err(_) => format!("{} bytes, which --json prints", message.body.len()),
+    };
+    format!(
+        "  {route}: {destination}, routing key {:?}: {body}",
+        &*message.routing_key
+    )
+}

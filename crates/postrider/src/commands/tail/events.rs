@@ -1,0 +1,129 @@
+//! From the items of the tail's slot to the records of the tables that it shows.
+
+use std::{collections::HashMap, fmt, sync::Arc};
+
+use postrider_admin::find_table;
+use postrider_checkpoint::Checkpoint;
+use postrider_event::{EMITTED, Fault, Record, Relation, Result, Tuple};
+use postrider_outbox::{Plan, Table, source_name};
+use postrider_postgres::Connection;
+use postrider_replication::{Item, LargeRow, Shape, Stamp, owner_of, publication::Fingerprint};
+
+use super::slot::TemporarySlot;
+
+/// Whose events are shown.
+pub(super) struct Sources {
+    /// By the names that their records carry.
+    tables: Vec<String>,
+    /// The shape of `postrider.emit` events, if those are shown.
+    emitted: Option<Arc<Relation>>,
+}
+
+impl Sources {
+    /// Fails on a table that the publication leaves out, since nothing of it would ever show.
+    pub(super) async fn choose(
+        connection: &Connection,
+        plan: &Plan,
+        checkpoint: &Checkpoint,
+        only_table: Option<&str>,
+    ) -> Result<Self> {
+        let mut tables: Vec<&Table> = plan.tables().collect();
+        let mut emitted = None;
+        if let Some(name) = only_table {
+            let wanted = find_table(connection, name, Some(checkpoint)).await?;
+            tables.retain(|table| table.oid == wanted.oid);
+        } else {
+            let source = source_name(connection, EMITTED, 0).await?;
+            emitted = Some(Arc::new(Relation::emitted(source)));
+        }
+        let fingerprint = Fingerprint::take(connection, plan).await?;
+        fingerprint.require_coverage(&plan.publication, tables.iter().copied())?;
+        Ok(Self {
+            tables: tables.iter().map(|table| table.name().into()).collect(),
+            emitted,
+        })
+    }
+}
+
+impl fmt::Display for Sources {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut names: Vec<&str> = self.tables.iter().map(String::as_str).collect();
+        if self.emitted.is_some() {
+            names.push(EMITTED);
+        }
+        f.write_str(&names.join(", "))
+    }
+}
+
+pub(super) struct Events<'a> {
+    connection: &'a Connection,
+    plan: &'a Plan,
+    sources: Sources,
+    /// The shapes of the tables and partitions that are shown, by oid.
+    relations: HashMap<u32, Arc<Relation>>,
+}
+
+impl<'a> Events<'a> {
+    pub(super) fn new(connection: &'a Connection, plan: &'a Plan, sources: Sources) -> Self {
+        Self {
+            connection,
+            plan,
+            sources,
+            relations: HashMap::new(),
+        }
+    }
+
+    /// The records among the slot's next items. There may be none.
+    pub(super) async fn next(&mut self, slot: &mut TemporarySlot) -> Result<Vec<Record>> {
+        let mut records = Vec::new();
+        for item in slot.next().await? {
+            match item {
+                Item::Shape(shape) => self.note(shape).await?,
+                Item::Row(stamp, oid, tuple) => {
+                    records.extend(record(self.relations.get(&oid), stamp, tuple));
+                }
+                Item::Emitted(stamp, tuple) => {
+                    records.extend(record(self.sources.emitted.as_ref(), stamp, tuple));
+                }
+                Item::LargeRow(oid, answer) => {
+                    let _ = answer.send(match self.relations.get(&oid) {
+                        Some(_) => LargeRow::Read,
+                        None => LargeRow::Skip,
+                    });
+                }
+                Item::Boundary(lsn) => slot.pass(lsn),
+                Item::Foreign(_) => {}
+                Item::PublicationMissing => {
+                    let what = format!("publication {:?} was dropped", self.plan.publication);
+                    return Err(Fault::setup(what, "Run `postrider check`."));
+                }
+            }
+        }
+        Ok(records)
+    }
+
+    async fn note(&mut self, shape: Shape) -> Result<()> {
+        let owner = owner_of(self.connection, self.plan, &shape).await?;
+        let is_shown = |table: &&Table| self.sources.tables.iter().any(|name| name == table.name());
+        let Some(table) = owner.map(|owner| owner.table).filter(is_shown) else {
+            self.relations.remove(&shape.oid);
+            return Ok(());
+        };
+        let relation = Relation {
+            columns: shape.columns,
+            ..Relation::clone(&table.relation)
+        };
+        self.relations.insert(shape.oid, Arc::new(relation));
+        Ok(())
+    }
+}
+
+fn record(relation: Option<&Arc<Relation>>, stamp: Stamp, tuple: Tuple) -> Option<Record> {
+    Some(Record {
+        relation: relation?.clone(),
+        position: stamp.position,
+        committed_at: stamp.committed_at,
+        xid: Some(stamp.xid),
+        tuple,
+    })
+}
