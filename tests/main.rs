@@ -45,6 +45,7 @@ mod spool;
 mod stream_history;
 mod streams;
 mod tables;
+mod tail;
 mod tls;
 mod upgrade;
 
