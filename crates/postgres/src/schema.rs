@@ -38,7 +38,14 @@ pub async fn version(connection: &Connection) -> Result<usize> {
     if !is_set_up {
         return Ok(0);
     }
-    let sql = "SELECT coalesce(max(version), 0) AS version FROM postrider.migrations";
+    // A dump of the schema alone has no rows. It does have the column's default, which migrations set
+    // from version 4 on. Earlier releases are told apart by a column.
+    let sql = "SELECT coalesce((SELECT max(version) FROM postrider.migrations),
+        (SELECT pg_get_expr(adbin, adrelid)::integer FROM pg_attrdef
+            WHERE adrelid = 'postrider.migrations'::regclass AND adnum = 1),
+        (SELECT 3 FROM pg_attribute
+            WHERE attrelid = to_regclass('postrider.dead_letters') AND attname = 'route_id'),
+        2) AS version";
     let version: i32 = connection.row(sql, &[]).await?.get("version");
     let version = version as usize;
     if version > MIGRATIONS.len() {
@@ -64,7 +71,11 @@ pub fn pending_sql(version: usize) -> String {
              WHERE version = {version};"
         ),
     };
-    format!("{}\n{record}\n", MIGRATIONS[version..].join("\n"))
+    let for_dumps = format!("ALTER TABLE postrider.migrations ALTER version SET DEFAULT {latest};");
+    format!(
+        "{}\n{record}\n{for_dumps}\n",
+        MIGRATIONS[version..].join("\n")
+    )
 }
 
 /// Brings the schema up to date. The caller holds [`SETUP_LOCK`].
