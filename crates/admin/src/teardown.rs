@@ -1,5 +1,7 @@
 //! Removes what a set-up made. Adopted objects and outbox tables stay.
 
+mod ownership;
+
 use postrider_checkpoint::Checkpoint;
 use postrider_event::{Fault, FaultKind, Lsn, Result};
 use postrider_postgres::{Connection, quote_identifier, schema};
@@ -96,6 +98,7 @@ async fn has_undelivered(connection: &Connection, config: &SourceConfig) -> Resu
 /// Removes the relay's objects, and says what became of each.
 pub async fn remove(connection: &Connection, checkpoint: &Checkpoint) -> Result<Vec<Removal>> {
     let work = async {
+        ownership::require(connection, checkpoint).await?;
         let mut removals = Vec::new();
         if let Some(slot) = Slot::find(connection, &checkpoint.slot).await? {
             removals.push(remove_slot(connection, checkpoint, &slot).await?);

@@ -118,11 +118,14 @@ async fn failover(
 }
 
 /// `pg_dump` fails on a table whose rows it may not see, and the secret of `postrider.emit` is in
-/// such a table.
+/// such a table. Its owner sees them, and before the set-up that is taken to be the relay's role.
 async fn backups(connection: &Connection, findings: &mut Findings) -> Result<()> {
     let sql = "SELECT quote_ident(rolname) AS role FROM pg_roles
         WHERE rolcanlogin AND NOT rolsuper AND NOT rolbypassrls
-            AND pg_has_role(oid, 'pg_read_all_data', 'USAGE')";
+            AND pg_has_role(oid, 'pg_read_all_data', 'USAGE')
+            AND NOT pg_has_role(oid, coalesce(
+                (SELECT relowner FROM pg_class WHERE oid = to_regclass('postrider.emit_keys')),
+                (SELECT oid FROM pg_roles WHERE rolname = current_user)), 'USAGE')";
     for row in connection.rows(sql, &[]).await? {
         let role: &str = row.get("role");
         let message = format!(

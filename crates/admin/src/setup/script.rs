@@ -127,6 +127,17 @@ async fn grants(
         let privileges = outbox.privileges().join(", ");
         sql += &format!("GRANT USAGE ON SCHEMA {} TO {role};\n", table.sql_schema);
         sql += &format!("GRANT {privileges} ON {} TO {role};\n", table.sql_name);
+        let has_policies = format!(
+            "SELECT relrowsecurity FROM pg_class WHERE oid = {}",
+            table.oid
+        );
+        if connection
+            .row(&has_policies, &[])
+            .await?
+            .get("relrowsecurity")
+        {
+            sql += &format!("ALTER ROLE {role} BYPASSRLS; -- The outbox has row security.\n");
+        }
         // The relay reads a partition itself to tell whether a detach made Postgres skip rows.
         for partition in table.partitions(connection).await? {
             if partition.sql_schema != table.sql_schema {
