@@ -14,6 +14,7 @@ mod print;
 mod program;
 #[cfg(test)]
 mod tests;
+mod undefined;
 pub(crate) mod values;
 
 use std::sync::LazyLock;
@@ -42,6 +43,7 @@ pub(crate) fn environment() -> Environment<'static> {
     print::register(&mut environment);
     operators::register(&mut environment);
     filters::register(&mut environment);
+    undefined::register(&mut environment);
     environment
 }
 
@@ -205,7 +207,7 @@ impl Template {
             Self::Compiled(compiled) => {
                 let context = context();
                 compiled
-                    .run(|| compiled.program.render(environment, context))
+                    .run(context, || compiled.program.render(environment, context))
                     .map(Text::from)
             }
         }
@@ -215,22 +217,41 @@ impl Template {
 impl Compiled {
     /// Whether a `when` is true of the event.
     pub(crate) fn holds(&self, context: &Value) -> Result<bool, Failure> {
-        self.run(|| self.program.is_true(&CONDITIONS, context))
+        self.run(context, || self.program.is_true(&CONDITIONS, context))
     }
 
-    fn run<T: Send>(&self, work: impl Fn() -> Result<T, Error> + Sync) -> Result<T, Failure> {
+    fn run<T: Send>(
+        &self,
+        context: &Value,
+        work: impl Fn() -> Result<T, Error> + Sync,
+    ) -> Result<T, Failure> {
         let problem = match budget::run(budget::STEPS, work) {
             Ok(Ok(result)) => return Ok(result),
             Ok(Err(error)) if error.kind() == ErrorKind::OutOfFuel => {
                 format!("it went past {}", Limit::Steps(budget::STEPS))
             }
-            Ok(Err(error)) => describe(&error),
+            Ok(Err(error)) => self.explain(&error, context),
             Err(limit) => format!("it went past {limit}"),
         };
         Err(Failure::new(
             Reason::Template,
             format!("{} failed: {problem}", self.name),
         ))
+    }
+
+    fn explain(&self, error: &Error, context: &Value) -> String {
+        let problem = describe(error);
+        if !problem.contains("undefined") {
+            return problem;
+        }
+        let find = || self.program.last_undefined(&CONDITIONS, context);
+        match budget::run(budget::STEPS, find) {
+            Ok(Some(lookup)) => format!(
+                "{problem}: the event has no `{lookup}`. If it may be missing, \
+                 write `{lookup} | default(...)`, or test `{lookup} is defined`"
+            ),
+            Ok(None) | Err(_) => problem,
+        }
     }
 }
 

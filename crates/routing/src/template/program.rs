@@ -15,6 +15,7 @@ use super::{
     filters,
     limits::{LARGEST_VALUE, allocate_value, within_budget},
     operators::Hook,
+    undefined::{self, NOTE_LOOKUP},
 };
 
 /// Whether a source is text with tags in it, or one bare expression.
@@ -28,7 +29,11 @@ pub(super) enum Syntax {
 const UNCACHED: u8 = u8::MAX;
 const CACHED_FILTERS: usize = 50;
 
-pub(super) struct Program(Instructions<'static>);
+pub(super) struct Program {
+    instructions: Instructions<'static>,
+    /// The same, with a call after each lookup.
+    noting_lookups: Instructions<'static>,
+}
 
 impl Program {
     pub(super) fn new(source: &str, syntax: Syntax) -> Result<Self, Error> {
@@ -48,11 +53,33 @@ impl Program {
         let original: Vec<_> = (0..)
             .map_while(|address| compiled.get(address).cloned())
             .collect();
-        let mut instructions = Instructions::new("template", source);
-        for instruction in with_hooks(original) {
-            instructions.add(instruction);
-        }
-        Ok(Self(instructions))
+        let assemble = |lookups| {
+            let mut instructions = Instructions::new("template", source);
+            for instruction in with_hooks(original.clone(), &lookups) {
+                instructions.add(instruction);
+            }
+            instructions
+        };
+        Ok(Self {
+            instructions: assemble(BTreeMap::new()),
+            noting_lookups: assemble(undefined::lookups(&original)),
+        })
+    }
+
+    /// The last lookup that finds nothing, as the template spells it.
+    pub(super) fn last_undefined(
+        &self,
+        environment: &Environment<'_>,
+        context: &Value,
+    ) -> Option<String> {
+        undefined::last_during(|| {
+            let _ = evaluate(
+                &self.noting_lookups,
+                environment,
+                context,
+                &mut String::new(),
+            );
+        })
     }
 
     pub(super) fn render(
@@ -61,7 +88,7 @@ impl Program {
         context: &Value,
     ) -> Result<String, Error> {
         let mut text = String::new();
-        self.evaluate(environment, context, &mut text)?;
+        evaluate(&self.instructions, environment, context, &mut text)?;
         if text.len() > LARGEST_VALUE {
             within_budget(allocate_value(text.len()))?;
         }
@@ -73,28 +100,28 @@ impl Program {
         environment: &Environment<'_>,
         context: &Value,
     ) -> Result<bool, Error> {
-        let result = self.evaluate(environment, context, &mut String::new())?;
+        let result = evaluate(&self.instructions, environment, context, &mut String::new())?;
         Ok(result.is_some_and(|value| value.is_true()))
     }
+}
 
-    fn evaluate(
-        &self,
-        environment: &Environment<'_>,
-        context: &Value,
-        text: &mut String,
-    ) -> Result<Option<Value>, Error> {
-        let blocks = BTreeMap::new();
-        let mut output = machinery::make_string_output(text);
-        let (result, _) = machinery::eval(
-            environment,
-            &self.0,
-            context.clone(),
-            &blocks,
-            &mut output,
-            AutoEscape::None,
-        )?;
-        Ok(result)
-    }
+fn evaluate(
+    instructions: &Instructions<'static>,
+    environment: &Environment<'_>,
+    context: &Value,
+    text: &mut String,
+) -> Result<Option<Value>, Error> {
+    let blocks = BTreeMap::new();
+    let mut output = machinery::make_string_output(text);
+    let (result, _) = machinery::eval(
+        environment,
+        instructions,
+        context.clone(),
+        &blocks,
+        &mut output,
+        AutoEscape::None,
+    )?;
+    Ok(result)
 }
 
 /// Instructions borrow their source, so each distinct source is kept until the process ends.
@@ -109,7 +136,10 @@ fn intern(source: &str) -> &'static str {
     kept
 }
 
-fn with_hooks(mut original: Vec<Instruction<'static>>) -> Vec<Instruction<'static>> {
+fn with_hooks(
+    mut original: Vec<Instruction<'static>>,
+    lookups: &BTreeMap<u32, String>,
+) -> Vec<Instruction<'static>> {
     let targets: BTreeSet<u32> = original
         .iter_mut()
         .filter_map(jump_target)
@@ -136,6 +166,10 @@ fn with_hooks(mut original: Vec<Instruction<'static>>) -> Vec<Instruction<'stati
                 hooked.extend([Instruction::LoadConst(text.into()), Instruction::Emit]);
             }
             _ => push_with_hooks(&mut hooked, instruction),
+        }
+        if let Some(lookup) = lookups.get(&address) {
+            hooked.push(Instruction::LoadConst(lookup.into()));
+            hooked.push(Instruction::ApplyFilter(NOTE_LOOKUP, Some(2), UNCACHED));
         }
     }
     new_addresses.push(hooked.len() as u32);

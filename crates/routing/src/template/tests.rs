@@ -435,3 +435,34 @@ fn large_events_are_within_the_limits() {
         ],
     );
 }
+
+#[test]
+fn an_undefined_value_is_named_and_the_advice_on_it_works() {
+    let json = r#"{"total": 1, "buyer": {"name": "A"}, "items": [{"price": 2}, {}]}"#;
+    for (template, missing) in [
+        ("{{ payload.total }} {{ payload.tax }}", "payload.tax"),
+        (
+            "{{ payload.note | default('') }} {{ payload.total + payload.tax }}",
+            "payload.tax",
+        ),
+        ("{{ payload.buyer.address.city }}", "payload.buyer.address"),
+        (
+            "{{ {'a': payload['net total']} | tojson }}",
+            "payload['net total']",
+        ),
+        ("{{ payload.items[2] }}", "payload.items[2]"),
+        (
+            "{% for item in payload.items %}{{ item.price > 1 }}{% endfor %}",
+            "item.price",
+        ),
+    ] {
+        assert_fails(json, &format!("the event has no `{missing}`"), &[template]);
+    }
+    assert_renders(
+        json,
+        &[(
+            "{{ payload.tax | default(0) }} {{ payload.tax is defined }}",
+            "0 false",
+        )],
+    );
+}
