@@ -303,3 +303,71 @@ async fn a_version_that_is_no_integer_is_not_taken_for_the_first() -> Result<()>
     assert_eq!(seen.take(), ["1 1", "3 3", "2 2.1", "4 v4", "0 beta"]);
     Ok(())
 }
+
+/// The fault that ends a consumer. One that went on trying would fail the wait.
+async fn fault_of_consumer(amqp_url: &str, queue: &str, postgres_url: &str) -> Result<String> {
+    let consumer = Consumer::new(amqp_url, queue)?;
+    let run = consumer.run(
+        async || Sql::client(postgres_url).await,
+        async |_, _| Ok(()),
+    );
+    let Err(fault) = tokio::time::timeout(Duration::from_secs(30), Box::pin(run)).await?;
+    Ok(fault.to_string())
+}
+
+#[tokio::test]
+async fn a_consumer_ends_on_each_mistake_in_its_set_up_and_names_it() -> Result<()> {
+    let stack = stack().await?;
+    stack.cli(&["setup", "--inbox"]).await?.ok()?;
+    let broker = RabbitMq::shared().await?;
+    let user = format!("{}_writer", stack.vhost);
+    let account = serde_json::json!({ "password": RabbitMq::PASSWORD, "tags": "" });
+    broker.manage("PUT", &format!("users/{user}"), &account)?;
+    let no_reading = serde_json::json!({ "configure": ".*", "write": ".*", "read": "" });
+    broker.manage(
+        "PUT",
+        &format!("permissions/{}/{user}", stack.vhost),
+        &no_reading,
+    )?;
+
+    let amqp = &stack.amqp_url;
+    let postgres = &stack.postgres_url;
+    let mistakes = [
+        (
+            amqp,
+            QUEUE,
+            &postgres.replace("s3cret", "wrong"),
+            "password authentication failed",
+        ),
+        (
+            amqp,
+            QUEUE,
+            &postgres.replace(":pg-s3cret", ""),
+            "password missing",
+        ),
+        (
+            amqp,
+            QUEUE,
+            &format!("{postgres}_no"),
+            "\"postgres_no\" does not exist",
+        ),
+        (
+            &amqp.replace("s3cret", "wrong"),
+            QUEUE,
+            postgres,
+            "refused the login",
+        ),
+        (
+            &amqp.replace("//app", &format!("//{user}")),
+            QUEUE,
+            postgres,
+            "`read` permission",
+        ),
+        (amqp, "ordrs", postgres, "there is no queue \"ordrs\""),
+    ];
+    for (amqp_url, queue, postgres_url, phrase) in mistakes {
+        let fault = fault_of_consumer(amqp_url, queue, postgres_url).await?;
+        assert!(fault.contains(phrase), "{fault}");
+    }
+    Ok(())
+}

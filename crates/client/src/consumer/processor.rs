@@ -13,7 +13,7 @@ use tokio_postgres::{Client, Statement, Transaction};
 
 use super::{
     crashes::{CrashNotes, Verdict},
-    errors::{HandlerError, connection_lost, describe, describe_panic, ensure_inbox_is_set_up},
+    errors::{HandlerError, connection_lost, describe, describe_panic, ensure_database_is_set_up},
     incoming::Incoming,
     rejection::reject,
     settings::Settings,
@@ -70,11 +70,11 @@ where
         }
     }
 
-    /// Fails if the inbox is missing or forbidden, but not if the database is down.
+    /// Fails if the login is refused or the inbox is unusable, but not if the database is down.
     pub(super) async fn check_inbox(&self) -> Result<(), Fault> {
         match self.take_session().await {
             Ok(session) => self.idle_sessions().push(session),
-            Err(error) => ensure_inbox_is_set_up(&error)?,
+            Err(error) => ensure_database_is_set_up(&error)?,
         }
         Ok(())
     }
@@ -87,7 +87,7 @@ where
             match self.attempt(&message).await {
                 Attempt::Done => break,
                 Attempt::Interrupted(error) => {
-                    ensure_inbox_is_set_up(&error)?;
+                    ensure_database_is_set_up(&error)?;
                     tracing::warn!(
                         event_id = message.id(),
                         correlation_id = message.correlation_id(),

@@ -14,7 +14,7 @@ use tokio_postgres::{Client, Transaction};
 
 use super::{
     crashes,
-    errors::{HandlerError, connection_lost},
+    errors::{HandlerError, connection_lost, consuming_refused, no_such_queue},
     incoming::Incoming,
     processor::Processor,
     settings::Settings,
@@ -41,6 +41,10 @@ where
 
     let queue = settings.queue.as_str();
     let broker = Broker::connect(&settings.nodes).await?;
+    // A queue whose node is down gives an error here, and is waited for.
+    if let Ok(None) = broker.queue_depth(queue).await {
+        return Err(no_such_queue(queue));
+    }
     *other_consumers = wait_for_lost_connection(&broker, queue, *other_consumers).await;
     let channel = broker.channel().await?;
     let set_prefetch = || channel.basic_qos(settings.prefetch(), BasicQosOptions::default());
@@ -53,7 +57,7 @@ where
             FieldTable::default(),
         )
         .await
-        .map_err(connection_lost)?;
+        .map_err(|error| consuming_refused(error, queue))?;
 
     let mut counting = std::pin::pin!(keep_counting(&broker, queue, other_consumers));
     let mut busy_keys = BusyKeys::default();
