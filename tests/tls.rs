@@ -32,6 +32,23 @@ pub(crate) async fn certificates() -> Result<Scratch> {
         sign middle middle root 'basicConstraints=CA:TRUE'
         sign chained x middle 'subjectAltName=DNS:localhost'
         cat middle.crt >> chained.crt
+        sign authority localhost root 'basicConstraints=CA:TRUE'
+        sign bare localhost middle ''
+        cat middle.crt >> bare.crt
+        sign forged localhost both 'basicConstraints=CA:TRUE'
+        cat both.crt >> forged.crt
+        sign misused localhost root 'basicConstraints=CA:TRUE\nextendedKeyUsage=clientAuth'
+        list() {
+            : > index
+            printf '[ca]\ndefault_ca=own\n[own]\ndatabase=index\ndefault_md=sha256' > ca.conf
+            ca="$OPENSSL ca -config ca.conf -cert $2.crt -keyfile $2.key"
+            [ -z "$3" ] || $ca -revoke $3.crt 2>/dev/null
+            $ca -gencrl -crldays 2 >> $1.crl 2>/dev/null
+        }
+        list clean root; list clean middle
+        list leaf root; list leaf middle chained
+        list issuer root middle; list issuer middle
+        list partial root
         sign client postgres root 'extendedKeyUsage=clientAuth'
         sign impostor postgres stranger 'extendedKeyUsage=clientAuth'
         chmod 600 *.key"#;
@@ -542,5 +559,140 @@ async fn a_running_relay_follows_both_servers_to_a_new_authority() -> Result<()>
     stack.insert(20, 2).await?;
     stack.caught_up().await?;
     assert_eq!(stack.audit().await?, CLEAN);
+    Ok(())
+}
+
+/// Fails unless psql and the relay both get in with each query, or are both refused, as it says.
+async fn assert_admissions(stack: &Stack, user: &str, queries: &[(&str, bool)]) -> Result<()> {
+    let port = stack.postgres.port;
+    for (query, works) in queries {
+        let url = format!("postgres://{user}@localhost:{port}/postgres?hostaddr=127.0.0.1&{query}");
+        let admitted = admitted(stack, &url).await?;
+        assert_eq!(admitted.psql, *works, "psql: {url}");
+        assert_eq!(admitted.relay, *works, "relay: {url}");
+    }
+    Ok(())
+}
+
+/// A stack whose commands find `root.crt` in libpq's default place, and need no broker.
+async fn stack_trusting(certificates: &Scratch) -> Result<Stack> {
+    let mut stack = stack().await?;
+    stack.amqp_url = RabbitMq::url_at(free_port(), "unused");
+    std::fs::create_dir(stack.files.path().join(".postgresql"))?;
+    let root = std::fs::read(certificates.path().join("root.crt"))?;
+    stack.files.write(".postgresql/root.crt", root)?;
+    Ok(stack)
+}
+
+const ONLY_TLS: &str = "hostssl all all 127.0.0.1/32 trust";
+
+#[tokio::test]
+async fn unusual_server_certificates_are_judged_as_psql_judges_them() -> Result<()> {
+    let certificates = certificates().await?;
+    let folder = certificates.path();
+    let mut stack = stack_trusting(&certificates).await?;
+    let query = format!(
+        "sslmode=verify-full&sslrootcert={}/root.crt",
+        folder.display()
+    );
+    for (certificate, works) in [
+        ("authority", true),
+        ("bare", true),
+        ("forged", false),
+        ("misused", false),
+    ] {
+        restart_postgres(&mut stack, folder, Some(certificate), ONLY_TLS).await?;
+        let query = format!("{query}&application_name={certificate}");
+        assert_admissions(&stack, "postgres", &[(&query, works)]).await?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn revocation_lists_are_applied_as_psql_applies_them() -> Result<()> {
+    let certificates = certificates().await?;
+    let folder = certificates.path();
+    let mut stack = stack_trusting(&certificates).await?;
+    restart_postgres(&mut stack, folder, Some("chained"), ONLY_TLS).await?;
+    let files = folder.display();
+    for (list, works) in [
+        ("clean", true),
+        ("absent", true),
+        ("leaf", false),
+        ("issuer", false),
+        ("partial", false),
+    ] {
+        let query =
+            format!("sslmode=verify-full&sslrootcert={files}/root.crt&sslcrl={files}/{list}.crl");
+        assert_admissions(&stack, "postgres", &[(&query, works)]).await?;
+    }
+
+    stack.postgres_url += "?sslmode=verify-ca";
+    stack.setup().await?;
+    stack.files.write(
+        ".postgresql/root.crl",
+        std::fs::read(folder.join("leaf.crl"))?,
+    )?;
+    stack.cli(&["setup"]).await?.expect(78, &["Revoked"])
+}
+
+#[tokio::test]
+async fn require_auth_sslnegotiation_and_sslsni_mean_what_they_mean_to_psql() -> Result<()> {
+    let certificates = certificates().await?;
+    let mut stack = stack().await?;
+    stack.amqp_url = RabbitMq::url_at(free_port(), "unused");
+    let version = stack.sql.version().await?;
+    let roles =
+        "CREATE ROLE plain SUPERUSER LOGIN PASSWORD 'plain'; CREATE ROLE trusted SUPERUSER LOGIN";
+    stack.sql.run(roles).await?;
+    let hba = "host all plain 127.0.0.1/32 password\nhost all trusted 127.0.0.1/32 trust\n\
+        host all all 127.0.0.1/32 scram-sha-256";
+    restart_postgres(&mut stack, certificates.path(), Some("both"), hba).await?;
+    let cases = [
+        ("postgres:pg-s3cret", "sslmode=require&sslsni=0", true),
+        (
+            "postgres:pg-s3cret",
+            "require_auth=scram-sha-256&channel_binding=require",
+            true,
+        ),
+        ("postgres:pg-s3cret", "require_auth=md5,none", false),
+        ("plain:plain", "require_auth=scram-sha-256", false),
+        (
+            "plain:plain",
+            "require_auth=!password&sslmode=disable",
+            false,
+        ),
+        ("plain:plain", "require_auth=!md5", true),
+        ("trusted", "require_auth=scram-sha-256", false),
+        ("trusted", "require_auth=!none", false),
+        ("trusted", "require_auth=none", true),
+        ("trusted", "sslnegotiation=postgres", true),
+        ("trusted", "sslnegotiation=direct", false),
+        (
+            "trusted",
+            "sslnegotiation=direct&sslmode=require",
+            version >= 17,
+        ),
+    ];
+    for (user, query, works) in cases {
+        let url = format!(
+            "postgres://{user}@127.0.0.1:{}/postgres?{query}",
+            stack.postgres.port
+        );
+        let admitted = admitted(&stack, &url).await?;
+        assert_eq!(admitted.relay, works, "relay: {url}");
+        // An older psql does not know all these parameters.
+        assert!(admitted.psql == works || version < 17, "psql: {url}");
+    }
+
+    // `setup --inbox` opens only an SQL session, so that is what refuses here.
+    for mode in ["disable", "require"] {
+        let url = format!(
+            "postgres://plain:plain@127.0.0.1:{}/postgres?require_auth=scram-sha-256&sslmode={mode}",
+            stack.postgres.port
+        );
+        let refused = stack.cli(&["setup", "--inbox", "--postgres", &url]).await?;
+        refused.expect(78, &["the method `password`", "`require_auth`"])?;
+    }
     Ok(())
 }

@@ -41,7 +41,7 @@ impl Machine {
         command
     }
 
-    fn postgres_urls(&self, password: &str) -> [String; 5] {
+    fn postgres_urls(&self, password: &str) -> [String; 8] {
         let port = self.port;
         [
             self.ordinary_url(password),
@@ -49,6 +49,9 @@ impl Machine {
             format!("postgres://app@127.0.0.1:{port}/postgres?password={password}"),
             format!("host=127.0.0.1 port={port} user=app password={password}"),
             format!("Host=127.0.0.1;Port={port};Password={password}"),
+            format!("jdbc:postgresql://127.0.0.1:{port}/postgres?user=app&password={password}"),
+            format!("postgresql+psycopg2://app:{password}@127.0.0.1:{port}/postgres"),
+            format!("{}?schema=public", self.ordinary_url(password)),
         ]
     }
 

@@ -8,7 +8,7 @@ use postgres_protocol::authentication::{
 use postrider_event::{Fault, FaultKind, Result};
 use tokio_postgres::config::ChannelBinding as BindingMode;
 
-use crate::error::OrFault;
+use crate::{allowed_methods::AllowedMethods, error::OrFault};
 
 /// One login.
 pub(crate) struct Authentication<'a> {
@@ -20,6 +20,8 @@ pub(crate) struct Authentication<'a> {
     /// The SCRAM exchange, until the server has proved that it knows the password.
     scram: Option<ScramSha256>,
     is_bound: bool,
+    allowed: AllowedMethods,
+    has_been_asked: bool,
 }
 
 impl<'a> Authentication<'a> {
@@ -36,14 +38,35 @@ impl<'a> Authentication<'a> {
             certificate_hash: certificate_hash.filter(|_| binding_mode != BindingMode::Disable),
             scram: None,
             is_bound: false,
+            allowed: AllowedMethods::default(),
+            has_been_asked: false,
         }
+    }
+
+    pub(crate) fn allowing(self, allowed: &AllowedMethods) -> Self {
+        Self {
+            allowed: allowed.clone(),
+            ..self
+        }
+    }
+
+    /// Fails unless the server may declare the login complete now.
+    pub(crate) fn finish(&self) -> Result<()> {
+        if !self.has_been_asked {
+            self.allowed.admit(auth::OK)?;
+        }
+        self.require_no_proof_missing()
     }
 
     /// The body of the message that answers a request, if the request needs an answer.
     pub(crate) fn answer(&mut self, code: i32, data: &[u8]) -> Result<Option<Vec<u8>>> {
+        if code != auth::OK {
+            self.allowed.admit(code)?;
+            self.has_been_asked = true;
+        }
         match (code, &mut self.scram) {
             (auth::OK, _) => {
-                self.require_no_proof_missing()?;
+                self.finish()?;
                 Ok(None)
             }
             (auth::CLEARTEXT_PASSWORD, None) => {
@@ -95,7 +118,7 @@ impl<'a> Authentication<'a> {
     }
 
     /// Fails if the server has left SCRAM unfinished, or has avoided a channel binding that is required.
-    pub(crate) fn require_no_proof_missing(&self) -> Result<()> {
+    fn require_no_proof_missing(&self) -> Result<()> {
         let lacks_binding = self.binding_mode == BindingMode::Require && !self.is_bound;
         if self.scram.is_some() || lacks_binding {
             let what = "the server did not prove itself as SCRAM and `channel_binding` require";
@@ -145,6 +168,16 @@ mod tests {
             login.answer(auth::SASL, BOTH_MECHANISMS).unwrap();
             assert!(login.answer(code, b"").is_err());
         }
+    }
+
+    #[test]
+    fn require_auth_refuses_another_method_and_a_server_that_asks_for_nothing() {
+        let scram_only = AllowedMethods::parse("scram-sha-256").unwrap();
+        let login = || over_tls(BindingMode::Prefer).allowing(&scram_only);
+        assert!(login().answer(auth::SASL, BOTH_MECHANISMS).is_ok());
+        assert!(login().answer(auth::CLEARTEXT_PASSWORD, b"").is_err());
+        assert!(login().answer(auth::OK, b"").is_err());
+        assert!(login().finish().is_err());
     }
 
     #[test]

@@ -4,7 +4,7 @@ use postrider_event::{Fault, FaultKind, Result};
 use postrider_tls::Socket;
 use tokio_postgres::{
     Config, NoTls,
-    config::SslMode,
+    config::{SslMode, SslNegotiation},
     tls::{MakeTlsConnect, TlsConnect},
 };
 use tokio_postgres_rustls::MakeRustlsConnect;
@@ -13,6 +13,7 @@ use crate::{
     connection::{Connection, Origin},
     deadline::within,
     error::{OrFault, client_fault, no_tls},
+    login_guard::Guarded,
     session::Purpose,
     socket,
     target::{Endpoint, Login, Target},
@@ -123,6 +124,7 @@ impl Target {
         };
         if encryption == Encryption::Plain {
             config.ssl_mode(SslMode::Disable);
+            let socket: Socket = Box::new(Guarded::new(socket, &self.allowed_methods));
             let (client, driver) = config.connect_raw(socket, NoTls).await.or_fault()?;
             return Ok(Connection::start(client, driver, origin).await?);
         }
@@ -131,11 +133,15 @@ impl Target {
             Ok(connector) => connector,
             Err(unusable_file) => {
                 // The file matters only if the server offers TLS.
-                socket::request_tls(&mut socket).await?;
+                if self.tls.negotiation == SslNegotiation::Postgres {
+                    socket::request_tls(&mut socket).await?;
+                }
                 return Err(Failure::Final(unusable_file));
             }
         };
         config.ssl_mode(SslMode::Require);
+        config.ssl_negotiation(self.tls.negotiation);
+        let connector = Guarded::new(connector, &self.allowed_methods);
         let login = config.connect_raw(socket, connector).await;
         let (client, driver) = login.map_err(Failure::of_tls_login)?;
         Ok(Connection::start(client, driver, origin).await?)
@@ -159,9 +165,10 @@ impl Target {
         &self,
         endpoint: &Endpoint,
     ) -> Result<
-        impl TlsConnect<Socket, Stream: Send + 'static, Error = std::io::Error, Future: Send> + use<>,
+        impl TlsConnect<Socket, Stream: Send + 'static, Error = std::io::Error, Future: Send + 'static>
+        + use<>,
     > {
-        let mut maker = MakeRustlsConnect::new(self.tls.settings()?.client_config()?);
+        let mut maker = MakeRustlsConnect::new(self.tls.client_config()?);
         MakeTlsConnect::<Socket>::make_tls_connect(&mut maker, &endpoint.host).map_err(|error| {
             Fault::new(FaultKind::Config, error.to_string())
                 .with_fix("Correct the host name in the Postgres URL.")

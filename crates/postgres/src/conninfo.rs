@@ -74,7 +74,7 @@ fn end_of_credentials(url: &str) -> Option<usize> {
 }
 
 /// The port is empty if there is none. An IPv6 address loses its brackets.
-fn split_host_and_port(address: &str) -> (&str, &str) {
+pub(crate) fn split_host_and_port(address: &str) -> (&str, &str) {
     if let Some(bracketed) = address.strip_prefix('[')
         && let Some((host, port)) = bracketed.split_once(']')
     {

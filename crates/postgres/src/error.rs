@@ -71,7 +71,15 @@ impl<T> OrFault<T> for pgwire_replication::Result<T> {
 pub(crate) fn client_fault(error: &tokio_postgres::Error) -> Fault {
     // An error's DETAIL can quote a row, so only its message is kept.
     if let Some(error) = error.as_db_error() {
-        return server_fault(error.code().code(), error.message());
+        let fault = server_fault(error.code().code(), error.message());
+        // Row security shares its code with every missing privilege, and the text may be translated.
+        if error.routine() == Some("check_enable_rls") {
+            return fault.with_fix(
+                "The relay's role needs BYPASSRLS. Have an administrator run the SQL that \
+                 `postrider setup --print-sql --role <role>` prints now.",
+            );
+        }
+        return fault;
     }
     let cause = std::error::Error::source(error);
     if let Some(io) = cause.and_then(|cause| cause.downcast_ref()) {
@@ -111,18 +119,25 @@ pub(crate) fn no_tls() -> Fault {
 }
 
 fn io_fault(error: &std::io::Error) -> Fault {
+    if let Some(own) = error
+        .get_ref()
+        .and_then(|cause| cause.downcast_ref::<Fault>())
+    {
+        return own.clone();
+    }
     if !postrider_tls::is_refusal(error) {
         let what = format!("the Postgres connection failed: {error}");
         return Fault::new(FaultKind::ConnectionLost, what);
     }
     let fix = if postrider_tls::may_be_our_limit(error) {
         format!(
-            "{} Check the server's TLS settings, and `sslrootcert` and `sslcert` in the Postgres URL. \
+            "{} Check the server's TLS settings, and `sslrootcert`, `sslcrl` and `sslcert` in the Postgres URL. \
              To do without TLS, set sslmode=disable.",
             postrider_tls::SUPPORTED
         )
     } else {
-        "Check `sslmode`, `sslrootcert`, `sslcert` and the host name in the Postgres URL.".into()
+        "Check `sslmode`, `sslrootcert`, `sslcrl`, `sslcert` and the host name in the Postgres URL."
+            .into()
     };
     Fault::new(FaultKind::Tls, format!("TLS failed: {error}")).with_fix(fix)
 }

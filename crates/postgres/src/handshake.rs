@@ -14,6 +14,7 @@ use pgwire_replication::protocol::{
 use postgres_protocol::escape::escape_identifier;
 use postrider_event::{Fault, FaultKind, Result};
 use postrider_tls::Socket;
+use tokio_postgres::config::SslNegotiation;
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
 use crate::{
@@ -86,7 +87,8 @@ async fn log_in(origin: &Origin, encoding: &str) -> Result<Socket> {
         login.password.unwrap_or_default(),
         target.channel_binding,
         certificate_hash,
-    );
+    )
+    .allowing(&target.allowed_methods);
     loop {
         let message = read_backend_message(&mut socket).await.or_fault()?;
         match message.tag {
@@ -103,7 +105,7 @@ async fn log_in(origin: &Origin, encoding: &str) -> Result<Socket> {
                 return Err(with_replication_fix(fault, &login.user));
             }
             READY_FOR_QUERY => {
-                authentication.require_no_proof_missing()?;
+                authentication.finish()?;
                 return Ok(socket);
             }
             _ => {}
@@ -112,8 +114,10 @@ async fn log_in(origin: &Origin, encoding: &str) -> Result<Socket> {
 }
 
 async fn start_tls(mut socket: Socket, origin: &Origin) -> Result<TlsStream<Socket>> {
-    socket::request_tls(&mut socket).await?;
-    let config = origin.target.tls.settings()?.client_config()?;
+    if origin.target.tls.negotiation == SslNegotiation::Postgres {
+        socket::request_tls(&mut socket).await?;
+    }
+    let config = origin.target.tls.client_config()?;
     let connector = TlsConnector::from(Arc::new(config));
     let name = postrider_tls::server_name(&origin.endpoint.host)?;
     connector.connect(name, socket).await.or_fault()

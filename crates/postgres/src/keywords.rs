@@ -6,7 +6,7 @@ use postrider_tls::url_parts;
 use crate::conninfo::{self, Parameters};
 
 /// The keywords that are honoured, with the environment variables that libpq falls back on.
-const KEYWORDS: [(&str, &str); 15] = [
+const KEYWORDS: [(&str, &str); 20] = [
     ("host", "PGHOST"),
     ("hostaddr", "PGHOSTADDR"),
     ("port", "PGPORT"),
@@ -22,6 +22,11 @@ const KEYWORDS: [(&str, &str); 15] = [
     ("sslrootcert", "PGSSLROOTCERT"),
     ("sslcert", "PGSSLCERT"),
     ("sslkey", "PGSSLKEY"),
+    ("sslcrl", "PGSSLCRL"),
+    ("sslcrldir", "PGSSLCRLDIR"),
+    ("sslnegotiation", "PGSSLNEGOTIATION"),
+    ("sslsni", "PGSSLSNI"),
+    ("require_auth", "PGREQUIREAUTH"),
 ];
 
 /// Keywords that ask for what the relay decides itself: it always needs the primary, in UTF-8, and
@@ -48,7 +53,6 @@ const FOREIGN: &[&str] = &[
     "max_protocol_version",
     "min_protocol_version",
     "replication",
-    "require_auth",
     "requirepeer",
     "requiressl",
     "service",
@@ -57,11 +61,7 @@ const FOREIGN: &[&str] = &[
     "ssl_min_protocol_version",
     "sslcertmode",
     "sslcompression",
-    "sslcrl",
-    "sslcrldir",
-    "sslnegotiation",
     "sslpassword",
-    "sslsni",
     "ApplicationName",
     "connection_limit",
     "currentSchema",

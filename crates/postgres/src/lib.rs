@@ -1,5 +1,6 @@
 //! From one libpq-style URL to both kinds of Postgres connection, and the `postrider` schema.
 
+mod allowed_methods;
 mod authentication;
 mod charset;
 mod connect;
@@ -9,6 +10,8 @@ mod deadline;
 mod error;
 mod handshake;
 mod keywords;
+mod login_guard;
+mod other_drivers;
 mod redaction;
 pub mod schema;
 mod session;

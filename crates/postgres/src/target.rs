@@ -11,8 +11,10 @@ use postrider_tls::{UrlSource, url_parts};
 use tokio_postgres::config::ChannelBinding;
 
 use crate::{
+    allowed_methods::AllowedMethods,
     conninfo::{self, Parameters},
     keywords::{self, bad_url},
+    other_drivers::equivalent_url,
     session::STARTUP_OPTIONS,
     tls_rules::TlsRules,
 };
@@ -53,6 +55,7 @@ pub struct Target {
     pub(crate) application_name: String,
     pub(crate) connect_timeout: Duration,
     pub(crate) channel_binding: ChannelBinding,
+    pub(crate) allowed_methods: AllowedMethods,
     pub(crate) tls: TlsRules,
     source: UrlSource,
 }
@@ -82,7 +85,17 @@ impl Target {
 
     /// As [`Self::parse`]. Each connection asks the source again for its login.
     pub fn from_source(source: UrlSource) -> Result<Self> {
-        Self::parse_with(source, &home(), &environment)
+        Self::parse_with(source.clone(), &home(), &environment).or_else(|fault| {
+            let Some(url) = equivalent_url(&source.read()?.url) else {
+                return Err(fault);
+            };
+            Err(
+                bad_url("it is written for another driver than libpq").with_fix(format!(
+                    "Write it as {url} and give the password in PGPASSWORD, in `password` under \
+                 [postgres], or with --postgres-password-file."
+                )),
+            )
+        })
     }
 
     fn parse_with(source: UrlSource, home: &Path, variable: Variables<'_>) -> Result<Self> {
@@ -90,7 +103,9 @@ impl Target {
         let text = |keyword: &str| given.get(keyword).cloned();
         let user = user(&given, variable)?;
         let options = text("options").unwrap_or_default();
+        let allowed_methods = text("require_auth").map(|list| AllowedMethods::parse(&list));
         Ok(Self {
+            allowed_methods: allowed_methods.transpose()?.unwrap_or_default(),
             tls: TlsRules::new(&given, &home.join(".postgresql"))?,
             connect_timeout: connect_timeout(&given)?,
             endpoints: endpoints(&given)?,

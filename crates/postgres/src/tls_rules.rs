@@ -4,6 +4,8 @@ use std::path::{Path, PathBuf};
 
 use postrider_event::{Fault, FaultKind, Result};
 use postrider_tls::{Roots, TlsSettings};
+use tokio_postgres::config::SslNegotiation;
+use tokio_rustls::rustls::ClientConfig;
 
 use crate::{conninfo::Parameters, keywords::bad_url};
 
@@ -40,9 +42,13 @@ impl OptionalFile {
 pub(crate) struct TlsRules {
     /// The one or two attempts to connect that `sslmode` allows, in order.
     pub attempts: &'static [Encryption],
+    pub negotiation: SslNegotiation,
     mode: String,
+    sends_server_name: bool,
     /// None stands for the system's roots.
     roots: Option<OptionalFile>,
+    revocation_file: Option<OptionalFile>,
+    revocation_folder: Option<PathBuf>,
     certificate: OptionalFile,
     key: PathBuf,
 }
@@ -65,8 +71,16 @@ impl TlsRules {
             return Err(bad_url("sslrootcert=system needs sslmode=verify-full"));
         }
         let root_file = OptionalFile::new(path("sslrootcert", "root.crt"));
+        let revocation_folder = text("sslcrldir").map(PathBuf::from);
+        // A folder takes the place of the default file.
+        let has_revocation_file = text("sslcrl").is_some() || revocation_folder.is_none();
         Ok(Self {
             attempts,
+            negotiation: negotiation(text("sslnegotiation"), attempts)?,
+            sends_server_name: text("sslsni").is_none_or(|value| value.starts_with('1')),
+            revocation_file: has_revocation_file
+                .then(|| OptionalFile::new(path("sslcrl", "root.crl"))),
+            revocation_folder,
             mode: mode.into(),
             roots: (!uses_system_roots).then_some(root_file),
             certificate: OptionalFile::new(path("sslcert", "postgresql.crt")),
@@ -74,8 +88,17 @@ impl TlsRules {
         })
     }
 
-    /// The settings for one connection, by the files that exist now.
-    pub(crate) fn settings(&self) -> Result<TlsSettings> {
+    /// The config for one connection, from the files as they are now.
+    pub(crate) fn client_config(&self) -> Result<ClientConfig> {
+        let mut config = self.settings()?.client_config()?;
+        config.enable_sni = self.sends_server_name;
+        if self.negotiation == SslNegotiation::Direct {
+            config.alpn_protocols = vec![b"postgresql".into()];
+        }
+        Ok(config)
+    }
+
+    fn settings(&self) -> Result<TlsSettings> {
         let certificate = self.certificate.in_use();
         Ok(TlsSettings {
             roots: self.current_roots()?,
@@ -90,7 +113,11 @@ impl TlsRules {
         };
         if let Some(path) = file.in_use() {
             // With a root file, libpq checks the chain in every mode.
-            return Ok(Some(Roots::File(path)));
+            let lists = self.revocation_lists()?;
+            if lists.is_empty() {
+                return Ok(Some(Roots::File(path)));
+            }
+            return Ok(Some(Roots::Revocable { file: path, lists }));
         }
         let mode = &self.mode;
         if !mode.starts_with("verify") {
@@ -100,6 +127,44 @@ impl TlsRules {
         let what = format!("sslmode={mode} needs a root certificate, and {path} does not exist");
         Err(Fault::new(FaultKind::Tls, what)
             .with_fix("Set sslrootcert in the Postgres URL to a PEM file, or to `system`."))
+    }
+
+    fn revocation_lists(&self) -> Result<Vec<PathBuf>> {
+        let file = self.revocation_file.as_ref().and_then(OptionalFile::in_use);
+        let mut lists = Vec::from_iter(file);
+        let Some(folder) = &self.revocation_folder else {
+            return Ok(lists);
+        };
+        let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+        lists.extend(
+            entries
+                .map(|entry| entry.path())
+                .filter(|path| is_hashed_list(path)),
+        );
+        if lists.is_empty() {
+            let what = format!("sslcrldir {} has no revocation list", folder.display());
+            return Err(Fault::new(FaultKind::Tls, what)
+                .with_fix("Put the lists there, and run `openssl rehash` on the folder."));
+        }
+        Ok(lists)
+    }
+}
+
+/// `openssl rehash` names a revocation list like `9d66eef0.r0`.
+fn is_hashed_list(path: &Path) -> bool {
+    let number = path
+        .extension()
+        .and_then(|end| end.to_str()?.strip_prefix('r'));
+    number.is_some_and(|digits| digits.parse::<u32>().is_ok())
+}
+
+fn negotiation(given: Option<&str>, attempts: &[Encryption]) -> Result<SslNegotiation> {
+    match given {
+        None | Some("postgres") => Ok(SslNegotiation::Postgres),
+        Some("direct") if attempts == [Encryption::Tls] => Ok(SslNegotiation::Direct),
+        Some("direct") => Err(bad_url("sslnegotiation=direct needs TLS to be required")
+            .with_fix("Set sslmode to require, verify-ca or verify-full.")),
+        Some(_) => Err(bad_url("sslnegotiation is neither postgres nor direct")),
     }
 }
 
@@ -140,6 +205,24 @@ mod tests {
         assert_eq!(attempts("sslmode=allow"), [Plain, Tls]);
         assert_eq!(attempts("sslmode=require"), [Tls]);
         assert_eq!(attempts("ssl=true"), [Tls]);
+    }
+
+    #[test]
+    fn the_servers_name_is_sent_unless_sslsni_is_off() {
+        let sends_name = |query| rules(query).unwrap().client_config().unwrap().enable_sni;
+        assert!(sends_name("") && sends_name("sslsni=1") && !sends_name("sslsni=0"));
+    }
+
+    #[test]
+    fn a_folder_of_revocation_lists_gives_its_hashed_files_and_must_have_one() {
+        let folder = tempfile::tempdir().unwrap();
+        let query = format!("sslcrldir={}", folder.path().display());
+        let rules = rules_in(folder.path(), &query).unwrap();
+        std::fs::write(folder.path().join("root.crl"), "").unwrap();
+        assert!(rules.revocation_lists().is_err());
+        let hashed = folder.path().join("9d66eef0.r0");
+        std::fs::write(&hashed, "").unwrap();
+        assert_eq!(rules.revocation_lists().unwrap(), [hashed]);
     }
 
     #[test]

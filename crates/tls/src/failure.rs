@@ -17,6 +17,7 @@ pub fn may_be_our_limit(error: &std::io::Error) -> bool {
             verdict,
             CertificateError::UnknownIssuer
                 | CertificateError::NotValidForName
+                | CertificateError::Revoked
                 | CertificateError::Expired
                 | CertificateError::ExpiredContext { .. }
         ),

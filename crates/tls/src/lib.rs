@@ -1,10 +1,12 @@
 //! TLS client settings and logins, shared by the connections to Postgres and RabbitMQ.
 
+mod chain;
 mod channel_binding;
 mod failure;
 #[cfg(test)]
 mod fixtures;
 mod provider;
+mod revocation;
 mod server_url;
 mod settings;
 pub mod url_parts;

@@ -17,7 +17,6 @@ use rustls::{
     pki_types::{AlgorithmIdentifier, InvalidSignature, SignatureVerificationAlgorithm, alg_id},
 };
 use sha2::{Digest, Sha256, Sha384, Sha512};
-use x509_parser::{oid_registry as oid, prelude::X509Certificate};
 
 type Algorithm = &'static dyn SignatureVerificationAlgorithm;
 
@@ -62,24 +61,6 @@ fn signature_algorithms() -> WebPkiSupportedAlgorithms {
         all: all.leak(),
         mapping: mapping.leak(),
     }
-}
-
-/// Whether `issuer` has a P-521 key that signed `certificate`. rustls can't be asked about one of version 1.
-pub(crate) fn signed_with_p521(
-    issuer: &X509Certificate<'_>,
-    certificate: &X509Certificate<'_>,
-) -> bool {
-    let algorithm = match &certificate.signature_algorithm.algorithm {
-        named if *named == oid::OID_SIG_ECDSA_WITH_SHA256 => Ecdsa::Sha256,
-        named if *named == oid::OID_SIG_ECDSA_WITH_SHA384 => Ecdsa::Sha384,
-        named if *named == oid::OID_SIG_ECDSA_WITH_SHA512 => Ecdsa::Sha512,
-        _ => return false,
-    };
-    let key = &issuer.public_key().subject_public_key.data;
-    let signed_part = certificate.tbs_certificate.as_ref();
-    algorithm
-        .verify_signature(key, signed_part, &certificate.signature_value.data)
-        .is_ok()
 }
 
 /// Signatures by a P-521 key over each of these hashes.

@@ -24,6 +24,13 @@ pub enum Roots {
     System,
     /// The certificates in this PEM file, and no others.
     File(PathBuf),
+    /// The same, less the certificates that have been revoked.
+    Revocable {
+        /// The PEM file of roots.
+        file: PathBuf,
+        /// PEM files of revocation lists.
+        lists: Vec<PathBuf>,
+    },
 }
 
 /// What to check of a server, and how to identify to it.
@@ -44,8 +51,16 @@ impl TlsSettings {
         let roots = match &self.roots {
             None => None,
             Some(Roots::System) => Some(rustls_native_certs::load_native_certs().certs),
-            Some(Roots::File(path)) => Some(read_certificates(path)?),
+            Some(Roots::File(file) | Roots::Revocable { file, .. }) => {
+                Some(read_certificates(file)?)
+            }
         };
+        let mut revocation_lists = Vec::new();
+        if let Some(Roots::Revocable { lists, .. }) = &self.roots {
+            for path in lists {
+                revocation_lists.extend(read_all(path, "revocation list")?);
+            }
+        }
         let name_check = if self.verify_name {
             NameCheck::Required
         } else {
@@ -55,7 +70,8 @@ impl TlsSettings {
             roots,
             name_check,
             provider.signature_verification_algorithms,
-        );
+        )
+        .with_revocation_lists(revocation_lists);
         let builder = ClientConfig::builder_with_provider(provider.clone())
             .with_safe_default_protocol_versions()
             .map_err(|error| Fault::new(FaultKind::Unknown, error.to_string()))?
@@ -85,13 +101,18 @@ pub fn server_name(host: &str) -> Result<ServerName<'static>> {
 }
 
 fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let certificates: Vec<_> = CertificateDer::pem_file_iter(path)
+    read_all(path, "certificate")
+}
+
+/// Fails unless the PEM file has at least one item of this `kind`.
+fn read_all<T: PemObject>(path: &Path, kind: &str) -> Result<Vec<T>> {
+    let items: Vec<T> = T::pem_file_iter(path)
         .and_then(Iterator::collect)
         .map_err(|error| unreadable(path, error))?;
-    if certificates.is_empty() {
-        return Err(unreadable(path, "it holds no certificate"));
+    if items.is_empty() {
+        return Err(unreadable(path, format_args!("it holds no {kind}")));
     }
-    Ok(certificates)
+    Ok(items)
 }
 
 fn unreadable(path: &Path, error: impl std::fmt::Display) -> Fault {

@@ -1,8 +1,8 @@
 //! Judges server certificates as libpq does.
 //!
-//! rustls applies the public web's rules, which refuse three things that the Postgres manual's own
-//! recipes produce: a self-signed certificate used as its own root, a version 1 certificate, and a
-//! host name given only as the common name.
+//! rustls applies the public web's rules, which refuse four things that OpenSSL's and the Postgres
+//! manual's recipes produce: a self-signed certificate used as its own root, a version 1 certificate,
+//! a server's certificate that is marked as an authority's, and a host name given only as the common name.
 
 #[cfg(test)]
 mod tests;
@@ -14,12 +14,15 @@ use rustls::{
         verify_server_cert_signed_by_trust_anchor,
     },
     crypto::WebPkiSupportedAlgorithms,
-    pki_types::{CertificateDer, IpAddr, ServerName, UnixTime},
+    pki_types::{CertificateDer, CertificateRevocationListDer, IpAddr, ServerName, UnixTime},
     server::ParsedCertificate,
 };
 use x509_parser::prelude::{FromDer, GeneralName, X509Certificate, X509Version};
 
-use crate::provider;
+use crate::{
+    chain::{Issuers, is_valid_at},
+    revocation,
+};
 
 /// Whether a certificate must name the host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,6 +35,7 @@ pub(crate) enum NameCheck {
 pub(crate) struct Verifier {
     /// Without roots, any certificate is accepted.
     roots: Option<TrustedRoots>,
+    revocation_lists: Vec<CertificateRevocationListDer<'static>>,
     name_check: NameCheck,
     algorithms: WebPkiSupportedAlgorithms,
 }
@@ -84,8 +88,19 @@ impl Verifier {
     ) -> Self {
         Self {
             roots: roots.map(TrustedRoots::new),
+            revocation_lists: Vec::new(),
             name_check,
             algorithms,
+        }
+    }
+
+    pub(crate) fn with_revocation_lists(
+        self,
+        revocation_lists: Vec<CertificateRevocationListDer<'static>>,
+    ) -> Self {
+        Self {
+            revocation_lists,
+            ..self
         }
     }
 
@@ -101,19 +116,33 @@ impl Verifier {
         if !is_valid_at(&leaf, now) {
             return Err(CertificateError::Expired.into());
         }
+        let issuers = Issuers {
+            roots: roots.parsed().collect(),
+            intermediates: intermediates
+                .iter()
+                .filter_map(|der| parse(der).ok())
+                .collect(),
+            algorithms: self.algorithms,
+            now,
+        };
         let is_its_own_root = leaf.subject() == leaf.issuer() && roots.certificates.contains(der);
         if is_its_own_root {
-            return Ok(());
-        }
-        if leaf.version() == X509Version::V1 {
-            if roots
-                .parsed()
-                .any(|root| issued_directly(&root, &leaf, now))
-            {
-                return Ok(());
-            }
+            // There is no path to check.
+        } else if leaf.version() != X509Version::V1 && !leaf.is_ca() {
+            self.verify_with_rustls(roots, der, intermediates, now)?;
+        } else if !issuers.vouch_for(&leaf) {
             return Err(roots.no_path(der, intermediates));
         }
+        Ok(revocation::check(&leaf, &issuers, &self.revocation_lists)?)
+    }
+
+    fn verify_with_rustls(
+        &self,
+        roots: &TrustedRoots,
+        der: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        now: UnixTime,
+    ) -> Result<(), Error> {
         let outcome = verify_server_cert_signed_by_trust_anchor(
             &ParsedCertificate::try_from(der)?,
             &roots.store,
@@ -134,24 +163,6 @@ fn parse<'a>(der: &'a CertificateDer<'_>) -> Result<X509Certificate<'a>, Error> 
     let (_, certificate) =
         X509Certificate::from_der(der).map_err(|_| CertificateError::BadEncoding)?;
     Ok(certificate)
-}
-
-fn is_valid_at(certificate: &X509Certificate<'_>, now: UnixTime) -> bool {
-    let validity = certificate.validity();
-    let period = validity.not_before.timestamp()..=validity.not_after.timestamp();
-    period.contains(&(now.as_secs() as i64))
-}
-
-/// Whether `root` itself signed `leaf`, and is entitled to without any condition.
-fn issued_directly(root: &X509Certificate<'_>, leaf: &X509Certificate<'_>, now: UnixTime) -> bool {
-    let may_issue = root.is_ca() || root.version() == X509Version::V1;
-    let is_unconstrained = matches!(root.name_constraints(), Ok(None));
-    may_issue
-        && is_unconstrained
-        && is_valid_at(root, now)
-        && root.subject() == leaf.issuer()
-        && (leaf.verify_signature(Some(root.public_key())).is_ok()
-            || provider::signed_with_p521(root, leaf))
 }
 
 /// Whether the certificate is for this host.

@@ -262,11 +262,27 @@ fn a_certificate_from_an_intermediate_is_accepted_only_with_that_intermediate() 
 }
 
 #[test]
-fn a_version_1_certificate_from_an_intermediate_is_refused_as_our_own_limit() {
+fn a_version_1_certificate_from_an_intermediate_is_accepted_only_with_that_intermediate() {
     let handshake = Handshake {
         leaf: "version-1-under-intermediate",
         intermediates: &["intermediate"],
         ..VALID
     };
-    assert!(fails_with_no_fallback(handshake));
+    assert_eq!(handshake.verify(), Ok(()));
+    assert!(
+        Handshake {
+            intermediates: &[],
+            ..handshake
+        }
+        .verify()
+        .is_err()
+    );
+    assert!(
+        Handshake {
+            root: Some("namesake-root"),
+            ..handshake
+        }
+        .verify()
+        .is_err()
+    );
 }
