@@ -120,7 +120,7 @@ impl Node {
     /// The file of certificate authorities that the URL names.
     pub fn authorities(&self) -> Option<&Path> {
         match self.tls.as_ref()?.roots.as_ref()? {
-            Roots::File(path) => Some(path),
+            Roots::File(path) | Roots::Revocable { file: path, .. } => Some(path),
             Roots::System => None,
         }
     }

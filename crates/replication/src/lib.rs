@@ -14,5 +14,5 @@ mod walsender;
 
 pub use decoder::{Item, LargeRow, Shape, Stamp};
 pub use owner::{Owner, owner_of};
-pub use reader::Reader;
+pub use reader::{Beginning, Reader};
 pub use walsender::Walsender;

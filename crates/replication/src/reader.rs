@@ -52,6 +52,15 @@ pub struct Reader {
     pub end_of_wal: Lsn,
 }
 
+/// Where a temporary slot begins.
+#[derive(Clone, Debug)]
+pub enum Beginning {
+    /// Once every transaction that is writing now has ended.
+    Now,
+    /// Where the slot with this name stands. That slot may be in use, and is left as it is.
+    AtSlot(String),
+}
+
 /// What the server says of itself before it streams.
 struct Server {
     backend_pid: i32,
@@ -86,11 +95,11 @@ impl Reader {
         .await
     }
 
-    /// Creates a slot that lasts only as long as this reader, and reads what commits from then on.
-    /// That waits for every transaction that is writing now.
+    /// Creates a slot that lasts only as long as this reader, and reads it.
     pub async fn start_temporary(
         connection: &Connection,
         slot: &str,
+        beginning: Beginning,
         publication: &str,
         emit_key: EmitKey,
     ) -> Result<Self> {
@@ -98,7 +107,10 @@ impl Reader {
         let name = slot.to_owned();
         let create = async move {
             let mut walsender = Walsender::new(log_in.await?);
-            walsender.create_temporary_slot(&name).await?;
+            match beginning {
+                Beginning::Now => walsender.create_temporary_slot(&name).await?,
+                Beginning::AtSlot(original) => walsender.copy_slot(&original, &name).await?,
+            }
             Ok(walsender.into_socket())
         };
         Self::start_on(

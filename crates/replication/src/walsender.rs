@@ -5,7 +5,7 @@ use std::str::FromStr;
 use bytes::{Buf, BufMut, Bytes};
 use pgwire_replication::protocol::framing::read_backend_message;
 use postrider_event::{Fault, FaultKind, Lsn, Result};
-use postrider_postgres::{Connection, OrFault, Socket, quote_identifier};
+use postrider_postgres::{Connection, OrFault, Socket, quote_identifier, quote_literal};
 use tokio::io::AsyncWriteExt;
 use tokio_postgres::types::Type;
 
@@ -87,6 +87,15 @@ impl Walsender {
         let create =
             format!("CREATE_REPLICATION_SLOT {slot} TEMPORARY LOGICAL pgoutput NOEXPORT_SNAPSHOT");
         self.command(create.as_bytes()).await?;
+        Ok(())
+    }
+
+    /// As [`Self::create_temporary_slot`], standing where `original` does.
+    pub(crate) async fn copy_slot(&mut self, original: &str, slot: &str) -> Result<()> {
+        let original = quote_literal(original);
+        let slot = quote_literal(slot);
+        let copy = format!("SELECT pg_copy_logical_replication_slot({original}, {slot}, true)");
+        self.command(copy.as_bytes()).await?;
         Ok(())
     }
 

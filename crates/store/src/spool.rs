@@ -7,7 +7,10 @@ mod writing;
 
 pub use self::{
     format::ChunkReader,
-    reading::{fetch, first_sequence, for_each_outline, for_each_waiting_record, has_sequence},
+    reading::{
+        fetch, first_sequence, for_each_outline, for_each_waiting_message, for_each_waiting_record,
+        has_sequence,
+    },
     summary::{Group, Summary, WaitingKey, busiest_keys, summary},
 };
 pub(crate) use self::{

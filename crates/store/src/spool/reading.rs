@@ -3,7 +3,8 @@
 use std::collections::HashSet;
 
 use postrider_event::{
-    Chunk, ChunkOutline, Delivered, Mask, Position, Record, Result, WantedChunks, places,
+    Cause, Chunk, ChunkOutline, Delivered, Mask, Position, Record, Result, SpooledMessage,
+    WantedChunks, places,
 };
 use postrider_postgres::Connection;
 use tokio_postgres::{Row, types::Type};
@@ -57,11 +58,20 @@ pub async fn for_each_waiting_record(
     slot: &str,
     mut visit: impl FnMut(&Record),
 ) -> Result<()> {
+    for_each_waiting_message(connection, slot, |message, _| visit(&message.record)).await
+}
+
+/// Shows `visit` each message that is still to be sent, with what it waits for.
+pub async fn for_each_waiting_message(
+    connection: &Connection,
+    slot: &str,
+    mut visit: impl FnMut(&SpooledMessage, Cause),
+) -> Result<()> {
     let mut reader = ChunkReader::default();
     let visit = |row: &Row| {
         let chunk = reader.read(row)?;
         for place in places(chunk.pending) {
-            visit(&chunk.messages[place].record);
+            visit(&chunk.messages[place], chunk.cause);
         }
         Ok(())
     };
