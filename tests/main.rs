@@ -9,6 +9,7 @@ mod dead_letters;
 mod decoding;
 mod delivery;
 mod emit;
+mod explain;
 mod fixes;
 mod holes;
 mod identity;
