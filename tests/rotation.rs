@@ -1,6 +1,6 @@
 //! Passwords and certificates change under a running relay.
 
-use postrider_testkit::{Proxy, RabbitMq, Relay, Result, Stack, eventually};
+use postrider_testkit::{Finished, Proxy, RabbitMq, Relay, Result, Stack, eventually};
 use serde_json::json;
 
 use crate::{CLEAN, stack};
@@ -141,8 +141,9 @@ async fn a_running_relay_follows_a_password_file_through_a_late_and_an_interrupt
     stack.files.write("password", FIRST)?;
     rotation.deliver_some().await?;
 
-    let report = postrider_testkit::Finished::run(rotation.command(&["check"]), "").await?;
-    assert!(!report.ok()?.contains("management API failed"));
+    // Only the management API can tell which queue takes an event.
+    let explain = rotation.command(&["explain", "--id", "1"]);
+    Finished::run(explain, "").await?.expect(0, &["Taken by"])?;
     rotation.assert_all_arrived(relay).await
 }
 

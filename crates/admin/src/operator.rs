@@ -15,7 +15,7 @@ use tokio_postgres::types::Type;
 
 pub use self::{
     filter::Filter,
-    listing::{Entry, Group, Stored, count_events, list, records, summary},
+    listing::{Entry, Group, Stored, count_events, first_holding, list, records, summary},
     repair::{Candidate, Effect, NewRow, Reach, Repair, Rewrite},
     table_rows::{NotRead, TableRows},
 };

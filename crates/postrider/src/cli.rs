@@ -1,5 +1,6 @@
 //! The command line.
 
+mod explain;
 mod passwords;
 mod tail;
 
@@ -16,7 +17,7 @@ use clap::{
 use postrider_event::{LetterId, LetterState, Reason};
 use postrider_store::existing::ExistingRows;
 
-pub(crate) use self::{passwords::PasswordFiles, tail::Tail};
+pub(crate) use self::{explain::Explain, passwords::PasswordFiles, tail::Tail};
 
 /// Relays outbox events from Postgres to RabbitMQ, in order per key, resuming exactly where it stopped.
 #[derive(Parser)]
@@ -180,11 +181,13 @@ pub(crate) enum Command {
         #[arg(long, value_name = "N", conflicts_with = "file")]
         sample: Option<u64>,
     },
+    /// Say what became of the events with a key or an id
+    Explain(Explain),
     /// Show events and their messages as they commit. It sends nothing, and leaves the relay alone
     Tail(Tail),
     /// Look at, fix, replay or discard dead letters
     #[command(subcommand)]
-    Dlq(Dlq),
+    Dlq(Box<Dlq>),
     /// Publish rows that are still in the table
     #[command(
         after_help = "Example:\n  postrider backfill --where \"created_at >= now() - interval '2 hours'\""

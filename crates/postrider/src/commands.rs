@@ -4,6 +4,7 @@ mod backfill;
 mod check;
 mod contract;
 mod dlq;
+mod explain;
 mod init;
 mod lifecycle;
 mod recover;
@@ -11,6 +12,7 @@ mod route;
 mod run;
 mod status;
 mod tail;
+mod temporary_slot;
 
 use std::process::ExitCode;
 
@@ -77,8 +79,11 @@ pub(crate) async fn execute(Cli { command, global }: Cli) -> Result<ExitCode> {
             let config = Config::load_for(&global, servers)?;
             return route::route(&config, file, sample, format).await;
         }
+        Command::Explain(wanted) => {
+            return Box::pin(explain::explain(global, wanted, format)).await;
+        }
         Command::Tail(arguments) => Box::pin(tail::tail(global, arguments, format)).await?,
-        Command::Dlq(command) => return dlq::dlq(&config()?, command, format).await,
+        Command::Dlq(command) => return dlq::dlq(&config()?, *command, format).await,
         Command::Backfill { condition } => {
             backfill::backfill(&config()?, condition, format).await?
         }

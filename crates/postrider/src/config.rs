@@ -23,8 +23,9 @@ use self::{
     contracts::Contracts,
     file::{ConfigFile, OutboxSection, PostgresSection, invalid},
     secrets::{LoginSecrets, Secret},
+    table_names::is_same_table,
 };
-pub(crate) use self::{contracts::read_schema, substitution::Servers, table_names::is_same_table};
+pub(crate) use self::{contracts::read_schema, substitution::Servers};
 use crate::{address::listen_address, cli::Global};
 
 const DEFAULT_NAME: &str = "postrider";
@@ -115,6 +116,24 @@ impl Config {
             routing_hash: xxh3_64(routing.to_string().as_bytes()),
             hash: format!("{:08x}", xxh3_64(everything.to_string().as_bytes()) as u32),
         })
+    }
+
+    /// For a command that only filters by `--table`. Routes may read the columns of any table, so the
+    /// config keeps all its tables if the flag names one of them.
+    pub(crate) fn load_with_all_tables(mut global: Global) -> Result<Self> {
+        let Some(table) = global.table.take() else {
+            return Self::load(&global);
+        };
+        let whole = Self::load(&global)?;
+        if whole
+            .outboxes
+            .iter()
+            .any(|outbox| is_same_table(&outbox.table, &table))
+        {
+            return Ok(whole);
+        }
+        global.table = Some(table);
+        Self::load(&global)
     }
 
     /// For a command that needs the database.

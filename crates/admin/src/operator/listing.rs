@@ -1,6 +1,6 @@
 //! Reads dead letters, a page at a time.
 
-use postrider_event::{Column, LetterId, Record, Result, RouteId, Tuple};
+use postrider_event::{Column, KeyId, LetterId, Record, Result, RouteId, Tuple};
 use postrider_postgres::Connection;
 use postrider_store::letter_row::{self, RECORD_COLUMNS, RecordReader};
 use serde::Serialize;
@@ -64,6 +64,17 @@ pub async fn count_events(connection: &Connection, filter: &Filter) -> Result<u6
     );
     let rows = filter.query(connection, &sql, &[]).await?;
     Ok(rows[0].get::<_, i64>("count") as u64)
+}
+
+/// The oldest letter that holds this key, which is the one that the others wait for.
+pub async fn first_holding(
+    connection: &Connection,
+    slot: &str,
+    key: KeyId,
+) -> Result<Option<LetterId>> {
+    let sql = "SELECT min(id) AS id FROM postrider.dead_letters WHERE slot = $1 AND lane = $2";
+    let parameters = [(&slot as _, Type::TEXT), (&(key.0 as i64) as _, Type::INT8)];
+    Ok(connection.row(sql, &parameters).await?.get("id"))
 }
 
 /// One letter, without its record.

@@ -4,28 +4,25 @@
 //! touches the relay's slot, checkpoint or broker.
 
 mod display;
-mod events;
-mod slot;
 
 use std::sync::Arc;
 
 use postrider_checkpoint::Checkpoint;
 use postrider_event::{Fault, FaultKind, Record, Result};
 use postrider_relay::Dispatcher;
+use postrider_replication::Beginning;
 
-use self::{
-    display::Sighting,
-    events::{Events, Sources},
-};
+use self::display::Sighting;
+use super::temporary_slot::{Events, Sources, TemporarySlot};
 use crate::{
     cli::{Global, Tail},
-    config::{Config, is_same_table},
+    config::Config,
     output::{self, Format},
 };
 
-pub(super) async fn tail(mut global: Global, wanted: Tail, format: Format) -> Result<()> {
+pub(super) async fn tail(global: Global, wanted: Tail, format: Format) -> Result<()> {
     let only_table = global.table.clone();
-    let config = load_with_all_tables(&mut global)?;
+    let config = Config::load_with_all_tables(global)?;
     require_routes(&config, &wanted.routes)?;
     let relay = config.relay()?;
     let connection = relay.source.postgres.connect().await?;
@@ -33,7 +30,7 @@ pub(super) async fn tail(mut global: Global, wanted: Tail, format: Format) -> Re
     let plan = relay.source.plan(&connection).await?;
     let sources = Sources::choose(&connection, &plan, &checkpoint, only_table.as_deref()).await?;
 
-    let mut slot = slot::TemporarySlot::create(&connection, &plan).await?;
+    let mut slot = TemporarySlot::create(&connection, &plan, Beginning::Now).await?;
     output::note(format!(
         "Showing events of {sources} as they commit. Ctrl-C ends it."
     ));
@@ -44,7 +41,7 @@ pub(super) async fn tail(mut global: Global, wanted: Tail, format: Format) -> Re
         let mut left = wanted.limit.unwrap_or(u64::MAX);
         while left > 0 {
             let mut text = String::new();
-            for record in events.next(&mut slot).await? {
+            for record in slot.next(&mut events).await? {
                 let Some(sighting) = sight(record, &wanted, &mut dispatcher)? else {
                     continue;
                 };
@@ -55,6 +52,7 @@ pub(super) async fn tail(mut global: Global, wanted: Tail, format: Format) -> Re
                 }
             }
             print(text).await;
+            slot.release_wal();
         }
         Ok(())
     };
@@ -64,23 +62,6 @@ pub(super) async fn tail(mut global: Global, wanted: Tail, format: Format) -> Re
     };
     slot.close().await;
     outcome
-}
-
-/// Routes may read the columns of any table, so `--table` must only filter one that the config has.
-fn load_with_all_tables(global: &mut Global) -> Result<Config> {
-    let Some(table) = global.table.take() else {
-        return Config::load(global);
-    };
-    let whole = Config::load(global)?;
-    if whole
-        .outboxes
-        .iter()
-        .any(|outbox| is_same_table(&outbox.table, &table))
-    {
-        return Ok(whole);
-    }
-    global.table = Some(table);
-    Config::load(global)
 }
 
 fn require_routes(config: &Config, wanted: &[String]) -> Result<()> {

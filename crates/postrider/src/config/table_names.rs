@@ -1,7 +1,7 @@
 //! Compares two spellings of a table's name, without asking the database.
 
 /// Whether two names differ only in quotes, in letter case outside quotes, or by the schema `public`.
-pub(crate) fn is_same_table(one: &str, other: &str) -> bool {
+pub(super) fn is_same_table(one: &str, other: &str) -> bool {
     parts(one) == parts(other)
 }
 

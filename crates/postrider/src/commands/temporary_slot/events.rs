@@ -1,4 +1,4 @@
-//! From the items of the tail's slot to the records of the tables that it shows.
+//! From the items of a temporary slot to the records of the tables that are shown.
 
 use std::{collections::HashMap, fmt, sync::Arc};
 
@@ -9,10 +9,8 @@ use postrider_outbox::{Plan, Table, source_name};
 use postrider_postgres::Connection;
 use postrider_replication::{Item, LargeRow, Shape, Stamp, owner_of, publication::Fingerprint};
 
-use super::slot::TemporarySlot;
-
 /// Whose events are shown.
-pub(super) struct Sources {
+pub(crate) struct Sources {
     /// By the names that their records carry.
     tables: Vec<String>,
     /// The shape of `postrider.emit` events, if those are shown.
@@ -21,7 +19,7 @@ pub(super) struct Sources {
 
 impl Sources {
     /// Fails on a table that the publication leaves out, since nothing of it would ever show.
-    pub(super) async fn choose(
+    pub(crate) async fn choose(
         connection: &Connection,
         plan: &Plan,
         checkpoint: &Checkpoint,
@@ -55,7 +53,7 @@ impl fmt::Display for Sources {
     }
 }
 
-pub(super) struct Events<'a> {
+pub(crate) struct Events<'a> {
     connection: &'a Connection,
     plan: &'a Plan,
     sources: Sources,
@@ -64,7 +62,7 @@ pub(super) struct Events<'a> {
 }
 
 impl<'a> Events<'a> {
-    pub(super) fn new(connection: &'a Connection, plan: &'a Plan, sources: Sources) -> Self {
+    pub(crate) fn new(connection: &'a Connection, plan: &'a Plan, sources: Sources) -> Self {
         Self {
             connection,
             plan,
@@ -73,33 +71,29 @@ impl<'a> Events<'a> {
         }
     }
 
-    /// The records among the slot's next items. There may be none.
-    pub(super) async fn next(&mut self, slot: &mut TemporarySlot) -> Result<Vec<Record>> {
-        let mut records = Vec::new();
-        for item in slot.next().await? {
-            match item {
-                Item::Shape(shape) => self.note(shape).await?,
-                Item::Row(stamp, oid, tuple) => {
-                    records.extend(record(self.relations.get(&oid), stamp, tuple));
-                }
-                Item::Emitted(stamp, tuple) => {
-                    records.extend(record(self.sources.emitted.as_ref(), stamp, tuple));
-                }
-                Item::LargeRow(oid, answer) => {
-                    let _ = answer.send(match self.relations.get(&oid) {
-                        Some(_) => LargeRow::Read,
-                        None => LargeRow::Skip,
-                    });
-                }
-                Item::Boundary(lsn) => slot.pass(lsn),
-                Item::Foreign(_) => {}
-                Item::PublicationMissing => {
-                    let what = format!("publication {:?} was dropped", self.plan.publication);
-                    return Err(Fault::setup(what, "Run `postrider check`."));
-                }
+    /// The item's record, if it has one that is shown.
+    pub(super) async fn take(&mut self, item: Item) -> Result<Option<Record>> {
+        match item {
+            Item::Row(stamp, oid, tuple) => {
+                return Ok(record(self.relations.get(&oid), stamp, tuple));
+            }
+            Item::Emitted(stamp, tuple) => {
+                return Ok(record(self.sources.emitted.as_ref(), stamp, tuple));
+            }
+            Item::Shape(shape) => self.note(shape).await?,
+            Item::LargeRow(oid, answer) => {
+                let _ = answer.send(match self.relations.get(&oid) {
+                    Some(_) => LargeRow::Read,
+                    None => LargeRow::Skip,
+                });
+            }
+            Item::Boundary(_) | Item::Foreign(_) => {}
+            Item::PublicationMissing => {
+                let what = format!("publication {:?} was dropped", self.plan.publication);
+                return Err(Fault::setup(what, "Run `postrider check`."));
             }
         }
-        Ok(records)
+        Ok(None)
     }
 
     async fn note(&mut self, shape: Shape) -> Result<()> {
