@@ -9,7 +9,7 @@ use crate::{BINARY, stack};
 const FULL_AT_THREE: [(&str, &str); 2] = [("x-max-length", "3"), ("x-overflow", "reject-publish")];
 
 /// The page's elements, after its script has run in a browser.
-async fn rendered(relay: &Relay) -> Result<String> {
+pub(crate) async fn rendered(relay: &Relay) -> Result<String> {
     let profile = Scratch::new()?;
     let mut browser = Command::new(install::chromium()?);
     let quiet = "--headless --disable-gpu --disable-quic --no-first-run \

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::{
     CLEAN, drained_ids,
-    observability::rendered,
+    page::rendered,
     recovery::{RECOVER_ALONE, add, drop_slot, recover},
     stack,
 };

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, ops::Bound};
 
-use postrider_event::{Hold, LetterId, LineNumber};
+use postrider_event::{Hold, LetterId, LineNumber, Scope};
 use rustc_hash::FxHashMap;
 
 use crate::{
@@ -33,7 +33,7 @@ impl Keys {
             } else {
                 WaitsFor::ItsTurn
             };
-            let lane = lanes.of_stored(hold.key, hold.route.as_ref());
+            let lane = lanes.of_stored(hold.key, &hold.route);
             keys.change_letters(lane, |letters| letters.push(Some(hold.id), waits_for));
         }
         keys
@@ -109,20 +109,31 @@ impl Keys {
         outcome
     }
 
-    pub(crate) fn may_have_loadable(&self) -> bool {
-        !self.loadable.is_empty()
+    pub(crate) fn may_have_loadable(&self, scope: Scope) -> bool {
+        // Lanes are sorted by their sinks, of which there are two.
+        let ends = self
+            .loadable
+            .first()
+            .into_iter()
+            .chain(self.loadable.last());
+        ends.into_iter().any(|lane| scope.includes(lane.sink))
     }
 
     /// Up to `limit` letters whose turn has come, and at most `per_key` of one key.
     pub(crate) fn next_loadable(
         &mut self,
+        scope: Scope,
         limit: usize,
         per_key: usize,
         is_busy: impl Fn(LetterId) -> bool,
     ) -> Vec<(LetterId, Lane)> {
         let mut found = Vec::new();
         let mut exhausted = Vec::new();
-        for &key in &self.loadable {
+        for &key in self
+            .loadable
+            .iter()
+            .filter(|lane| scope.includes(lane.sink))
+        {
             let before = found.len();
             if before >= limit {
                 break;
@@ -167,7 +178,8 @@ mod tests {
         let hold = |id| Hold {
             id,
             key: postrider_event::KeyId(id as u64),
-            route: None,
+            route: "a".into(),
+            is_for_one_route: true,
             blocked: true,
         };
         let lanes = Lanes::new(crate::samples::routes(&["a"], |_, _| true), &[]);

@@ -2,7 +2,7 @@
 //!
 //! Routes that may reach the same queue form a group. A *lane* is one key within one group.
 
-use postrider_event::{Hold, KeyId, RouteId, RoutePolicy};
+use postrider_event::{Hold, KeyId, RouteId, RoutePolicy, Sink};
 use rustc_hash::FxHashSet;
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -11,6 +11,7 @@ use crate::routes::{Group, Routes};
 /// The messages that keep their order among each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Lane {
+    pub(crate) sink: Sink,
     pub(crate) key: KeyId,
     /// None where the key has one lane for all the routes of its sink.
     group: Option<Group>,
@@ -37,10 +38,8 @@ pub(crate) struct Lanes {
 
 impl Lanes {
     pub(crate) fn new(routes: Routes, holds: &[Hold]) -> Self {
-        let is_unclear = |hold: &&Hold| {
-            let route = hold.route.as_ref();
-            route.and_then(|id| routes.successor(id)).is_none()
-        };
+        let is_unclear =
+            |hold: &&Hold| !hold.is_for_one_route || routes.successor(&hold.route).is_none();
         let undivided = holds.iter().filter(is_unclear).map(|hold| hold.key);
         Self {
             undivided: undivided.collect(),
@@ -51,15 +50,21 @@ impl Lanes {
     pub(crate) fn of(&self, key: KeyId, route: &RoutePolicy) -> Lane {
         let is_undivided = !self.undivided.is_empty() && self.undivided.contains(&key);
         Lane {
+            sink: route.sink,
             key,
             group: (!is_undivided).then(|| self.routes.group_of(route)),
         }
     }
 
     /// The lane of a message that was stored for this route.
-    pub(crate) fn of_stored(&self, key: KeyId, route: Option<&RouteId>) -> Lane {
-        let route = route.and_then(|id| self.routes.successor(id));
-        self.of(key, route.unwrap_or(&self.routes.unmatched))
+    pub(crate) fn of_stored(&self, key: KeyId, route: &RouteId) -> Lane {
+        let today = self.routes.successor(route);
+        let lane = self.of(key, today.unwrap_or(&self.routes.unmatched));
+        Lane {
+            // The key's hash is that of the sink in which it was stored.
+            sink: self.routes.sink(route).unwrap_or_default(),
+            ..lane
+        }
     }
 }
 
@@ -67,6 +72,7 @@ impl Lanes {
 impl Lane {
     pub(crate) fn numbered(key: u64) -> Self {
         Self {
+            sink: Sink::Amqp,
             key: KeyId(key),
             group: None,
         }
@@ -85,7 +91,8 @@ mod tests {
         let hold = |key, route: Option<&str>| Hold {
             id: 1,
             key: KeyId(key),
-            route: route.map(RouteId::from),
+            route: route.unwrap_or("a").into(),
+            is_for_one_route: route.is_some(),
             blocked: true,
         };
         let holds = [hold(1, Some("a")), hold(2, None), hold(3, Some("gone"))];

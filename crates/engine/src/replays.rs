@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use postrider_event::{Fetch, Letter, LetterId, Revision, RouteId, Verdict};
+use postrider_event::{Fetch, Letter, LetterId, Revision, RouteId, Scope, Verdict};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::{
@@ -27,14 +27,6 @@ pub(crate) struct Replay {
     pub verdict: Option<Verdict>,
 }
 
-/// Which letters may be fetched.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Scope {
-    All,
-    /// While a sink takes nothing, letters stay in the table, where operators can still change them.
-    OnlyDiscards,
-}
-
 #[derive(Default)]
 pub(crate) struct Replays {
     loaded: FxHashMap<LetterId, Replay>,
@@ -43,7 +35,7 @@ pub(crate) struct Replays {
     bytes: usize,
     /// When the table's next request or retry is due.
     due_at: Option<Time>,
-    /// Whether a fetch of [`Scope::OnlyDiscards`] may have passed over letters that were due.
+    /// Whether a fetch of less than [`Scope::All`] may have passed over letters that were due.
     has_passed_over: bool,
     last_fetch: Time,
     /// The letters that the fetch under way asks for by id.
@@ -122,7 +114,8 @@ impl Replays {
         if is_full {
             return None;
         }
-        let has_work = scope == Scope::All && (self.has_passed_over || keys.may_have_loadable());
+        let has_work =
+            (scope == Scope::All && self.has_passed_over) || keys.may_have_loadable(scope);
         let wanted = if has_work { Time::ZERO } else { self.due_at? };
         let is_crowded = self.loaded.len() * 2 > limits.loaded_letters()
             || self.bytes * 2 > limits.loaded_bytes();
@@ -145,15 +138,13 @@ impl Replays {
             return None;
         }
         let room = limits.loaded_letters() - self.loaded.len();
-        let is_due = self.due_at.take_if(|at| *at <= now).is_some() || self.has_passed_over;
-        self.has_passed_over = scope == Scope::OnlyDiscards;
-        let for_keys = match scope {
-            Scope::OnlyDiscards => 0,
-            Scope::All if is_due => room / 2,
-            Scope::All => room,
-        };
-        self.asked_for =
-            keys.next_loadable(for_keys, limits.loaded_per_key(), |id| self.is_busy(id));
+        let is_catching_up = scope == Scope::All && self.has_passed_over;
+        let is_due = self.due_at.take_if(|at| *at <= now).is_some() || is_catching_up;
+        self.has_passed_over = scope != Scope::All && (is_due || self.has_passed_over);
+        let for_keys = if is_due { room / 2 } else { room };
+        self.asked_for = keys.next_loadable(scope, for_keys, limits.loaded_per_key(), |id| {
+            self.is_busy(id)
+        });
         if self.asked_for.is_empty() && !is_due {
             return None;
         }
@@ -167,7 +158,7 @@ impl Replays {
             },
             busy: self.loaded.keys().chain(&self.changed).copied().collect(),
             bytes: limits.loaded_bytes() - self.bytes,
-            only_discards: scope == Scope::OnlyDiscards,
+            scope,
         })
     }
 

@@ -138,7 +138,7 @@ impl Routes {
         })
     }
 
-    fn sink(&self, stored: &RouteId) -> Option<Sink> {
+    pub(crate) fn sink(&self, stored: &RouteId) -> Option<Sink> {
         match stored.traits() {
             Some(traits) => Some(traits.sink),
             None => self.unchanged(stored).map(|route| route.sink),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use postrider_event::{Sink, SinkState};
+use postrider_event::{Scope, Sink, SinkState};
 
 use crate::limits::Time;
 
@@ -86,8 +86,14 @@ impl Sinks {
         self.0.iter().map(|entry| entry.state.as_ref())
     }
 
-    pub(crate) fn are_all_up(&self) -> bool {
-        self.states().all(|state| state == Some(&SinkState::Up))
+    /// The sinks that are up.
+    pub(crate) fn scope(&self) -> Scope {
+        let is_up = |entry: &&Entry| entry.state == Some(SinkState::Up);
+        if self.0.iter().all(|entry| is_up(&entry)) {
+            return Scope::All;
+        }
+        let up = self.0.iter().find(is_up);
+        up.map_or(Scope::OnlyDiscards, |entry| Scope::Only(entry.sink))
     }
 
     /// Whether it is worth giving the sink more. One that is blocked may still serve some of its queues.

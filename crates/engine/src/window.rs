@@ -18,7 +18,7 @@ mod stuck;
 
 use std::{collections::VecDeque, sync::Arc};
 
-use postrider_event::{Cause, LetterId, Record, RouteId, Save, Sink, Ticket};
+use postrider_event::{Cause, LetterId, Record, RouteId, Save, Scope, Sink, Ticket};
 use rustc_hash::FxHashSet;
 use slab::Slab;
 
@@ -179,7 +179,7 @@ impl Window {
     pub(crate) fn is_drained(&mut self) -> bool {
         self.flights.is_empty()
             && self.replays.is_idle(self.now)
-            && !self.keys.may_have_loadable()
+            && !self.keys.may_have_loadable(Scope::All)
             && !self.with_spool(|spool, world| spool.has_sendable(world))
     }
 

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use crate::{Failure, KeyId, Record, RouteId};
+use crate::{Failure, KeyId, Record, RouteId, Sink};
 
 /// A dead letter's id. Among the letters of one key, it rises in commit order.
 pub type LetterId = i64;
@@ -145,8 +145,10 @@ pub struct Hold {
     pub id: LetterId,
     /// The key.
     pub key: KeyId,
-    /// The one route that it stands for, if that is known.
-    pub route: Option<RouteId>,
+    /// The route that failed.
+    pub route: RouteId,
+    /// Whether it is known to stand for that route alone.
+    pub is_for_one_route: bool,
     /// Whether it waits for more than the letters before it.
     pub blocked: bool,
 }
@@ -162,8 +164,28 @@ pub struct Fetch {
     pub busy: Vec<LetterId>,
     /// No letter is added after their records have reached this size.
     pub bytes: usize,
-    /// While the broker takes nothing, letters stay where operators can still edit or discard them.
-    pub only_discards: bool,
+    /// Which of the letters that are due it wants.
+    pub scope: Scope,
+}
+
+/// Which letters may be sent. While its sink takes nothing, a letter stays where operators can still edit it.
+/// It can always be discarded.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Scope {
+    /// Those of any sink.
+    #[default]
+    All,
+    /// Those of this sink.
+    Only(Sink),
+    /// None.
+    OnlyDiscards,
+}
+
+impl Scope {
+    /// Whether letters of this sink may be sent.
+    pub fn includes(self, sink: Sink) -> bool {
+        self == Self::All || self == Self::Only(sink)
+    }
 }
 
 /// The answer to a [`Fetch`].

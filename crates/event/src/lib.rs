@@ -30,7 +30,7 @@ pub use event::{Event, EventLabels};
 pub use fault::{Fault, FaultKind, Result, Retry};
 pub use letter::{
     Change, Due, Fetch, Fetched, Hold, Letter, LetterId, LetterState, NewLetter, Request, Revision,
-    Verdict,
+    Scope, Verdict,
 };
 pub use message::{
     Destination, HeaderValue, KEY_HEADER, Message, Properties, SHORT_TEXT_MAX, TRACEPARENT_HEADER,

@@ -1,7 +1,7 @@
 //! The ways to the broker.
 
 /// The protocol that carries a route's messages.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Sink {
     /// AMQP 0-9-1, to exchanges.
     #[default]

@@ -35,7 +35,7 @@ pub async fn run(
         let began = Instant::now();
         let next = match stop.or(Box::pin(candidate.take_slot(&mut restarts))).await {
             Some(Ok((connection, taken))) => {
-                match leader.lead(connection, taken, &mut restarts).await {
+                match Box::pin(leader.lead(connection, taken, &mut restarts)).await {
                     // The next takeover meets the same hole, and recovers from it if the config says so.
                     Err(fault) if fault.kind == FaultKind::Hole && mode == Mode::Once => {
                         Ok(Next::StartOver)

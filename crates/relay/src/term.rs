@@ -5,7 +5,9 @@ use std::time::Duration;
 use postrider_admin::{Purpose, adopt_new_tables, can_run};
 use postrider_checkpoint::Lease;
 use postrider_delivery::{Delivery, Producer};
-use postrider_engine::{End, Engine, Goal, Mode, Restarts, Routes, Source, Start, highest_known_id};
+use postrider_engine::{
+    End, Engine, Goal, Mode, Restarts, Routes, Source, Start, highest_known_id,
+};
 use postrider_event::{Fault, FaultKind, Hold, Lsn, Relation, Result, RouteId, StreamAhead};
 use postrider_outbox::{AfterPublish, Plan};
 use postrider_postgres::{Connection, within};

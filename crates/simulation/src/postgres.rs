@@ -84,7 +84,8 @@ impl Postgres {
             Some(Hold {
                 id,
                 key: row.letter.holds?,
-                route: row.is_for_one_route.then(|| row.letter.route.clone()),
+                route: row.letter.route.clone(),
+                is_for_one_route: row.is_for_one_route,
                 blocked: row.state != LetterState::Held,
             })
         })
@@ -195,7 +196,9 @@ impl Postgres {
     fn choose(&self, fetch: &Fetch, now: Time) -> BTreeSet<LetterId> {
         let mut due = BTreeSet::new();
         for (&id, row) in &self.rows {
-            let is_wanted = !fetch.only_discards || row.letter.request == Some(Request::Discard);
+            let sink = row.letter.route.traits().map(|route| route.sink);
+            let is_wanted = fetch.scope.includes(sink.unwrap_or_default())
+                || row.letter.request == Some(Request::Discard);
             if let Some(at) = row.due_at.filter(|&at| at <= now)
                 && is_wanted
                 && !fetch.busy.contains(&id)

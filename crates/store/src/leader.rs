@@ -12,7 +12,7 @@ use std::{
 
 use postrider_event::{
     Delivered, Due, Fetch, Fetched, Hold, KeyId, Letter, LetterId, LetterState, Position, Request,
-    Result, Revision, RouteId,
+    Result, Revision, RouteId, Scope, Sink,
 };
 use postrider_postgres::Connection;
 use tokio_postgres::{
@@ -56,7 +56,7 @@ pub async fn replace_bare_names(
 /// The letters that keys are waiting for, oldest first.
 pub async fn holds(connection: &Connection, slot: &str) -> Result<Vec<Hold>> {
     let sql = "SELECT id, lane, state <> $2 AS blocked,
-            CASE WHEN is_for_one_route THEN route_id END AS only_route
+            coalesce(route_id, route) AS route_id, is_for_one_route
         FROM postrider.dead_letters
         WHERE slot = $1 AND lane IS NOT NULL ORDER BY id";
     let rows = connection
@@ -70,7 +70,8 @@ pub async fn holds(connection: &Connection, slot: &str) -> Result<Vec<Hold>> {
         .map(|row| Hold {
             id: row.get("id"),
             key: key_id(row.get("lane")),
-            route: row.get::<_, Option<&str>>("only_route").map(RouteId::from),
+            route: letter_row::route(row),
+            is_for_one_route: row.get("is_for_one_route"),
             blocked: row.get("blocked"),
         })
         .collect())
@@ -164,10 +165,14 @@ async fn load(
     wanted: &Fetch,
     from: Bookmark,
 ) -> Result<Fetched> {
-    let kind = if wanted.only_discards {
-        "AND request = 'discard'"
-    } else {
-        ""
+    // A stream route's id has its sink in brackets. A letter without such an id is for an exchange.
+    let kind = match wanted.scope {
+        Scope::All => "",
+        Scope::Only(Sink::Stream) => "AND (request = 'discard' OR route_id LIKE '% [stream %')",
+        Scope::Only(Sink::Amqp) => {
+            "AND (request = 'discard' OR coalesce(route_id, '') NOT LIKE '% [stream %')"
+        }
+        Scope::OnlyDiscards => "AND request = 'discard'",
     };
     let sql = format!(
         "WITH chosen AS (SELECT unnest($2) AS id UNION (

@@ -2,14 +2,13 @@
 
 use std::{sync::Arc, time::Duration};
 
-use postrider_event::Lsn;
+use postrider_event::{Lsn, Scope};
 
 use super::{Command, Engine};
 use crate::{
     database::{DatabaseRequest, Pending, Probe},
     limits::Time,
     phase::{End, Phase},
-    replays::Scope,
     start::Source,
 };
 
@@ -140,11 +139,7 @@ impl Engine {
     }
 
     fn fetch_scope(&self) -> Option<Scope> {
-        let scope = if self.window.sinks.are_all_up() {
-            Scope::All
-        } else {
-            Scope::OnlyDiscards
-        };
+        let scope = self.window.sinks.scope();
         self.phase.publishes().then_some(scope)
     }
 

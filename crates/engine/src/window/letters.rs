@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use postrider_event::{
-    Change, Delivered, Dispatch, Fetch, Letter, LetterId, Revision, RouteId, Ticket, Verdict,
+    Change, Delivered, Dispatch, Fetch, Letter, LetterId, Revision, RouteId, Scope, Ticket, Verdict,
 };
 
 use super::Window;
@@ -14,7 +14,7 @@ use crate::{
     letter_line::WaitsFor,
     limits::Time,
     notes::Happening,
-    replays::{Replay, Scope},
+    replays::Replay,
     requests::{self, Intent},
 };
 
@@ -61,7 +61,7 @@ impl Window {
             }
             let lane = letter
                 .holds
-                .map(|key| self.lanes.of_stored(key, Some(&letter.route)));
+                .map(|key| self.lanes.of_stored(key, &letter.route));
             let lane = lane.filter(|&lane| self.is_awaited(id, lane));
             letter.holds = lane.map(|lane| lane.key);
             match self.take_turn(id, lane, intent) {

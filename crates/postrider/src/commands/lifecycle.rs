@@ -56,7 +56,8 @@ pub(super) fn print_permissions(config: &Config, format: Format) {
     }
     let node = settings.nodes.first().or(settings.stream_nodes.first());
     let vhost = shell::word(node.map_or("/", Node::vhost));
-    let user = shell::word(node.map_or("USER", |node| node.credentials().0));
+    let login = node.and_then(|node| node.credentials().ok());
+    let user = shell::word(login.as_ref().map_or("USER", |login| &login.user));
     let expressions = [
         &permissions.configure,
         &permissions.write,

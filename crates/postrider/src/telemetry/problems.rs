@@ -6,6 +6,7 @@ mod tests;
 use std::time::Duration;
 
 use postrider_admin::Measurements;
+use postrider_checkpoint::record::{HoleRecord, HoleState};
 use postrider_event::{Cause, Fault, FaultKind};
 use postrider_relay::{State, Status};
 use serde::Serialize;
@@ -82,6 +83,7 @@ impl Diagnosis<'_> {
         }
         if let Some(server) = &self.seen.server {
             problems.extend(self.of_wal(server));
+            problems.extend(self.of_gaps(server));
             problems.extend(self.of_dead_letters(server));
             problems.extend(self.of_spool_size(server));
             problems.extend(self.of_spool_age(server));
@@ -110,6 +112,22 @@ impl Diagnosis<'_> {
             problem.commands.push(self.commands.postrider("check"));
         }
         problem
+    }
+
+    fn of_gaps(&self, server: &Measurements) -> Vec<Problem> {
+        let of_gap = |gap: &HoleRecord| {
+            let what = format!(
+                "Events may be missing since {} and before {}: {}.",
+                gap.since, gap.until, gap.cause
+            );
+            let fix = "Send the rows that the gap may have missed.";
+            Problem::new(Level::Warning, what, fix).with_command(self.commands.postrider("recover"))
+        };
+        let gaps = server
+            .holes
+            .iter()
+            .filter(|hole| hole.state == HoleState::Accepted);
+        gaps.map(of_gap).collect()
     }
 
     /// Without measurements, dead letters and the spool would go unmentioned.

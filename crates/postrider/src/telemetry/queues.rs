@@ -155,7 +155,7 @@ pub(super) fn watched(config: &Config, topology: Option<&Topology>) -> Vec<Watch
             Target::Templated(template) => Names::of_template(template),
             Target::Stream { .. } => continue,
         };
-        let routing_key = config.router.fixed_routing_key(route.index);
+        let routing_key = config.router.fixed_routing_key(route);
         let reached = match topology {
             Some(topology) => reached_on_broker(topology, &exchanges, routing_key),
             None => reached_in_config(config, &exchanges),

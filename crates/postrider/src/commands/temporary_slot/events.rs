@@ -5,7 +5,7 @@ use std::{collections::HashMap, fmt, sync::Arc};
 use postrider_admin::find_table;
 use postrider_checkpoint::Checkpoint;
 use postrider_event::{EMITTED, Fault, Record, Relation, Result, Tuple};
-use postrider_outbox::{Plan, Table, source_name};
+use postrider_outbox::{Plan, Table};
 use postrider_postgres::Connection;
 use postrider_replication::{Item, LargeRow, Shape, Stamp, owner_of, publication::Fingerprint};
 
@@ -31,7 +31,7 @@ impl Sources {
             let wanted = find_table(connection, name, Some(checkpoint)).await?;
             tables.retain(|table| table.oid == wanted.oid);
         } else {
-            let source = source_name(connection, EMITTED, 0).await?;
+            let source = plan.emitted_source.clone();
             emitted = Some(Arc::new(Relation::emitted(source)));
         }
         let fingerprint = Fingerprint::take(connection, plan).await?;

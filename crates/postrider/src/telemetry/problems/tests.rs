@@ -4,6 +4,7 @@ use super::*;
 
 fn server() -> Measurements {
     Measurements {
+        holes: Vec::new(),
         slot: "postrider".into(),
         active: true,
         checkpoint_lsn: Default::default(),
