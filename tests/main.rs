@@ -31,6 +31,7 @@ mod queues;
 mod recipes;
 mod recovery;
 mod recovery_record;
+mod reloads;
 mod repairs;
 mod replays;
 mod requests;

@@ -170,6 +170,7 @@ fn to_publish((number, message): (usize, Message)) -> Publish {
         ticket: Ticket(number),
         message: Arc::new(message),
         sequence: Some(number as u64),
+        is_replay: false,
         company: Company::None,
     }
 }

@@ -47,6 +47,7 @@ pub(crate) fn publish(ticket: usize, message: Message) -> Publish {
         ticket: Ticket(ticket),
         message: Arc::new(message),
         sequence: Some(ticket as u64),
+        is_replay: false,
         company: Company::None,
     }
 }

@@ -1,9 +1,8 @@
 //! The phases of a term as leader.
 //!
 //! ```text
-//!  Reading ──▶ Draining ──────────────▶ ClosingSinks ──▶ LastSave ──▶ Ended
-//!     │            │                        ▲
-//!     └────────────┴──▶ AwaitingAnswers ────┘
+//!  Reading ──▶ Draining ──▶ AwaitingAnswers ──▶ ClosingSinks ──▶ LastSave ──▶ Ended
+//!     └───────────────────────────▲
 //! ```
 //!
 //! From any phase, the term ends at once if nothing more can be saved.

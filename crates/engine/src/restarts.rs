@@ -69,6 +69,11 @@ impl Restarts {
         }
     }
 
+    /// How long it relays.
+    pub fn mode(&self) -> Mode {
+        self.mode
+    }
+
     /// Takes note that the config was found to fit the database. From now on, a relay that runs for
     /// ever halts where it would have exited.
     pub fn handle_started(&mut self) {

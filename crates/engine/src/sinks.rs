@@ -96,15 +96,13 @@ impl Sinks {
         up.map_or(Scope::OnlyDiscards, |entry| Scope::Only(entry.sink))
     }
 
-    /// Whether it is worth giving the sink more. One that is blocked may still serve some of its queues.
-    pub(crate) fn is_working(&self, sink: Sink, now: Time) -> bool {
-        let is_stuck = |entry: &Entry| {
-            matches!(entry.state, None | Some(SinkState::Down(_))) || entry.is_silent(now)
-        };
+    /// Whether it is worth giving the sink more. One that is blocked or silent may still serve some of its queues.
+    pub(crate) fn is_connected(&self, sink: Sink) -> bool {
+        let is_down = |entry: &Entry| matches!(entry.state, None | Some(SinkState::Down(_)));
         !self
             .0
             .iter()
-            .any(|entry| entry.sink == sink && is_stuck(entry))
+            .any(|entry| entry.sink == sink && is_down(entry))
     }
 
     /// Whether a message that the sink has may never be answered.

@@ -50,6 +50,9 @@ use crate::{
 /// Stands for the source in the cascade.
 pub(crate) const SOURCE: LineNumber = 0;
 
+/// Lines are numbered from here, which leaves room to open some below the others.
+const FIRST_NUMBER: LineNumber = 1 << 32;
+
 /// With this many shared lines, destinations that refuse get no more of their own.
 const MOST_SHARED_LINES: usize = 16;
 
@@ -65,6 +68,8 @@ pub(crate) struct Spool {
     by_lane: FxHashMap<Lane, Vec<LineNumber>>,
     /// Those of them that may be worth reading.
     awake: BTreeSet<LineNumber>,
+    /// Those that wait for a higher line. They are looked at again now and then.
+    covered: BTreeSet<LineNumber>,
     /// The last of those that was read.
     last_served: LineNumber,
     busy_key_lines: usize,
@@ -93,10 +98,11 @@ impl Spool {
             limits,
             routing,
             lines: BTreeMap::new(),
-            last_number: SOURCE,
+            last_number: FIRST_NUMBER,
             shared: Vec::new(),
             by_lane: FxHashMap::default(),
             awake: BTreeSet::new(),
+            covered: BTreeSet::new(),
             last_served: SOURCE,
             busy_key_lines: 0,
             stale: BTreeSet::new(),
@@ -174,13 +180,7 @@ impl Spool {
     }
 
     /// The line to which a whole lane can go from memory. It is opened if need be.
-    pub(crate) fn line_for(
-        &mut self,
-        sink: Sink,
-        lane: Option<Lane>,
-        cause: Cause,
-        now: Time,
-    ) -> LineNumber {
+    pub(crate) fn line_for(&mut self, sink: Sink, lane: Option<Lane>, cause: Cause) -> LineNumber {
         let highest_covering = self.covering(sink, lane).max().unwrap_or(SOURCE);
         let floor = highest_covering.max(self.stale.last().copied().unwrap_or(SOURCE));
         let fits = |number: &&LineNumber| **number > floor && self.line(**number).takes(sink);
@@ -188,7 +188,7 @@ impl Spool {
             let mut own = self.by_lane.get(&lane).into_iter().flatten();
             return match own.rfind(fits) {
                 Some(&number) => number,
-                None => self.open(sink, cause, Members::Lanes(vec![lane]), now),
+                None => self.open(sink, cause, Members::Lanes(vec![lane])),
             };
         }
         let is_crowded = self.shared.len() >= MOST_SHARED_LINES;
@@ -199,17 +199,29 @@ impl Spool {
         let mut candidates = self.shared.iter().filter(fits);
         match candidates.rfind(|&&number| self.line(number).is_for(cause)) {
             Some(&number) => number,
-            None => self.open(sink, cause, Members::Many(KeySet::default()), now),
+            None => self.open(sink, cause, Members::Many(KeySet::default())),
         }
     }
 
     /// Opens a line above all others, which takes every message of the sink from now on.
-    pub(crate) fn open_for_sink(&mut self, sink: Sink, now: Time) -> LineNumber {
-        self.open(sink, Cause::Broker, Members::All, now)
+    pub(crate) fn open_for_sink(&mut self, sink: Sink, cause: Cause) -> LineNumber {
+        self.open(sink, cause, Members::All)
     }
 
-    fn open(&mut self, sink: Sink, cause: Cause, members: Members, now: Time) -> LineNumber {
-        let mut line = Line::new(self.last_number + 1, sink, cause, members, now);
+    /// Makes sure that no message from the source passes a stale line, which may have any lane of any sink. It
+    /// waits in a line below instead.
+    pub(crate) fn guard_stale_lines(&mut self, sink: Sink) {
+        let Some(&stale) = self.stale.first() else {
+            return;
+        };
+        if self.covering(sink, None).all(|number| number > stale) {
+            let lowest = self.lines.keys().next().map_or(stale, |&number| number);
+            self.add_line(Line::new(lowest - 1, sink, Cause::Rerouting, Members::All));
+        }
+    }
+
+    fn open(&mut self, sink: Sink, cause: Cause, members: Members) -> LineNumber {
+        let mut line = Line::new(self.last_number + 1, sink, cause, members);
         for &number in &self.shared {
             line.sorting.follow(&self.line(number).sorting);
         }
@@ -218,9 +230,12 @@ impl Spool {
 
     fn add_line(&mut self, line: Line) -> LineNumber {
         let number = line.number;
-        self.last_number = number;
+        self.last_number = self.last_number.max(number);
         match &line.members {
-            Members::All | Members::Many(_) => self.shared.push(number),
+            Members::All | Members::Many(_) => {
+                let place = self.shared.partition_point(|&other| other < number);
+                self.shared.insert(place, number);
+            }
             Members::Lanes(lanes) => {
                 for &lane in lanes {
                     self.by_lane.entry(lane).or_default().push(number);
@@ -240,6 +255,7 @@ impl Spool {
         self.busy_key_lines -= usize::from(line.cause == Cause::BusyKey);
         self.shared.retain(|&other| other != number);
         self.awake.remove(&number);
+        self.covered.remove(&number);
         for lane in line.own_lanes() {
             let numbers = self.by_lane.entry(*lane).or_default();
             numbers.retain(|&other| other != number);

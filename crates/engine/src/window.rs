@@ -88,12 +88,11 @@ struct Surroundings<'a> {
     keys: &'a Keys,
     sinks: &'a Sinks,
     limits: &'a Limits,
-    now: Time,
 }
 
 impl Readiness for Surroundings<'_> {
-    fn is_working(&self, sink: Sink) -> bool {
-        self.sinks.is_working(sink, self.now)
+    fn is_connected(&self, sink: Sink) -> bool {
+        self.sinks.is_connected(sink)
     }
 
     fn has_letters(&self, lane: Lane) -> bool {
@@ -152,7 +151,6 @@ impl Window {
             keys: &self.keys,
             sinks: &self.sinks,
             limits: &self.limits,
-            now: self.now,
         };
         work(&mut self.spool, &surroundings)
     }

@@ -17,6 +17,8 @@ pub struct Publish {
     pub message: Arc<Message>,
     /// The id by which a stream drops repeats. Replays have none.
     pub sequence: Option<u64>,
+    /// Whether it comes from a dead letter, so that its cause of failure may just have been fixed.
+    pub is_replay: bool,
     /// What else of its key may be unanswered with it.
     pub company: Company,
 }

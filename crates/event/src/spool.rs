@@ -30,17 +30,25 @@ pub enum Cause {
     BusyKey,
     /// The first message of each key has failed, and there is no room for more dead letters.
     MaxHeld,
+    /// The routes have changed, and what was spooled before must be routed anew first.
+    Rerouting,
 }
 
 impl Cause {
     /// One of each kind.
-    pub const ALL: [Self; 5] = [
+    pub const ALL: [Self; 6] = [
         Self::Broker,
         Self::Refused(None),
         Self::DeadLetter,
         Self::BusyKey,
         Self::MaxHeld,
+        Self::Rerouting,
     ];
+
+    /// Whether its line takes every message of a sink.
+    pub fn takes_whole_sink(self) -> bool {
+        matches!(self, Self::Broker | Self::Rerouting)
+    }
 
     /// The name that is stored, shown and used as a metric's label.
     pub fn name(self) -> &'static str {
@@ -50,6 +58,7 @@ impl Cause {
             Self::DeadLetter => "dead_letter",
             Self::BusyKey => "busy_key",
             Self::MaxHeld => "max_held",
+            Self::Rerouting => "rerouting",
         }
     }
 
@@ -61,6 +70,7 @@ impl Cause {
             Self::DeadLetter => "a dead letter holds their key",
             Self::BusyKey => "their key has so many events that other keys would wait",
             Self::MaxHeld => "there is no room for more dead letters",
+            Self::Rerouting => "the routes have changed, and older spooled events go first",
         }
     }
 }

@@ -110,6 +110,11 @@ impl Tuple {
         self.values().nth(column).flatten()
     }
 
+    /// A copy that does not keep the buffer alive from which this one was taken.
+    pub fn detached(&self) -> Self {
+        Self(Bytes::copy_from_slice(&self.0))
+    }
+
     /// The encoded tuple, from which its values can be sliced without a copy.
     pub fn bytes(&self) -> &Bytes {
         &self.0

@@ -38,7 +38,7 @@ pub(crate) async fn execute(Cli { command, global }: Cli) -> Result<ExitCode> {
     match command {
         Command::Run { once, first_run } => {
             let mode = if once { Mode::Once } else { Mode::Forever };
-            run::run(config()?, mode, first_run.existing_rows, format).await?;
+            run::run(&global, mode, first_run.existing_rows, format).await?;
         }
         Command::Init => init::init(&config()?).await?,
         Command::Contract(Contract::Diff { old, new }) => {

@@ -9,7 +9,10 @@ mod queues;
 pub(crate) mod traces;
 mod waiting_metrics;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
 
 use metrics_exporter_prometheus::PrometheusHandle;
 use postrider_postgres::Target;
@@ -24,17 +27,23 @@ use self::{
 };
 use crate::config::Config;
 
-pub(crate) struct Telemetry {
+/// What a reload replaces.
+#[derive(Clone)]
+struct Configured {
     config: Arc<Config>,
+    monitor: Arc<Monitor>,
+}
+
+pub(crate) struct Telemetry {
+    configured: Mutex<Configured>,
     database: String,
     board: StatusBoard,
-    monitor: Arc<Monitor>,
     prometheus: PrometheusHandle,
 }
 
 impl Telemetry {
     pub(crate) fn start(config: Arc<Config>, postgres: Target, board: StatusBoard) -> Arc<Self> {
-        let prometheus = prometheus::install(&config, postgres.database());
+        let prometheus = prometheus::install();
         let upkeep = prometheus.clone();
         // Histogram samples pile up until this folds them into buckets, whether or not anyone scrapes.
         tokio::spawn(async move {
@@ -45,12 +54,26 @@ impl Telemetry {
         });
         let database = postgres.database().to_owned();
         Arc::new(Self {
-            monitor: Monitor::start(&config, postgres),
-            config,
+            configured: Mutex::new(Configured {
+                monitor: Monitor::start(&config, postgres),
+                config,
+            }),
             database,
             board,
             prometheus,
         })
+    }
+
+    pub(crate) fn reload(&self, config: Arc<Config>, postgres: Target) {
+        let mut configured = self.configured();
+        configured.monitor = configured.monitor.restart(&config, postgres);
+        configured.config = config;
+    }
+
+    fn configured(&self) -> MutexGuard<'_, Configured> {
+        self.configured
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn state(&self) -> State {
@@ -58,15 +81,17 @@ impl Telemetry {
     }
 
     pub(crate) fn metrics(&self) -> String {
-        let seen = self.monitor.read();
+        let Configured { config, monitor } = self.configured().clone();
+        let seen = monitor.read();
         let lasting = prometheus::render(&self.prometheus, &self.board.read(), &seen);
-        lasting + &waiting_metrics::render(&self.config, &seen)
+        let of_config = prometheus::render_config(&config, &self.database);
+        lasting + &of_config + &waiting_metrics::render(&config, &seen)
     }
 
     pub(crate) fn status(&self) -> serde_json::Value {
-        let config = &self.config;
+        let Configured { config, monitor } = &self.configured().clone();
         let status = self.board.read();
-        let seen = self.monitor.read();
+        let seen = monitor.read();
         let in_state = status.since.and_then(|since| since.elapsed().ok());
         let routes = config.router.routes().map(|(route, target)| {
             let (kind, name) = match target {

@@ -1,22 +1,35 @@
-//! The request to stop.
+//! The request to stop, or to make way for a new config.
 
 use tokio::sync::watch;
 
-/// Turns true once, on a signal.
+/// What the process wants of a running relay.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wish {
+    /// Go on.
+    Run,
+    /// Settle what has been read and return, so that a relay with another config can go on.
+    Reload,
+    /// Stop publishing, save the answers and return.
+    Stop,
+}
+
 #[derive(Clone)]
-pub(crate) struct Stop(pub watch::Receiver<bool>);
+pub(crate) struct Stop(pub watch::Receiver<Wish>);
 
 impl Stop {
-    /// Resolves once a stop is requested.
-    pub(crate) async fn requested(mut self) {
-        let _ = self.0.wait_for(|is_requested| *is_requested).await;
+    /// Resolves once this is wished for.
+    pub(crate) async fn wished(mut self, wanted: Wish) {
+        if self.0.wait_for(|wish| *wish == wanted).await.is_err() {
+            std::future::pending().await
+        }
     }
 
-    /// Gives `work` up if a stop is requested first.
+    /// Gives `work` up if a stop or a reload is wished for first.
     pub(crate) async fn or<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        let mut wishes = self.0.clone();
         tokio::select! {
             biased;
-            () = self.clone().requested() => None,
+            _ = wishes.wait_for(|wish| *wish != Wish::Run) => None,
             outcome = work => Some(outcome),
         }
     }

@@ -8,22 +8,23 @@ use crate::{
     config::RelayConfig,
     instruments::reconnects,
     status::{State, StatusBoard},
-    stop::Stop,
+    stop::{Stop, Wish},
     takeover::Candidate,
     term::{Leader, Next},
 };
 
-/// Relays until `stop` turns true. Once it has started, only [`Mode::Once`] ever fails.
+/// Relays until something other than [`Wish::Run`] is wished for. Once it has started, only [`Mode::Once`] ever
+/// fails. `restarts` is kept from one config to the next, so that a reload does not count as a first start.
 pub async fn run(
     config: &RelayConfig,
-    mode: Mode,
+    restarts: &mut Restarts,
     board: &StatusBoard,
-    stop: watch::Receiver<bool>,
+    wishes: watch::Receiver<Wish>,
 ) -> Result<()> {
-    let stop = Stop(stop);
+    let mode = restarts.mode();
+    let stop = Stop(wishes);
     let mut candidate = Candidate::new(config, mode, board);
     let mut leader = Leader::new(config, mode, board, stop.clone())?;
-    let mut restarts = Restarts::new(mode);
 
     // A wrong broker password should not leave a new slot behind, retaining WAL.
     if let Some(Err(fault)) = stop.or(config.delivery.try_login()).await
@@ -33,9 +34,9 @@ pub async fn run(
     }
     loop {
         let began = Instant::now();
-        let next = match stop.or(Box::pin(candidate.take_slot(&mut restarts))).await {
+        let next = match stop.or(Box::pin(candidate.take_slot(restarts))).await {
             Some(Ok((connection, taken))) => {
-                match Box::pin(leader.lead(connection, taken, &mut restarts)).await {
+                match Box::pin(leader.lead(connection, taken, restarts)).await {
                     // The next takeover meets the same hole, and recovers from it if the config says so.
                     Err(fault) if fault.kind == FaultKind::Hole && mode == Mode::Once => {
                         Ok(Next::StartOver)

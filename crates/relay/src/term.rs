@@ -1,7 +1,5 @@
 //! One term as leader: from fencing off the last one, to carrying out what the engine ends with.
 
-use std::time::Duration;
-
 use postrider_admin::{Purpose, adopt_new_tables, can_run};
 use postrider_checkpoint::Lease;
 use postrider_delivery::{Delivery, Producer};
@@ -25,13 +23,10 @@ use crate::{
     retention::expire_rows,
     slot_feed::SlotFeed,
     status::StatusBoard,
-    stop::Stop,
+    stop::{Stop, Wish},
     survey,
     takeover::{Circumstances, STEP_DEADLINE, Taken},
 };
-
-/// Reading the outlines of a full spool takes some seconds.
-const SPOOL_DEADLINE: Duration = Duration::from_secs(120);
 
 /// What the relay does after a term that did not fail.
 pub(crate) enum Next {
@@ -143,11 +138,7 @@ impl<'a> Leader<'a> {
         let session = database.session();
         let restore = |chunk| engine.handle_stored_chunk(&chunk);
         let restore = spool::for_each_outline(&session.connection, &plan.slot, restore);
-        let Some(restored) = self
-            .stop
-            .or(within(SPOOL_DEADLINE, "reading the spool", restore))
-            .await
-        else {
+        let Some(restored) = self.stop.or(restore).await else {
             return Ok(Next::Exit);
         };
         restored?;
@@ -169,9 +160,14 @@ impl<'a> Leader<'a> {
             board: self.board,
         };
         let began = Instant::now();
-        let reconfigure = self.view.regrouping(&routes, self.board);
+        let reconfigure = async {
+            tokio::select! {
+                () = self.view.regrouping(&routes, self.board) => {}
+                () = self.stop.clone().wished(Wish::Reload) => {}
+            }
+        };
         let ending = tokio::select! {
-            ending = drive(engine, world, self.stop.clone().requested(), reconfigure) => ending,
+            ending = drive(engine, world, self.stop.clone().wished(Wish::Stop), reconfigure) => ending,
             never = expire_rows(&config.source.postgres, plan) => match never {},
         };
         self.instruments.abandon_messages();
@@ -339,11 +335,16 @@ async fn take_over(
     }
 
     let read = async {
+        let first_spooled = if config.delivery.streams.is_empty() {
+            None
+        } else {
+            spool::first_sequence(connection, slot).await?
+        };
         Ok(Inheritance {
             lease,
             holds: leader::holds(connection, slot).await?,
             existing_rows: existing::total(connection, slot).await?,
-            first_spooled: spool::first_sequence(connection, slot).await?,
+            first_spooled,
             emitted: Relation::emitted(plan.emitted_source.clone()),
             end_of_wal: connection.end_of_wal().await?,
         })

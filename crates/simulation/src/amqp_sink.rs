@@ -76,6 +76,10 @@ impl AmqpSink {
         self.resender.push(publish);
     }
 
+    pub(crate) fn connect(&mut self) {
+        self.resender.end_bursts();
+    }
+
     pub(crate) fn take_outcomes(&mut self) -> Vec<(Ticket, Outcome)> {
         self.resender.take_outcomes()
     }

@@ -125,6 +125,9 @@ impl Sinks {
             engine.handle_stream_ahead(sink, ahead);
             return true;
         }
+        if sink == Sink::Amqp {
+            self.amqp.connect();
+        }
         *self.connection(sink) = Connection::Up;
         engine.handle_sink_state(sink, SinkState::Up);
         true

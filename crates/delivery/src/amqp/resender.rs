@@ -51,7 +51,7 @@ const CRASHES_TO_BLAME: u32 = 3;
 /// The decisions of the AMQP sink. Each pushed message gets exactly one outcome.
 ///
 /// A *session* lasts from one connect to the next. It begins with the queues declared and with
-/// connection 0 open. Each connection has one channel, whose delivery tags count from 1.
+/// connection 0 open, and the caller then pushes what has waited and calls [`Self::end_bursts`]. Each connection has one channel, whose delivery tags count from 1.
 ///
 /// The caller passes on what the broker says with the `handle_*` methods. After any input, it
 /// 1. declares the queues if [`Self::wants_declare`], and calls [`Self::handle_declared`];
@@ -116,8 +116,7 @@ impl Session {
     fn known_failure(&self, publish: &Publish, now: Duration) -> Option<Failure> {
         let missing = self.missing_exchanges.get(exchange(&publish.message))?;
         // A replay always asks the broker, because an operator may just have created the exchange.
-        let is_replay = publish.sequence.is_none();
-        (!is_replay && now < missing.forget_at).then(|| missing.failure.clone())
+        (!publish.is_replay && now < missing.forget_at).then(|| missing.failure.clone())
     }
 
     fn may_close_channel(&self, message: &Message) -> bool {
@@ -185,6 +184,15 @@ impl Resender {
     pub fn add_connection(&mut self) -> usize {
         self.session.connections.push(Unconfirmed::default());
         self.session.connections.len() - 1
+    }
+
+    /// Gives back the bursts that have waited for this session, since their reading of the broker is old by now.
+    pub fn end_bursts(&mut self) {
+        for publish in &self.unsent {
+            if let Company::Burst(burst) = publish.company {
+                self.ended_burst = self.ended_burst.max(Some(burst));
+            }
+        }
     }
 
     /// The next message to write, with its connection. It takes that connection's next tag.

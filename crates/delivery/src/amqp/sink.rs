@@ -102,6 +102,12 @@ impl Session<'_> {
         if !self.resender.has_unsent() {
             self.mailbox.report_state(SinkState::Up);
         }
+        while let Ok(batch) = self.mailbox.inbox.try_recv() {
+            for publish in batch {
+                self.resender.push(publish);
+            }
+        }
+        self.resender.end_bursts();
         loop {
             self.follow_resender().await?;
             tokio::select! {

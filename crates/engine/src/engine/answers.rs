@@ -68,6 +68,7 @@ impl Engine {
     pub fn handle_probed(&mut self, probed: Probed) {
         self.finish_request();
         self.acknowledger.probed(probed.standbys);
+        self.window.spool.look_again();
         self.end_of_wal = probed.end_of_wal;
         if self.wants_events() {
             self.window.wal_pressure.handle_keeping_up();

@@ -1,15 +1,15 @@
 //! Remembers which lanes a line has, in bounded memory.
 //!
 //! The first few thousand are remembered exactly. The rest go into a Bloom filter, which never misses a lane,
-//! and with a million of them takes about four in a million others for members too.
+//! and with two million of them takes about four in a million others for members too.
 
 use postrider_event::LineNumber;
 use rustc_hash::FxHashMap;
 
 use crate::lanes::Lane;
 
-/// With the default window, that makes a filter 4 MiB.
-const FILTER_WORDS_PER_EXACT_KEY: usize = 32;
+/// With the default window, that makes a filter 8 MiB.
+const FILTER_WORDS_PER_EXACT_KEY: usize = 64;
 const BITS_PER_LANE: u64 = 8;
 
 #[derive(Default)]
@@ -154,7 +154,7 @@ mod tests {
                 .count()
         };
         assert_eq!(members(0..1_000_000), 1_000_000);
-        assert!(members(1_000_000..2_000_000) < 12);
+        assert!(members(1_000_000..2_000_000) < 3);
     }
 
     #[test]

@@ -12,6 +12,7 @@ use super::{
 use crate::{
     lanes::Lane,
     limits::{Limits, Time},
+    routes::Group,
     usage::Usage,
 };
 
@@ -50,6 +51,8 @@ pub(crate) struct Sorting {
     pub(super) has_strangers: bool,
     /// Whether any message has left the line.
     pub(super) has_progressed: bool,
+    /// When it is next sorted. That is fixed once sorting may help, since a line can grow faster than time passes.
+    pub(super) due: Option<Time>,
     /// How often in a row its messages were sorted though none had left. Each time doubles the pause.
     idle_rounds: u32,
 }
@@ -71,7 +74,6 @@ pub(crate) struct Line {
     /// Whether another config has routed its messages, so that nothing is known of their lanes.
     pub is_stale: bool,
     pub sorting: Sorting,
-    opened_at: Time,
     /// How many of its messages were confirmed since its destination last refused one.
     pub(super) confirmed_in_a_row: u32,
     /// The first chunk that is not loaded, the first that is not saved, and the first that does not exist.
@@ -84,19 +86,15 @@ pub(crate) struct Line {
     pub(super) kept: FxHashMap<u64, Mask>,
     /// Its chunks that are not loaded.
     pub(super) stored: Usage,
+    /// The group of the first message that was restored to it.
+    pub(super) first_group: Option<Group>,
     pub(super) largest_chunk: usize,
     /// Its messages in memory.
     pub(super) loaded: Usage,
 }
 
 impl Line {
-    pub(super) fn new(
-        number: LineNumber,
-        sink: Sink,
-        cause: Cause,
-        members: Members,
-        now: Time,
-    ) -> Self {
+    pub(super) fn new(number: LineNumber, sink: Sink, cause: Cause, members: Members) -> Self {
         Self {
             number,
             sink,
@@ -104,7 +102,6 @@ impl Line {
             members,
             is_stale: false,
             sorting: Sorting::default(),
-            opened_at: now,
             confirmed_in_a_row: 0,
             next: 0,
             saved_end: 0,
@@ -112,6 +109,7 @@ impl Line {
             open_chunk: None,
             kept: FxHashMap::default(),
             stored: Usage::default(),
+            first_group: None,
             largest_chunk: 0,
             loaded: Usage::default(),
         }
@@ -251,11 +249,15 @@ impl Line {
             sorting.idle_rounds
         };
         let pause = for_size.max(SHORTEST_SORTING_PAUSE) * (1 << doublings);
-        let is_due = sorting.has_strangers
-            && may_free_some
-            && self.has_unloaded()
-            && !self.is_flowing()
-            && now >= self.opened_at + pause;
+        if !(sorting.has_strangers && may_free_some && self.has_unloaded()) || self.is_flowing() {
+            return false;
+        }
+        let due = self
+            .sorting
+            .due
+            .map_or(now + pause, |due| due.min(now + pause));
+        self.sorting.due = Some(due);
+        let is_due = now >= due;
         self.sorting.is_under_way |= is_due;
         is_due
     }

@@ -38,8 +38,8 @@ pub(crate) struct Loaded {
 
 /// What the rest of the engine can take.
 pub(crate) trait Readiness {
-    /// Whether the sink answers what it is given.
-    fn is_working(&self, sink: Sink) -> bool;
+    /// Whether the sink has a connection.
+    fn is_connected(&self, sink: Sink) -> bool;
     /// Whether the lane waits for stored letters.
     fn has_letters(&self, lane: Lane) -> bool;
     /// How many of the lane's messages are with the broker.
@@ -52,8 +52,15 @@ pub(crate) trait Readiness {
 #[derive(Default)]
 pub(crate) struct Plan {
     pub wanted: Vec<WantedChunks>,
-    /// Whether a line has room, and only unsaved chunks to fill it.
-    pub needs_save: bool,
+    /// The lines that have room, and only unsaved chunks to fill it.
+    pub awaiting_save: Vec<LineNumber>,
+}
+
+impl Line {
+    fn is_parked(&self, world: &impl Readiness) -> bool {
+        let lanes = self.own_lanes();
+        !lanes.is_empty() && lanes.iter().all(|&lane| world.has_letters(lane))
+    }
 }
 
 /// Planning.
@@ -62,8 +69,9 @@ impl Spool {
         self.has_news
     }
 
-    /// Calls for another look, since a sink or the letters have changed.
+    /// Calls for another look at all lines but those that wait for letters.
     pub(crate) fn look_again(&mut self) {
+        self.awake.append(&mut self.covered);
         self.has_news = !self.lines.is_empty();
     }
 
@@ -77,12 +85,8 @@ impl Spool {
 
     /// Whether anything is left that waits for no dead letter.
     pub(crate) fn has_sendable(&self, world: &impl Readiness) -> bool {
-        let is_parked = |line: &Line| {
-            let lanes = line.own_lanes();
-            !lanes.is_empty() && lanes.iter().all(|&lane| world.has_letters(lane))
-        };
         let mut lines = self.lines.values();
-        lines.any(|line| line.has_unloaded() && !is_parked(line))
+        lines.any(|line| line.has_unloaded() && !line.is_parked(world))
     }
 
     /// The lowest line of the sink that may be read. Those below it would only be moved to it.
@@ -110,12 +114,19 @@ impl Spool {
             let mut budget = self.budget(line.sink, line.is_shared());
             self.plan_line(line, self.limits.window(), &mut budget, &mut plan);
         }
-        for sink in Sink::ALL.into_iter().filter(|&sink| world.is_working(sink)) {
+        for sink in Sink::ALL
+            .into_iter()
+            .filter(|&sink| world.is_connected(sink))
+        {
             self.plan_shared(sink, world, &mut plan);
             self.plan_keys(sink, world, &mut plan);
         }
-        if !plan.needs_save && plan.wanted.is_empty() && !self.is_full() {
-            self.awaited = None;
+        let is_coming = |number: &LineNumber| {
+            plan.awaiting_save.contains(number)
+                || plan.wanted.iter().any(|line| line.from.line == *number)
+        };
+        if !self.is_full() {
+            self.awaited = self.awaited.filter(is_coming);
         }
         // A message that leaves a higher line first need not be moved there.
         plan.wanted
@@ -190,6 +201,10 @@ impl Spool {
         self.last_served = last_served;
         for number in asleep {
             self.awake.remove(&number);
+            let line = self.line(number);
+            if line.has_unloaded() && !line.is_parked(world) {
+                self.covered.insert(number);
+            }
         }
     }
 
@@ -202,7 +217,7 @@ impl Spool {
             return false;
         }
         if line.next == line.saved_end {
-            plan.needs_save = true;
+            plan.awaiting_save.push(line.number);
             return false;
         }
         let room = quota
@@ -237,8 +252,9 @@ impl Spool {
     pub(crate) fn source_has_added(&mut self, number: LineNumber, world: &impl Readiness) {
         let line = self.line(number);
         let is_ending = line.next == line.saved_end
+            && number >= self.floor(line.sink)
             && line.is_flowing()
-            && world.is_working(line.sink)
+            && world.is_connected(line.sink)
             && !line.own_lanes().iter().any(|&lane| world.has_letters(lane));
         if is_ending || self.is_full() {
             self.awaited = Some(number);
@@ -246,7 +262,7 @@ impl Spool {
     }
 
     pub(crate) fn holds_source_back(&self) -> bool {
-        self.awaited.is_some() || !self.stale.is_empty()
+        self.awaited.is_some()
     }
 
     /// Whether the source waits because nothing more may be spooled.
@@ -284,21 +300,10 @@ impl Spool {
             self.bytes -= std::mem::take(&mut line.stored).bytes as u64;
             self.stale.remove(&number);
         }
-        let mut has_lost_lanes = !line.has_unloaded();
         if let Members::Many(set) = &mut line.members {
-            let was_exact = set.is_exact();
             set.forget_before(line.next, &mut self.filters);
-            has_lost_lanes = was_exact != set.is_exact();
         }
-        let woken = match &line.members {
-            _ if !has_lost_lanes => Vec::new(),
-            Members::Lanes(lanes) => lanes.clone(),
-            Members::All | Members::Many(_) => self.by_lane.keys().copied().collect(),
-        };
         let has_ended = !line.has_unloaded();
-        for lane in woken {
-            self.wake(lane);
-        }
         if self.awaited == Some(number) && (has_ended || !self.is_full()) {
             self.awaited = None;
         }

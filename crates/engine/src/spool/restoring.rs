@@ -17,7 +17,7 @@ impl Spool {
     /// Takes the next stored chunk, by line and number.
     pub(crate) fn restore(&mut self, chunk: &ChunkOutline, lanes: &Lanes) {
         let number = chunk.id.line;
-        if number != self.last_number {
+        if !self.lines.contains_key(&number) {
             self.restore_line(chunk);
         }
         let line = self.line_mut(number);
@@ -32,6 +32,14 @@ impl Spool {
         for (route, mask) in &chunk.routes {
             let route = lanes.routes.successor(route);
             let route = route.unwrap_or(&lanes.routes.unmatched);
+            if mask & chunk.pending != 0 {
+                let line = self.line_mut(number);
+                let group = lanes.routes.group_of(route);
+                if *line.first_group.get_or_insert(group) != group {
+                    // Its routes have come apart, so that some of them may be free to go.
+                    line.sorting.due = Some(Time::ZERO);
+                }
+            }
             for place in places(mask & chunk.pending) {
                 let Some(key) = chunk.keys[place] else {
                     continue;
@@ -50,12 +58,11 @@ impl Spool {
 
     fn restore_line(&mut self, first: &ChunkOutline) {
         let number = first.id.line;
-        assert!(number > self.last_number, "chunks come in their order");
         let is_stale = first.routing != self.routing;
         let members = match first.cause {
             // Nothing passes a stale line, so it needs no members.
             _ if is_stale => Members::Lanes(Vec::new()),
-            Cause::Broker => Members::All,
+            Cause::Broker | Cause::Rerouting => Members::All,
             Cause::Refused(_) | Cause::MaxHeld => Members::Many(KeySet::default()),
             Cause::DeadLetter | Cause::BusyKey => Members::Lanes(Vec::new()),
         };
@@ -64,7 +71,7 @@ impl Spool {
         } else if members.is_of_one_key() {
             self.awake.insert(number);
         }
-        let mut line = Line::new(number, first.sink, first.cause, members, Time::ZERO);
+        let mut line = Line::new(number, first.sink, first.cause, members);
         line.next = first.id.number;
         line.is_stale = is_stale;
         // What earlier leaders knew of this is lost.

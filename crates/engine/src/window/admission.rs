@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use postrider_event::{
-    Chunk, ChunkOutline, Delivered, Discipline, Dispatch, LineNumber, Record, Sink, SpooledMessage,
-    Ticket, WantedChunks, places,
+    Cause, Chunk, ChunkOutline, Delivered, Discipline, Dispatch, LineNumber, Record, Sink,
+    SpooledMessage, Ticket, WantedChunks, places,
 };
 
 use super::Window;
@@ -58,6 +58,9 @@ impl Window {
                     && self.ledger.is_overtaken(sequence)
             };
             let lane = dispatch.key.map(|key| self.lanes.of(key, route));
+            if from == SOURCE {
+                self.spool.guard_stale_lines(route.sink);
+            }
             let next_line = self.next_line(from, route.sink, lane);
             let ticket = Ticket(self.flights.insert(Flight {
                 origin,
@@ -107,7 +110,7 @@ impl Window {
             return None;
         }
         let plan = self.with_spool(|spool, world| spool.plan(world));
-        if plan.needs_save {
+        if !plan.awaiting_save.is_empty() {
             self.unsaved.make_urgent();
         }
         Some(plan.wanted).filter(|wanted| !wanted.is_empty())
@@ -163,7 +166,7 @@ impl Window {
             // A chunk has one bit for the message, which can't say that only some of these are done. So
             // they are spooled again, one by one.
             if must_split && self.next_line(place.chunk.line, sink, lane).is_none() {
-                self.spool_sink(sink);
+                self.spool_sink(sink, Cause::Rerouting);
             }
         }
         self.note_event(Happening::Unspooled, &message.record, None);

@@ -45,6 +45,7 @@ impl Window {
             ticket,
             message: flight.message().clone(),
             sequence: flight.sequence,
+            is_replay: flight.is_replay(),
             company: match flight.sent_as {
                 Some(Discipline::Burst(number)) => Company::Burst(number),
                 _ if is_alone => Company::None,
@@ -56,9 +57,6 @@ impl Window {
     pub(crate) fn take_outcome(&mut self, ticket: Ticket, outcome: Outcome) -> Option<Confirmed> {
         let flight = &self.flights[ticket.0];
         let route = &flight.dispatch.route;
-        if !self.sinks.is_working(route.sink, self.now) {
-            self.spool.look_again();
-        }
         self.sinks.answered(route.sink, self.now);
         self.outgoing.answered(route.discipline());
         match (flight.sent_as, &outcome) {

@@ -20,7 +20,7 @@ pub(super) struct Move {
 
 impl Window {
     /// Spools all that is in memory for a sink, and opens a line that takes all its further messages.
-    pub(super) fn spool_sink(&mut self, sink: Sink) {
+    pub(super) fn spool_sink(&mut self, sink: Sink, cause: Cause) {
         let of_sink = self
             .spoolable()
             .filter(|(_, flight)| flight.dispatch.route.sink == sink);
@@ -28,7 +28,7 @@ impl Window {
         let waiting = self.outgoing.refused.waiting();
         let is_refused = |ticket: &Ticket| waiting.contains_key(ticket);
         let refused = tickets.iter().copied().filter(is_refused).collect();
-        let line = self.spool.open_for_sink(sink, self.now);
+        let line = self.spool.open_for_sink(sink, cause);
         let moves = tickets.into_iter().map(|ticket| Move { ticket, line });
         self.spool_lanes(moves.collect(), &refused);
     }
@@ -113,7 +113,7 @@ impl Window {
         // Only a line for the whole sink keeps a stream's messages in the order of their numbers.
         let sequence = flight
             .sequence
-            .filter(|_| is_fifo && cause == Cause::Broker);
+            .filter(|_| is_fifo && cause.takes_whole_sink());
         if let Some(sequence) = sequence {
             self.ledger.stream_spooled(sequence);
         } else if is_fifo && flight.sequence.is_some() {

@@ -110,7 +110,7 @@ impl Window {
             flight.dispatch.route.sink == sink && holds_wal(flight) && is_stuck(flight)
         };
         if self.spoolable().any(|(_, flight)| is_reason(flight)) {
-            self.spool_sink(sink);
+            self.spool_sink(sink, Cause::Broker);
         }
     }
 
@@ -146,7 +146,7 @@ impl Window {
         let mut refused = FxHashSet::default();
         for (unit, cause) in stuck {
             let sink = self.flights[unit.tickets[0].0].dispatch.route.sink;
-            let line = self.spool.line_for(sink, unit.lane, cause, self.now);
+            let line = self.spool.line_for(sink, unit.lane, cause);
             moves.extend(unit.tickets.iter().map(|&ticket| Move { ticket, line }));
             refused.extend(
                 unit.tickets

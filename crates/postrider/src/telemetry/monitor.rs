@@ -13,6 +13,7 @@ use postrider_delivery::{Broker, QueueDepth, Settings};
 use postrider_event::{Fault, FaultKind, Result};
 use postrider_management::Management;
 use postrider_postgres::{Target, within};
+use tokio::task::JoinSet;
 
 use super::queues::{self, WatchedQueue};
 use crate::config::Config;
@@ -55,6 +56,7 @@ pub(super) enum ApiState {
 struct Measured {
     seen: Seen,
     amqp_depths: BTreeMap<String, QueueDepth>,
+    tasks: JoinSet<()>,
 }
 
 pub(super) struct Monitor(Mutex<Measured>);
@@ -68,18 +70,29 @@ impl Monitor {
     pub(super) fn start(config: &Arc<Config>, postgres: Target) -> Arc<Self> {
         let monitor = Arc::new(Self(Mutex::default()));
         monitor.write().seen.queues = queues::watched(config, None);
-        tokio::task::spawn_local(
+        let mut tasks = JoinSet::new();
+        tasks.spawn_local(
             monitor
                 .clone()
                 .follow_database(postgres, config.slot.clone()),
         );
-        tokio::task::spawn_local(monitor.clone().follow_queues(config.delivery.clone()));
+        tasks.spawn_local(monitor.clone().follow_queues(config.delivery.clone()));
         // Loading the config has refused a URL that is not valid.
         if let Ok(Some(management)) = Management::of(&config.delivery) {
             monitor.write().seen.management = ApiState::NotReadYet;
-            tokio::task::spawn_local(monitor.clone().follow_api(management, config.clone()));
+            tasks.spawn_local(monitor.clone().follow_api(management, config.clone()));
         }
+        monitor.write().tasks = tasks;
         monitor
+    }
+
+    /// Stops, and starts another for a new config. That shows the database's figures until it has its own.
+    pub(super) fn restart(&self, config: &Arc<Config>, postgres: Target) -> Arc<Self> {
+        let next = Self::start(config, postgres);
+        let mut measured = self.write();
+        measured.tasks.abort_all();
+        next.write().seen.server.clone_from(&measured.seen.server);
+        next
     }
 
     /// Failures are not logged, since the relay itself reports a server that it can't reach.

@@ -9,7 +9,7 @@ use postrider_relay::{LATENCY_BUCKETS, State, Status};
 use super::monitor::Seen;
 use crate::config::Config;
 
-const COUNTERS: [(&str, &str); 10] = [
+const COUNTERS: [(&str, &str); 11] = [
     (
         "postrider_deprecated_events_total",
         "Events of a version whose contract is deprecated, by the table that they came from.",
@@ -37,6 +37,10 @@ const COUNTERS: [(&str, &str); 10] = [
     (
         "postrider_retries_total",
         "Further attempts scheduled for dead letters.",
+    ),
+    (
+        "postrider_config_reloads_total",
+        "Reloads of the config, by whether the new one was taken.",
     ),
     ("postrider_reconnects_total", "Connections that were lost."),
     (
@@ -123,7 +127,7 @@ const FRACTIONAL_COUNTERS: [&str; 2] = [
     "process_cpu_seconds_total",
 ];
 
-pub(super) fn install(config: &Config, database: &str) -> PrometheusHandle {
+pub(super) fn install() -> PrometheusHandle {
     let builder = PrometheusBuilder::new().set_buckets(&LATENCY_BUCKETS);
     let handle = builder
         .and_then(PrometheusBuilder::install_recorder)
@@ -138,6 +142,20 @@ pub(super) fn install(config: &Config, database: &str) -> PrometheusHandle {
         "postrider_commit_to_confirm_seconds",
         "From an event's commit to the broker's confirm."
     );
+    handle
+}
+
+/// The series that describe the config. They have a recorder of their own, which forgets those of the last.
+pub(super) fn render_config(config: &Config, database: &str) -> String {
+    let recorder = PrometheusBuilder::new().build_recorder();
+    metrics::with_local_recorder(&recorder, || set_config_gauges(config, database));
+    recorder.handle().render()
+}
+
+fn set_config_gauges(config: &Config, database: &str) {
+    for (name, help) in GAUGES {
+        describe_gauge!(name, help);
+    }
     let identity = [
         ("version", env!("CARGO_PKG_VERSION")),
         ("config_hash", &config.hash),
@@ -151,7 +169,6 @@ pub(super) fn install(config: &Config, database: &str) -> PrometheusHandle {
     .set(1);
     gauge!("postrider_window_limit_messages").set(config.limits.window_events as f64);
     gauge!("postrider_window_limit_bytes").set(config.limits.window_bytes as f64);
-    handle
 }
 
 pub(super) fn render(handle: &PrometheusHandle, status: &Status, seen: &Seen) -> String {

@@ -218,6 +218,13 @@ impl ChunkReader {
         let sequences: Option<Vec<Option<i64>>> = row.try_get("sequences").ok()?;
         let sequences = sequences.unwrap_or_default();
         let mut tuples = Bytes::copy_from_slice(row.get("tuples"));
+        let all_bytes = tuples.len();
+        // A row that waits for long must not keep its whole chunk in memory.
+        let take_tuple = |rest: &mut Bytes| {
+            let tuple = Tuple::take(rest)?;
+            let is_most = tuple.bytes().len() * 2 > all_bytes;
+            Some(if is_most { tuple } else { tuple.detached() })
+        };
         let route = |number: usize| Some(outline.routes.get(number)?.0.clone());
         let details = details(row.try_get("details").ok()?)?;
         let mut messages: Vec<SpooledMessage> = Vec::with_capacity(details.len());
@@ -228,7 +235,7 @@ impl ChunkReader {
                     position: detail.position,
                     committed_at: detail.committed_at,
                     xid: None,
-                    tuple: Tuple::take(&mut tuples)?,
+                    tuple: take_tuple(&mut tuples)?,
                 }),
                 None => messages.last()?.record.clone(),
             };

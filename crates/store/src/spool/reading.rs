@@ -1,15 +1,18 @@
 //! What the leader reads of the spool.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, time::Duration};
 
 use postrider_event::{
     Cause, Chunk, ChunkOutline, Delivered, Mask, Position, Record, Result, SpooledMessage,
     WantedChunks, places,
 };
-use postrider_postgres::Connection;
+use postrider_postgres::{Connection, within};
 use tokio_postgres::{Row, types::Type};
 
 use super::format::{self, ChunkReader, EVENT_COLUMNS, OUTLINE_COLUMNS, span_number};
+
+/// Only each page has a deadline, or a large spool could never be read.
+const PAGE_DEADLINE: Duration = Duration::from_secs(30);
 
 /// Shows `visit` these columns of each chunk, by line and number, with a page of `page_rows` in memory.
 async fn for_each_row(
@@ -32,7 +35,8 @@ async fn for_each_row(
             (&number as _, Type::INT8),
             (&page_rows as _, Type::INT8),
         ];
-        let page = connection.prepared_rows(&sql, &parameters).await?;
+        let page = connection.prepared_rows(&sql, &parameters);
+        let page = within(PAGE_DEADLINE, "reading the spool", page).await?;
         let Some(last) = page.last() else {
             return Ok(());
         };

@@ -135,7 +135,7 @@ fn a_missing_exchange_fails_live_events_unsent_for_a_while_but_not_replays() {
     send(&mut resender);
     close(&mut resender, NOT_FOUND, "no exchange").unwrap();
     resender.push(Publish {
-        sequence: None,
+        is_replay: true,
         ..publish(2, plain("other"))
     });
     assert_eq!(send(&mut resender), [2]);
