@@ -2,7 +2,9 @@
 
 use std::process::Command;
 
-use postrider_testkit::{Finished, RabbitMq, Relay, Result, Scratch, Stack, eventually, install};
+use postrider_testkit::{
+    Finished, RabbitMq, Relay, Result, Scratch, Stack, eventually, http_get, install,
+};
 
 use crate::{BINARY, stack};
 
@@ -52,7 +54,7 @@ async fn the_page_shows_each_state_and_keeps_markup_in_names_as_text() -> Result
         (
             "INSERT INTO outbox (aggregate_id) SELECT generate_series(1, 10)",
             "blocked",
-            "a queue is full",
+            "With <code>management_url</code>, this page names any full queue",
         ),
         (
             r#"DROP PUBLICATION "<u>pub</u>""#,
@@ -160,4 +162,58 @@ async fn dead_letters_turn_the_banner_red_and_its_commands_repair_them_in_a_shel
     }
     assert_eq!(stack.amqp.depth("orders").await?, 1);
     Ok(())
+}
+
+#[tokio::test]
+async fn the_page_and_the_metrics_show_what_is_spooled_and_why_but_no_key() -> Result<()> {
+    let stack = stack().await?;
+    let broker = RabbitMq::shared().await?;
+    broker.limit_queue(&stack.vhost, "orders", Some(3))?;
+    stack.configure(
+        "[rabbitmq]\nmanagement_url = '${MANAGEMENT_URL}'\n\
+        [relay]\nwindow_events = 100\nmax_spool_bytes = 50000000\n\
+        [[route]]\nname = 'idle'\nwhen = \"type == 'Other'\"\nrouting_key = 'other'\n\
+        [[route]]\nname = 'shop'",
+    )?;
+    let relay = stack.relay().await?;
+    let insert = "INSERT INTO outbox (aggregate_id, payload)
+        SELECT 'private-' || n, 'private' FROM generate_series(1, 1003) n";
+    stack.sql.run(insert).await?;
+    let shows = async |series: &str, wanted: f64| {
+        eventually(series, async || Ok(relay.metric(series)? == wanted)).await
+    };
+    let of_shop = r#"postrider_spooled_events{route="shop"}"#;
+    shows(of_shop, 1000.0).await?;
+    shows(r#"postrider_spooled_events{route="idle"}"#, 0.0).await?;
+    shows(
+        r#"postrider_spooled_events_by_cause{cause="refused"}"#,
+        1000.0,
+    )
+    .await?;
+    shows("postrider_spool_limit_bytes", 5e7).await?;
+    assert!(relay.metric("postrider_spooled_bytes")? > 10_000.0);
+    assert!(relay.metric("postrider_oldest_spooled_seconds")? > 0.0);
+
+    let page = rendered(&relay).await?;
+    let (_, card) = page
+        .split_once(r#"id="spool-card" class="card">"#)
+        .expect(&page);
+    let card = card.split("</section>").next().unwrap();
+    assert!(
+        [">shop<", "a queue refuses them", ">1,000<"]
+            .iter()
+            .all(|text| card.contains(text)),
+        "{card}"
+    );
+    assert!(
+        page.contains(r#"Route "shop" waits for it, with 1,000 events spooled"#),
+        "{page}"
+    );
+    let served = relay.status()?.to_string() + &http_get(relay.port, "/metrics")?.1;
+    assert!(!served.contains("private"));
+
+    broker.limit_queue(&stack.vhost, "orders", None)?;
+    shows(of_shop, 0.0).await?;
+    shows("postrider_spooled_bytes", 0.0).await?;
+    shows("postrider_oldest_spooled_seconds", 0.0).await
 }

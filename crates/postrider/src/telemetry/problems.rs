@@ -8,7 +8,7 @@ use std::time::Duration;
 use postrider_admin::Measurements;
 use postrider_checkpoint::record::{HoleRecord, HoleState};
 use postrider_event::{Cause, Fault, FaultKind};
-use postrider_relay::{State, Status};
+use postrider_relay::Status;
 use serde::Serialize;
 
 use super::{
@@ -75,10 +75,7 @@ impl Diagnosis<'_> {
         let mut problems: Vec<_> = queues.iter().filter_map(|own| self.of_queue(own)).collect();
         if let Some(fault) = &self.status.reason {
             // Where the relay only knows that it is refused, the queue says more.
-            let place = match fault.kind {
-                FaultKind::Pushback => problems.len(),
-                _ => 0,
-            };
+            let place = if self.is_refused() { problems.len() } else { 0 };
             problems.insert(place, self.of_state(fault));
         }
         if let Some(server) = &self.seen.server {
@@ -142,11 +139,11 @@ impl Diagnosis<'_> {
         Some(problem.with_command(self.commands.postrider("status")))
     }
 
-    /// Whether the broker may be nacking messages.
+    /// Whether the broker keeps nacking messages. Alarms and slow saves are faults of the same kind,
+    /// and only the words tell them apart.
     fn is_refused(&self) -> bool {
         let reason = self.status.reason.as_ref();
-        let is_pushed_back = reason.is_some_and(|fault| fault.kind == FaultKind::Pushback);
-        self.status.state == State::Blocked && is_pushed_back
+        reason.is_some_and(|fault| fault.what.contains("refusing messages"))
     }
 
     fn of_queue(&self, queue: &WatchedQueue) -> Option<Problem> {

@@ -9,7 +9,7 @@ use postrider_relay::{LATENCY_BUCKETS, State, Status};
 use super::monitor::Seen;
 use crate::config::Config;
 
-const COUNTERS: [(&str, &str); 11] = [
+const COUNTERS: [(&str, &str); 13] = [
     (
         "postrider_deprecated_events_total",
         "Events of a version whose contract is deprecated, by the table that they came from.",
@@ -41,6 +41,14 @@ const COUNTERS: [(&str, &str); 11] = [
     (
         "postrider_config_reloads_total",
         "Reloads of the config, by whether the new one was taken.",
+    ),
+    (
+        "postrider_spool_writes_total",
+        "Messages that were written to the spool.",
+    ),
+    (
+        "postrider_burst_messages_total",
+        "Messages that were sent without waiting for their key's last confirm, since no queue could refuse them.",
     ),
     ("postrider_reconnects_total", "Connections that were lost."),
     (

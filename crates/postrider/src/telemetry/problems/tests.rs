@@ -1,3 +1,4 @@
+use postrider_relay::State;
 use postrider_store::spool;
 
 use super::*;
@@ -68,13 +69,16 @@ fn a_queue_that_hovers_under_its_limit_is_blamed_ahead_of_a_harmless_one() {
     };
     let blocked = Status {
         state: State::Blocked,
-        reason: Some(Fault::new(FaultKind::Pushback, "refused")),
+        reason: Some(Fault::new(
+            FaultKind::Pushback,
+            "it keeps refusing messages",
+        )),
         ..Status::default()
     };
     let expected = [
         "Error: Queue \"billing\" is full: 97 of 100 messages. \
         Route \"orders\" waits for it, with 1,200 events spooled.",
-        "Error: refused",
+        "Error: it keeps refusing messages",
         "Warning: Queue \"audit\" has 1 message and no consumer.",
     ];
     assert_eq!(problems(&blocked, &seen), expected);
