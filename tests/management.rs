@@ -4,10 +4,10 @@ use lapin::{BasicProperties, types::AMQPValue, types::FieldTable};
 use postrider_delivery::{Names, Node, Settings};
 use postrider_event::{Destination, HeaderValue, Message, Properties, Sink};
 use postrider_management::{Certainty, Management};
-use postrider_testkit::{Amqp, Proxy, RabbitMq, Result, eventually, free_port};
+use postrider_testkit::{Amqp, Proxy, RabbitMq, Result, Stack, eventually, free_port};
 use serde_json::{Value, json};
 
-use crate::stack;
+use crate::{BINARY, stack};
 
 /// A virtual host, seen by a user who has the `management` tag and no permission.
 struct Vhost {
@@ -233,4 +233,46 @@ async fn check_says_when_the_api_is_down_or_belongs_to_another_broker() -> Resul
             .expect(0, &phrases)?;
     }
     Ok(())
+}
+
+#[tokio::test]
+async fn check_trusts_the_amqp_urls_authority_for_https_and_fails_during_an_alarm() -> Result<()> {
+    let files = crate::tls::certificates().await?;
+    let folder = files.path().display();
+    let amqps_port = free_port();
+    let https_port = free_port();
+    let broker = RabbitMq::start(&format!(
+        "listeners.ssl.1 = 127.0.0.1:{amqps_port}\n\
+        ssl_options.certfile = {folder}/both.crt\n\
+        ssl_options.keyfile = {folder}/both.key\n\
+        ssl_options.verify = verify_none\n\
+        management.ssl.ip = 127.0.0.1\n\
+        management.ssl.port = {https_port}\n\
+        management.ssl.certfile = {folder}/both.crt\n\
+        management.ssl.keyfile = {folder}/both.key"
+    ))
+    .await?;
+    let mut stack = Stack::start(BINARY, &broker, "", &[]).await?;
+    let url = format!("https://127.0.0.1:{https_port}");
+    let check = ["check", "--management", &url];
+    stack
+        .cli(&check)
+        .await?
+        .expect(0, &["UnknownIssuer", "cacertfile"])?;
+    let amqps = RabbitMq::url_at(amqps_port, &stack.vhost).replace("amqp:", "amqps:");
+    stack.amqp_url = format!("{amqps}?cacertfile={folder}/root.crt");
+    stack
+        .cli(&check)
+        .await?
+        .expect(0, &["belongs to this broker"])?;
+
+    broker.set_alarm(true)?;
+    eventually("check to fail", async || {
+        stack
+            .cli(&check)
+            .await?
+            .expect(1, &["alarm"])
+            .map(|()| true)
+    })
+    .await
 }

@@ -126,6 +126,13 @@ impl Api {
         )
     }
 
+    fn untrusted(&self, error: impl std::fmt::Display) -> Fault {
+        self.fault(FaultKind::Tls, format_args!("fails at TLS: {error}")).with_fix(
+            "Check the host name in `management_url`. Its authority must be one of the system's, \
+            or be in the AMQP URL's `cacertfile`.",
+        )
+    }
+
     fn too_slow(&self) -> Fault {
         let problem = format!("gave no answer within {} s", DEADLINE.as_secs());
         self.fault(FaultKind::BrokerUnreachable, problem)
@@ -179,6 +186,7 @@ impl Batch {
         let request = request.config().timeout_global(Some(time_left)).build();
         let response = request.call().map_err(|error| match error {
             ureq::Error::Timeout(_) => api.too_slow(),
+            ureq::Error::Io(error) if postrider_tls::is_refusal(&error) => api.untrusted(error),
             other => api.unreachable(other),
         })?;
         match response.status().as_u16() {

@@ -197,7 +197,7 @@ function showSpool({ server, spool_limit_bytes: limit }) {
   const groups = server?.spool.groups ?? [];
   byId("spool-card").hidden = !groups.length;
   show(byId("spool-note"), `They wait in Postgres, in order, and use ${bytes(server?.spool.bytes)} of ${bytes(limit)}.`);
-  showTable("spool", ["Route", "Why", "#Events", "#Waiting for"], groups.map(group => [
+  showTable("spool", ["Route", "Why", "#Events", "#Oldest"], groups.map(group => [
     group.route || "–",
     html("p", { class: "cause" }, group.why),
     count(group.events),
