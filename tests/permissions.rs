@@ -94,6 +94,8 @@ async fn every_feature_works_with_exactly_the_printed_permissions() -> Result<()
         .ok()?;
     stack.cli(&["dlq", "replay", "--all"]).await?.ok()?;
     stack.cli(&["backfill", "--where", "true"]).await?.ok()?;
+    let explained = stack.cli(&["explain", "--id", "1"]).await?;
+    explained.expect(0, &["billing"])?;
     stack.cli(&["check"]).await?.expect(0, &allowed)?;
 
     assert_eq!(stack.letters().await?.len(), 0);
