@@ -84,7 +84,7 @@ async fn a_gap_is_shown_until_it_is_recovered_beside_a_running_relay() -> Result
     eventually("the gap to be measured", is_measured).await?;
     let page = rendered(&relay).await?;
     for shown in [
-        "id=\"gaps-card\">",
+        "Events may be missing",
         "since the relay was set up and before 2",
     ] {
         assert!(page.contains(shown), "{page}");

@@ -67,7 +67,8 @@ impl<'a> Reloads<'a> {
 
 /// These say which relay this is, to its standbys and to whoever watches it.
 fn require_same_relay(current: &Config, new: &Config) -> Result<()> {
-    let database = |config: &Config| Result::<_>::Ok(config.source()?.postgres.database().to_owned());
+    let database =
+        |config: &Config| Result::<_>::Ok(config.source()?.postgres.database().to_owned());
     let changes = [
         ("the database", database(current)? != database(new)?),
         ("`slot`", current.slot != new.slot),
