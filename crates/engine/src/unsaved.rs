@@ -34,6 +34,8 @@ pub(crate) struct Summary {
     repeatable: usize,
     /// Messages that it puts into the spool.
     spooled: usize,
+    /// Messages that it takes out. A long save would keep the next chunks from being loaded.
+    unspooled: usize,
     bytes: usize,
     /// When it got its first content, other than progress through WAL that has no events.
     since: Option<Time>,
@@ -78,6 +80,11 @@ impl Unsaved {
         self.touch(now);
     }
 
+    pub(crate) fn add_unspooled(&mut self, now: Time) {
+        self.next_summary.unspooled += 1;
+        self.touch(now);
+    }
+
     pub(crate) fn add_delivered(&mut self, event: Delivered, now: Time) {
         self.next_summary.bytes += event.record.tuple.bytes().len() + RECORD_OVERHEAD;
         self.next.finished.push(event);
@@ -110,6 +117,7 @@ impl Unsaved {
         // Half a window of confirms is as much as a crash may repeat beside a full window.
         let is_large = summary.repeatable * 2 >= limits.window_events
             || (summary.new_letters.len() + summary.spooled) * 4 >= limits.window_events
+            || summary.unspooled >= limits.window_events
             || summary.changed.len() * 8 >= limits.window_events
             || summary.bytes * 4 >= limits.window_bytes;
         let has_letters = !summary.new_letters.is_empty() || !summary.changed.is_empty();

@@ -216,7 +216,7 @@ impl Window {
         let finished = match origin {
             Origin::Live(entry) => self.ledger.settle(entry, route),
             Origin::Spooled(id) => {
-                self.unsaved.touch(self.now);
+                self.unsaved.add_unspooled(self.now);
                 let is_last = |position| !self.ledger.is_partly_settled(position);
                 let message = self.spool.finish(id).filter(|_| self.lists_delivered);
                 let message = message.filter(|message| is_last(message.record.position));

@@ -89,6 +89,10 @@ impl Window {
         }
     }
 
+    fn is_filling_up(&self) -> bool {
+        !self.has_room() || self.ledger.messages() * 4 >= self.limits.window_events
+    }
+
     fn has_waited(&self, flight: &Flight) -> bool {
         self.now >= flight.arrived_at + GRACE
     }
@@ -255,7 +259,7 @@ impl Window {
         }
         let is_parked = unit.lane.map(|lane| self.keys.state(lane)) == Some(KeyState::Parked);
         let is_known = is_parked || self.spool.has_line_for(cause, unit.lane);
-        let keeps_others_out = is_from_spool || !self.has_room();
+        let keeps_others_out = is_from_spool || self.is_filling_up();
         cause == Cause::BusyKey
             || (is_known && keeps_others_out)
             || flights().any(|flight| self.has_waited(flight))
