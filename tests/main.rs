@@ -1,5 +1,6 @@
 //! End-to-end tests: the real binary, against real servers on loopback.
 
+mod answers;
 mod application;
 mod bursts;
 mod clients;
@@ -8,6 +9,7 @@ mod consumer;
 mod dead_letters;
 mod decoding;
 mod delivery;
+mod diagnosis;
 mod emit;
 mod explain;
 mod fixes;

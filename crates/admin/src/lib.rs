@@ -21,5 +21,5 @@ pub use config::{OnHole, OutboxConfig, SourceConfig};
 pub use measurements::Measurements;
 pub use readiness::{Purpose, Ready, adopt_new_tables, can_run, require_none_passed_over};
 pub use reset::{Reset, reset};
-pub use status::ObservedState;
+pub use status::{Answer, AnswerSession, ObservedState, Presence, Recorded, State};
 pub use tables::find_table;

@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// The tables with rows of one slot, of which an older schema lacks some. Deleting letters can add discarded events.
-const TABLES: [&str; 8] = [
+const TABLES: [&str; 9] = [
     "emit_keys",
     "dead_letters",
     "discarded_events",
@@ -25,6 +25,7 @@ const TABLES: [&str; 8] = [
     "spool",
     "holes",
     "origins",
+    "relay_states",
     "checkpoints",
 ];
 

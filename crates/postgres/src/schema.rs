@@ -7,12 +7,13 @@ use postrider_event::{Fault, Result};
 
 use crate::connection::Connection;
 
-const MIGRATIONS: [&str; 5] = [
+const MIGRATIONS: [&str; 6] = [
     include_str!("../migrations/001_relay.sql"),
     include_str!("../migrations/002_application.sql"),
     include_str!("../migrations/003_safeguards.sql"),
     include_str!("../migrations/004_spool.sql"),
     include_str!("../migrations/005_recovery.sql"),
+    include_str!("../migrations/006_diagnosis.sql"),
 ];
 
 /// Removes all that the migrations made, and fails if anything else depends on it.
@@ -22,7 +23,8 @@ pub const DROP_SQL: &str = "
     DROP FUNCTION postrider.emit, postrider.emit_key, postrider.event_tuple, postrider.tuple_value;
     DROP TABLE postrider.emit_keys, postrider.dead_letters, postrider.spool,
         postrider.checkpoints, postrider.migrations;
-    DROP TABLE postrider.origins, postrider.holes, postrider.discarded_events;
+    DROP TABLE postrider.origins, postrider.holes, postrider.discarded_events,
+        postrider.relay_states;
     DROP FUNCTION postrider.note_discard;
     DROP SCHEMA postrider";
 

@@ -3,7 +3,8 @@
 mod advice;
 pub(crate) mod logs;
 mod monitor;
-mod problems;
+pub(crate) mod one_look;
+pub(crate) mod problems;
 mod prometheus;
 mod queues;
 pub(crate) mod traces;

@@ -4,7 +4,7 @@ use std::{
     cell::{Cell, RefCell},
     rc::Rc,
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use postrider_checkpoint::{Lease, SaveDetails};
@@ -14,7 +14,10 @@ use postrider_event::{
 };
 use postrider_outbox::Plan;
 use postrider_postgres::{Connection, redact, within};
-use postrider_replication::slot::{self, Slot};
+use postrider_replication::{
+    slot::{self, Slot},
+    standbys::{self, StandbyWatch},
+};
 use postrider_store::{
     leader::{self, Bookmark},
     spool::{self, ChunkReader},
@@ -79,6 +82,8 @@ pub(crate) struct Database<'a> {
     /// The first request or retry that is due. Each probe looks for it from the start.
     bookmark: Cell<Bookmark>,
     chunk_reader: Cell<ChunkReader>,
+    /// Each probe looks whether a standby holds the stream up.
+    pub standbys: RefCell<StandbyWatch>,
 }
 
 impl<'a> Database<'a> {
@@ -95,6 +100,7 @@ impl<'a> Database<'a> {
             silence_limit: Cell::new(SILENCE_LIMIT),
             is_committing: Cell::new(false),
             bookmark: Cell::new(Bookmark::START),
+            standbys: RefCell::default(),
             chunk_reader: Cell::default(),
         })
     }
@@ -232,6 +238,8 @@ impl<'a> Database<'a> {
         deleted.retain(|(id, _)| missing.contains(id));
         let slot = Slot::find(connection, &self.plan.slot).await?;
         let next_due = self.next_due(connection, Bookmark::START).await?;
+        let awaited = standbys::awaited(connection, Some(&self.plan.slot)).await?;
+        self.standbys.borrow_mut().see(awaited, Instant::now());
         let standbys = slot::standby_progress(connection).await?;
         let headroom = slot.as_ref().and_then(|slot| slot.headroom_bytes);
         Ok(Probed {

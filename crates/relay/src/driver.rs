@@ -269,7 +269,10 @@ impl<F: Feed> Driver<'_, F> {
         }
         match self.engine.health() {
             Health::Connecting => {}
-            Health::Streaming => board.enter(State::Streaming, None),
+            Health::Streaming => match self.world.database.standbys.borrow().fault() {
+                Some(fault) => board.enter(State::Blocked, Some(fault)),
+                None => board.enter(State::Streaming, None),
+            },
             Health::Blocked(fault) => board.enter(State::Blocked, Some(&fault)),
             Health::Reconnecting(fault) => board.enter(State::Reconnecting, Some(&fault)),
         }

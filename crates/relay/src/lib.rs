@@ -14,6 +14,7 @@ mod driver;
 mod feed;
 mod instruments;
 mod questions;
+mod recorder;
 mod reload;
 mod retention;
 mod scan_feed;

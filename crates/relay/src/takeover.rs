@@ -8,10 +8,11 @@ use postrider_engine::{Mode, Restarts};
 use postrider_event::{Column, Fault, FaultKind, Lsn, Result};
 use postrider_outbox::Plan;
 use postrider_postgres::{Connection, within};
-use postrider_replication::{Reader, slot::Slot};
+use postrider_replication::{Reader, creation::reporting_waits, slot::Slot};
 
 use crate::{
     config::RelayConfig,
+    recorder::Recorder,
     status::{State, StatusBoard},
 };
 
@@ -48,6 +49,7 @@ pub(crate) struct Candidate<'a> {
     was_set_up: bool,
     /// A halt that only reading the slot shows. It lasts until its circumstances change.
     stuck: Option<(Circumstances, Fault)>,
+    _recorder: Option<Recorder>,
 }
 
 impl<'a> Candidate<'a> {
@@ -58,6 +60,7 @@ impl<'a> Candidate<'a> {
             board,
             was_set_up: false,
             stuck: None,
+            _recorder: Recorder::start(config, mode, board),
         }
     }
 
@@ -88,6 +91,7 @@ impl<'a> Candidate<'a> {
             };
             if let Some(taken) = taken {
                 self.stuck = None;
+                self.board.set_reader(taken.reader.backend_pid);
                 return Ok((connection, taken));
             }
             match self.mode {
@@ -111,7 +115,9 @@ impl<'a> Candidate<'a> {
         let is_complete = setup::is_complete(connection, &plan.slot);
         if !within(STEP_DEADLINE, "reading the checkpoint", is_complete).await? {
             // It has no deadline, because it waits for open transactions and may copy a large table.
-            setup::ensure(connection, plan, self.config.existing_rows).await?;
+            let ensure = setup::ensure(connection, plan, self.config.existing_rows);
+            let show = |wait: Option<&Fault>| self.board.show(State::Starting, wait);
+            reporting_waits(connection, &plan.slot, show, ensure).await?;
         }
         self.was_set_up = true;
         Ok(())

@@ -27,14 +27,14 @@ const LONG_WAIT_SECONDS: f64 = 60.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum Level {
+pub(crate) enum Level {
     /// Events are not getting through.
     Error,
     Warning,
 }
 
 #[derive(Debug, Serialize)]
-pub(super) struct Problem {
+pub(crate) struct Problem {
     pub level: Level,
     pub what: String,
     pub fix: String,
@@ -103,7 +103,7 @@ impl Diagnosis<'_> {
     fn of_state(&self, fault: &Fault) -> Problem {
         let mut problem = self.of_fault(Level::Error, fault);
         if self.is_refused() && self.seen.management == ApiState::NotConfigured {
-            problem.fix += " With `management_url`, this page names any full queue.";
+            problem.fix += " With `management_url`, Postrider names any full queue.";
             problem.commands.push(self.commands.list_queues());
         } else if !problem.fix.contains('`') && fault.kind != FaultKind::Pushback {
             problem.commands.push(self.commands.postrider("check"));
