@@ -7,6 +7,9 @@
 //! message to each exchange, a message larger than any before it, and each *suspect*, which is a
 //! message that was unconfirmed at a close.
 //!
+//! **Crashes.** A broker that fails with an internal error may do so on every message. So a message
+//! is blamed for that only once the broker has taken another in between: see [`crashes`].
+//!
 //! **Deleted queues.** If the broker returns a message that a `[[queue]]` should have taken, the
 //! queue or its binding was deleted. They are declared again, and the message is sent once more
 //! before it counts as unroutable.
@@ -18,6 +21,8 @@
 //! more. Connections have no order among them, so only a message that has its key to itself may
 //! leave the first.
 
+mod crashes;
+
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use postrider_event::{
@@ -25,6 +30,7 @@ use postrider_event::{
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use self::crashes::{Crashes, Verdict};
 use super::{
     encode::exchange,
     faults::{ACCESS_REFUSED, INTERNAL_ERROR, NOT_FOUND, PRECONDITION_FAILED, reply_fault},
@@ -45,8 +51,6 @@ const MAX_KNOWN_EXCHANGES: usize = 10_000;
 const BUSY_MESSAGES: usize = 500;
 /// Neighbours take the same connection in runs of this length, so that writes stay large.
 const RUN_LENGTH: usize = 64;
-/// A message is to blame once the broker has crashed this often with nothing else in flight.
-const CRASHES_TO_BLAME: u32 = 3;
 
 /// The decisions of the AMQP sink. Each pushed message gets exactly one outcome.
 ///
@@ -68,8 +72,7 @@ pub struct Resender {
     unsent: VecDeque<Publish>,
     /// How many at the front of `unsent` are suspects.
     suspects: usize,
-    /// How often the broker has crashed on a lone message, since it last answered any message.
-    crashes: u32,
+    crashes: Crashes,
     /// This burst and all earlier ones have ended.
     ended_burst: Option<BurstNumber>,
     outcomes: Vec<(Ticket, Outcome)>,
@@ -156,7 +159,7 @@ impl Resender {
             run_length: RUN_LENGTH,
             unsent: VecDeque::new(),
             suspects: 0,
-            crashes: 0,
+            crashes: Crashes::default(),
             ended_burst: None,
             outcomes: Vec::new(),
             session: Session::new(),
@@ -301,15 +304,32 @@ impl Resender {
         if code != INTERNAL_ERROR {
             return;
         }
-        if self.suspect_all(connection) == 1 {
-            self.crashes += 1;
-        } else {
-            self.crashes = 0;
+        if self.suspect_all(connection) != 1 {
+            return self.crashes.interrupt();
         }
-        if self.crashes == CRASHES_TO_BLAME {
-            self.crashes = 0;
-            let detail = "RabbitMQ fails on it each time, and its log says why";
-            self.fail_first_unsent(Failure::new(Reason::Rejected, detail));
+        match self.crashes.judge(&self.unsent[0]) {
+            Verdict::TryAgain => {}
+            Verdict::CallWitness => self.call_witness(),
+            Verdict::Blame => {
+                let detail = "RabbitMQ fails on it each time, and its log says why";
+                self.fail_first_unsent(Failure::new(Reason::Rejected, detail));
+            }
+        }
+    }
+
+    /// Lets another message for the first one's exchange go ahead of it, if its key allows that.
+    /// It takes the last, so that each gets its turn.
+    fn call_witness(&mut self) {
+        let accused = exchange(&self.unsent[0].message);
+        let may_go_first =
+            |other: &Publish| other.company == Company::None && exchange(&other.message) == accused;
+        if let Some(place) = self.unsent.iter().rposition(may_go_first)
+            && let Some(witness) = self.unsent.remove(place)
+        {
+            self.unsent.push_front(witness);
+            if place >= self.suspects {
+                self.suspects += 1;
+            }
         }
     }
 
@@ -373,7 +393,7 @@ impl Resender {
         let mut channel = std::mem::take(&mut self.session.connections[connection]);
         channel.answer(tag, multiple, |answered| {
             self.session.answered += 1;
-            self.crashes = 0;
+            self.crashes.note_answer();
             // LavinMQ both returns and nacks what a full queue refuses.
             if answered.is_returned && !matches!(outcome, Outcome::Nacked) {
                 self.retry_or_fail_returned(answered.publish);
@@ -430,6 +450,7 @@ impl Resender {
 
     fn finish(&mut self, publish: &Publish, outcome: Outcome) {
         let ticket = publish.ticket;
+        self.crashes.forget(ticket);
         if let Company::Burst(burst) = publish.company
             && outcome != Outcome::Confirmed
         {

@@ -1,6 +1,9 @@
-use postrider_event::FaultKind;
+use postrider_event::{FaultKind, HeaderValue};
 
-use super::*;
+use super::{
+    crashes::{CRASHES_TO_ACCUSE, CRASHES_WITHOUT_WITNESS},
+    *,
+};
 use crate::{
     settings::{Binding, QueueConfig, QueueType},
     test_messages::{plain, publish},
@@ -213,17 +216,89 @@ fn a_new_session_sends_the_unanswered_again_in_their_first_order() {
     assert_eq!(send(&mut resender), [3, 4, 5]);
 }
 
-#[test]
-fn only_repeated_crashes_of_the_broker_blame_a_lone_message() {
-    let mut resender = resender();
-    push(&mut resender, "outbox", 0..1);
-    for code in [CONNECTION_FORCED, INTERNAL_ERROR] {
-        for _ in 0..CRASHES_TO_BLAME {
-            assert_eq!(send(&mut resender), [0]);
-            resender.handle_connection_closed(FIRST, code);
-            resender.handle_session_ended();
+/// Plays a broker that closes the connection with `code` on each message that `crashes_on` picks.
+fn run_broker(resender: &mut Resender, code: u16, sessions: u32, crashes_on: fn(usize) -> bool) {
+    for _ in 0..sessions {
+        let mut tag = 0;
+        while let Some((_, publish)) = resender.poll_send(NOW) {
+            if crashes_on(publish.ticket.0) {
+                resender.handle_connection_closed(FIRST, code);
+                break;
+            }
+            tag += 1;
+            resender.handle_ack(FIRST, tag, false);
         }
+        resender.handle_session_ended();
     }
+}
+
+fn with_own_keys(count: usize) -> Resender {
+    let mut resender = resender();
+    for ticket in 0..count {
+        resender.push(Publish {
+            company: Company::None,
+            ..publish(ticket, plain("outbox"))
+        });
+    }
+    resender
+}
+
+#[test]
+fn a_broker_that_crashes_on_everything_gets_no_message_blamed() {
+    let mut resender = with_own_keys(5);
+    run_broker(
+        &mut resender,
+        INTERNAL_ERROR,
+        CRASHES_WITHOUT_WITNESS - 1,
+        |_| true,
+    );
+    run_broker(&mut resender, INTERNAL_ERROR, 1, |_| false);
+    let mut outcomes = outcomes(&mut resender);
+    outcomes.sort();
+    assert_eq!(outcomes, [0, 1, 2, 3, 4].map(|n| format!("{n} Confirmed")));
+}
+
+#[test]
+fn a_message_is_blamed_for_crashes_once_the_broker_has_taken_another() {
+    let mut resender = with_own_keys(2);
+    run_broker(&mut resender, INTERNAL_ERROR, 2 * CRASHES_TO_ACCUSE, |n| {
+        n == 0
+    });
+    assert_eq!(outcomes(&mut resender), ["1 Confirmed", "0 Rejected"]);
+}
+
+#[test]
+fn without_a_witness_a_key_keeps_its_order_and_each_blame_takes_twice_as_long() {
+    let mut resender = resender();
+    for ticket in 0..3 {
+        resender.push(Publish {
+            company: Company::Any,
+            ..publish(ticket, plain("outbox"))
+        });
+    }
+    run_broker(
+        &mut resender,
+        CONNECTION_FORCED,
+        CRASHES_WITHOUT_WITNESS,
+        |_| true,
+    );
+    assert_eq!(outcomes(&mut resender), [""; 0]);
+    run_broker(
+        &mut resender,
+        INTERNAL_ERROR,
+        4 * CRASHES_WITHOUT_WITNESS - 1,
+        |_| true,
+    );
+    assert_eq!(outcomes(&mut resender), ["0 Rejected", "1 Rejected"]);
+}
+
+#[test]
+fn a_header_that_is_known_to_crash_the_broker_needs_no_witness() {
+    let mut resender = resender();
+    let mut message = plain("outbox");
+    message.set_header("x-stream-filter-value".into(), HeaderValue::Integer(42));
+    resender.push(publish(0, message));
+    run_broker(&mut resender, INTERNAL_ERROR, CRASHES_TO_ACCUSE, |_| true);
     assert_eq!(outcomes(&mut resender), ["0 Rejected"]);
 }
 
