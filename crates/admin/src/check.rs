@@ -3,6 +3,8 @@
 mod broker;
 mod findings;
 mod holes;
+mod leader;
+mod new_tables;
 mod relay;
 mod server;
 
@@ -28,7 +30,7 @@ pub fn routes(router: &Router, findings: &mut Findings) {
     }
 }
 
-/// Checks the server, and then the relay's own set-up. It fails where it can't go on checking.
+/// Checks the server, the relay's own set-up, and what a running relay says. It fails where it can't go on checking.
 pub async fn postgres(config: &SourceConfig, findings: &mut Findings) -> Result<()> {
     let connection = config.postgres.connect().await?;
     let version = connection.version();
@@ -37,6 +39,13 @@ pub async fn postgres(config: &SourceConfig, findings: &mut Findings) -> Result<
         format!("connected to the primary, Postgres {version}"),
     );
     let slot = Slot::find(&connection, &config.slot).await?;
-    server::check(&connection, &config.slot, slot.as_ref(), findings).await?;
-    relay::check(&connection, config, slot.as_ref(), findings).await
+    let set_up = async {
+        server::check(&connection, &config.slot, slot.as_ref(), findings).await?;
+        relay::check(&connection, config, slot.as_ref(), findings).await
+    };
+    if let Err(fault) = set_up.await {
+        findings.fail("postgres", fault);
+    }
+    leader::check(&connection, &config.slot, findings).await;
+    Ok(())
 }

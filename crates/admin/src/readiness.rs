@@ -56,6 +56,21 @@ pub async fn can_run(connection: &Connection, plan: &Plan, purpose: Purpose) -> 
     Ok(Ready { checkpoint, slot })
 }
 
+/// Looks for a hole in the ways that need no plan, for when something else keeps one from being made.
+pub(crate) async fn find_hole(connection: &Connection, slot: &str) -> Option<Fault> {
+    let look = async {
+        let found = Slot::find(connection, slot).await?;
+        let checkpoint = Checkpoint::require(connection, slot).await?;
+        hole::check_slot(found, &checkpoint)?;
+        hole::check_recorded(&checkpoint)?;
+        let publication = &checkpoint.publication;
+        let fingerprint = checkpoint.fingerprint.retake(connection, publication);
+        hole::check_publication(&checkpoint, &fingerprint.await?, publication)
+    };
+    let fault = look.await.err();
+    fault.filter(|fault| fault.kind == FaultKind::Hole)
+}
+
 /// Lets a new leader begin to relay the tables that its config has gained. They are added to the
 /// publication if that is Postrider's own. [`can_run`] must have passed since the lease was taken.
 pub async fn adopt_new_tables(connection: &Connection, plan: &Plan, lease: &Lease) -> Result<()> {

@@ -1,133 +1,140 @@
 //! A relay as the database sees it, whether or not it is running.
 
+pub(crate) mod presence;
+mod record;
+mod state;
+
 use postrider_event::{Fault, FaultKind, Result, Retry};
 use postrider_postgres::Connection;
 
-use crate::{Measurements, Purpose, SourceConfig, can_run};
+pub use self::{
+    presence::Presence,
+    record::{Answer, AnswerSession, Recorded},
+    state::State,
+};
+use crate::{Purpose, SourceConfig, can_run, readiness::find_hole};
 
-/// A leader saves every ten seconds even when idle, as long as it can settle what it reads.
-const STALLED_SECONDS: f64 = 30.0;
-
-/// What can be told of a relay's state without asking the relay.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum ObservedState {
-    /// It holds the slot, and saves.
-    Streaming,
-    /// It holds the slot, and has not saved for long.
-    Blocked,
-    /// Nothing holds the slot.
-    Stopped,
-    /// No relay can go on until a person has decided about this.
-    Halted(Fault),
+/// What can be told of a relay's state without reaching the relay.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ObservedState {
+    /// Whether a relay answers, and what it says or last said.
+    pub presence: Presence,
+    /// Why a relay with the asker's config could not start.
+    obstacle: Option<Fault>,
+    hole: Option<Fault>,
 }
 
 impl ObservedState {
-    /// The state of the relay that was just measured.
-    pub async fn find(
-        connection: &Connection,
-        config: &SourceConfig,
-        measured: &Measurements,
-    ) -> Self {
+    /// The state of this config's relay.
+    pub async fn find(connection: &Connection, config: &SourceConfig) -> Result<Self> {
+        let presence = Presence::find(connection, &config.slot).await?;
         let readiness = async {
             let plan = config.plan(connection).await?;
-            can_run(connection, &plan, Purpose::Report).await?;
-            Ok(())
+            can_run(connection, &plan, Purpose::Report).await
         };
-        Self::judge(readiness.await, measured)
+        let obstacle = readiness.await.err();
+        let hole = match &obstacle {
+            Some(fault) if fault.kind == FaultKind::Hole => Some(fault.clone()),
+            Some(_) => find_hole(connection, &config.slot).await,
+            None => None,
+        };
+        Ok(Self {
+            presence,
+            obstacle,
+            hole,
+        })
     }
 
-    fn judge(readiness: Result<()>, measured: &Measurements) -> Self {
-        let is_stalled =
-            measured.checkpoint_age_seconds > STALLED_SECONDS && measured.slot_lag_bytes > 0;
-        match readiness {
-            Err(fault) if fault.kind == FaultKind::Hole => Self::Halted(fault),
-            // A relay that is running may have another config than the one that was asked about.
-            _ if measured.active && is_stalled => Self::Blocked,
-            _ if measured.active => Self::Streaming,
-            Err(fault) if fault.retry() == Retry::AfterDecision => Self::Halted(fault),
-            _ => Self::Stopped,
+    /// The state that a relay gives, or that any relay would be in.
+    pub fn state(&self) -> Option<State> {
+        match &self.presence {
+            Presence::Answering(recorded) => Some(recorded.answer.state),
+            _ => self.halt().map(|_| State::Halted),
         }
     }
 
     /// The name that users see.
     pub fn name(&self) -> &'static str {
-        match self {
-            Self::Streaming => "streaming",
-            Self::Blocked => "blocked",
-            Self::Stopped => "stopped",
-            Self::Halted(_) => "halted",
+        match (self.state(), &self.presence) {
+            (Some(state), _) => state.name(),
+            (None, Presence::Silent { .. }) => "unknown",
+            (None, _) => "stopped",
         }
     }
 
     /// What is wrong and what to do about it, unless all is well.
-    pub fn reason(&self) -> Option<String> {
-        let reason = match self {
-            Self::Streaming => return None,
-            Self::Halted(fault) => return Some(fault.to_string()),
-            Self::Blocked => {
-                "a relay holds the slot but is not getting on. Its log and its status page say why."
-            }
-            Self::Stopped => {
-                "no relay is reading the slot. Start one with `postrider run`, or see its log."
-            }
-        };
-        Some(reason.into())
+    pub fn reason(&self) -> Option<Fault> {
+        match (&self.presence, self.halt()) {
+            (Presence::Answering(recorded), _) => recorded.answer.reason.clone(),
+            (_, Some(halt)) => Some(halt.clone()),
+            (Presence::Silent { reader_pid, .. }, None) => Some(presence::silence(*reader_pid)),
+            (Presence::Absent { .. }, None) => Some(self.absence()),
+        }
+    }
+
+    /// A hole that the reason does not report, because the relay has met something else first.
+    pub fn other_hole(&self) -> Option<&Fault> {
+        let reason = self.reason();
+        let is_reported = reason.is_some_and(|fault| fault.kind == FaultKind::Hole);
+        self.hole.as_ref().filter(|_| !is_reported)
+    }
+
+    /// What a relay said before it fell silent or ended.
+    pub fn stale_answer(&self) -> Option<&Recorded> {
+        match &self.presence {
+            Presence::Answering(_) => None,
+            Presence::Silent { last, .. } | Presence::Absent { last } => last.as_ref(),
+        }
+    }
+
+    /// What keeps any relay from going on until a person has decided.
+    fn halt(&self) -> Option<&Fault> {
+        // A relay that is running may have another config than the one that was asked about.
+        let is_absent = matches!(self.presence, Presence::Absent { .. });
+        let obstacle = self.obstacle.as_ref().filter(|_| is_absent);
+        let decision = obstacle.filter(|fault| fault.retry() == Retry::AfterDecision);
+        self.hole.as_ref().or(decision)
+    }
+
+    fn absence(&self) -> Fault {
+        match self.obstacle.clone() {
+            Some(fault) => fault.context("no relay is running, and this config can't start one"),
+            None => Fault::setup("no relay is running", "Start one with `postrider run`."),
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use postrider_event::Lsn;
-
     use super::*;
 
-    fn running() -> Measurements {
-        Measurements {
-            slot: "orders".into(),
-            active: true,
-            checkpoint_lsn: Lsn(0),
-            checkpoint_age_seconds: 1.0,
-            slot_lag_bytes: 8,
-            retained_wal_bytes: 8,
-            wal_headroom_bytes: None,
-            existing_rows_left: 0,
-            spool: Default::default(),
-            holes: Vec::new(),
-            dead_letters: Default::default(),
-            dead_letter_groups: Vec::new(),
+    const ABSENT: Presence = Presence::Absent { last: None };
+    const SILENT: Presence = Presence::Silent {
+        reader_pid: 7,
+        last: None,
+    };
+
+    fn observed(presence: Presence, kind: Option<FaultKind>) -> ObservedState {
+        let obstacle = kind.map(|kind| Fault::new(kind, "it can't run"));
+        ObservedState {
+            presence,
+            hole: obstacle.clone().filter(|_| kind == Some(FaultKind::Hole)),
+            obstacle,
         }
     }
 
-    fn state(fault: Option<FaultKind>, measured: &Measurements) -> &'static str {
-        let readiness = fault.map_or(Ok(()), |kind| Err(Fault::new(kind, "it can't run")));
-        ObservedState::judge(readiness, measured).name()
+    #[test]
+    fn a_silent_relay_is_halted_by_a_hole_but_not_by_the_askers_config() {
+        assert_eq!(observed(SILENT, Some(FaultKind::Hole)).name(), "halted");
+        assert_eq!(observed(SILENT, Some(FaultKind::Unsafe)).name(), "unknown");
     }
 
     #[test]
-    fn a_running_relay_is_halted_by_a_hole_but_not_by_the_askers_config() {
-        assert_eq!(state(Some(FaultKind::Hole), &running()), "halted");
-        assert_eq!(state(Some(FaultKind::Unsafe), &running()), "streaming");
-    }
-
-    #[test]
-    fn a_free_slot_means_stopped_unless_a_decision_is_needed() {
-        let free = Measurements {
-            active: false,
-            ..running()
-        };
-        assert_eq!(state(None, &free), "stopped");
-        assert_eq!(state(Some(FaultKind::Setup), &free), "stopped");
-        assert_eq!(state(Some(FaultKind::Unsafe), &free), "halted");
-    }
-
-    #[test]
-    fn an_old_checkpoint_means_blocked_only_with_lag() {
-        let mut old = Measurements {
-            checkpoint_age_seconds: 31.0,
-            ..running()
-        };
-        assert_eq!(state(None, &old), "blocked");
-        old.slot_lag_bytes = 0;
-        assert_eq!(state(None, &old), "streaming");
+    fn no_relay_means_stopped_unless_a_decision_is_needed() {
+        assert_eq!(observed(ABSENT, None).name(), "stopped");
+        assert_eq!(observed(ABSENT, Some(FaultKind::Unsafe)).name(), "halted");
+        let unfit = observed(ABSENT, Some(FaultKind::Setup));
+        assert_eq!(unfit.name(), "stopped");
+        assert!(unfit.reason().unwrap().what.ends_with("it can't run"));
     }
 }

@@ -5,49 +5,9 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
+pub use postrider_admin::State;
 use postrider_event::Fault;
-
-/// The relay's state.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum State {
-    /// It has not reached both servers yet.
-    #[default]
-    Starting,
-    /// It holds the slot, and events flow.
-    Streaming,
-    /// Another relay holds the slot.
-    Standby,
-    /// Something pushes back.
-    Blocked,
-    /// It has lost a server.
-    Reconnecting,
-    /// It sends nothing until a person acts.
-    Halted,
-}
-
-impl State {
-    /// Every state.
-    pub const ALL: [Self; 6] = [
-        Self::Starting,
-        Self::Streaming,
-        Self::Standby,
-        Self::Blocked,
-        Self::Reconnecting,
-        Self::Halted,
-    ];
-
-    /// The name that users see.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Starting => "starting",
-            Self::Streaming => "streaming",
-            Self::Standby => "standby",
-            Self::Blocked => "blocked",
-            Self::Reconnecting => "reconnecting",
-            Self::Halted => "halted",
-        }
-    }
-}
+use tokio::sync::Notify;
 
 /// How far a drain has got: in rows while existing rows are sent, and then in bytes of WAL.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -65,6 +25,8 @@ pub struct Status {
     pub state: State,
     /// Why, unless all is well.
     pub reason: Option<Fault>,
+    /// The server process through which it last held the slot.
+    pub reader_pid: Option<i32>,
     /// When it entered that state.
     pub since: Option<SystemTime>,
     /// Since when it has been neither streaming nor a standby.
@@ -103,6 +65,10 @@ impl Status {
             .as_secs_f64()
     }
 
+    fn is(&self, state: State, reason: Option<&Fault>) -> bool {
+        self.state == state && self.reason.as_ref() == reason
+    }
+
     /// For when another relay has taken over what this one had read.
     pub(crate) fn forget_window(&mut self) {
         self.window_messages = 0;
@@ -116,7 +82,10 @@ impl Status {
 
 /// The current [`Status`], shared.
 #[derive(Clone, Debug, Default)]
-pub struct StatusBoard(Arc<Mutex<Status>>);
+pub struct StatusBoard {
+    status: Arc<Mutex<Status>>,
+    changes: Arc<Notify>,
+}
 
 impl StatusBoard {
     /// A copy of the current status.
@@ -125,13 +94,24 @@ impl StatusBoard {
     }
 
     pub(crate) fn write(&self) -> MutexGuard<'_, Status> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.status.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Logs a change once, however often it is repeated.
-    pub(crate) fn enter(&self, state: State, reason: Option<&Fault>) {
+    /// Resolves once the state, its reason or the reader has changed. It serves one waiter.
+    pub(crate) async fn changed(&self) {
+        self.changes.notified().await;
+    }
+
+    /// Takes note that the slot is now held through this server process.
+    pub(crate) fn set_reader(&self, pid: i32) {
+        self.write().reader_pid = Some(pid);
+        self.changes.notify_one();
+    }
+
+    /// As [`Self::enter`], for a reason that is logged elsewhere.
+    pub(crate) fn show(&self, state: State, reason: Option<&Fault>) {
         let mut status = self.write();
-        if status.state == state && status.reason.as_ref() == reason {
+        if status.is(state, reason) {
             return;
         }
         if status.state != state {
@@ -144,7 +124,15 @@ impl StatusBoard {
         }
         status.state = state;
         status.reason = reason.cloned();
-        drop(status);
+        self.changes.notify_one();
+    }
+
+    /// Logs a change once, however often it is repeated.
+    pub(crate) fn enter(&self, state: State, reason: Option<&Fault>) {
+        if self.write().is(state, reason) {
+            return;
+        }
+        self.show(state, reason);
         match (state, reason) {
             (State::Halted, Some(reason)) => tracing::error!(state = state.name(), "{reason}"),
             (_, Some(reason)) => tracing::warn!(state = state.name(), "{reason}"),

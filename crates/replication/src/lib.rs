@@ -1,5 +1,6 @@
 //! Slots and publications, and the stream of records that they give, in commit order.
 
+pub mod creation;
 mod decoder;
 pub mod emitted;
 mod failure;
@@ -9,6 +10,7 @@ pub mod pgoutput;
 pub mod publication;
 mod reader;
 pub mod slot;
+pub mod standbys;
 pub mod storage;
 mod walsender;
 

@@ -26,6 +26,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use self::stream::Stream;
 use crate::{
+    creation::logging_waits,
     decoder::{Decoder, Item},
     emitted::EmitKey,
     failure::connection_closed,
@@ -113,7 +114,7 @@ impl Reader {
             }
             Ok(walsender.into_socket())
         };
-        Self::start_on(
+        let start = Self::start_on(
             create,
             Duration::MAX,
             connection,
@@ -121,8 +122,8 @@ impl Reader {
             publication,
             emit_key,
             SILENCE_LIMIT,
-        )
-        .await
+        );
+        logging_waits(connection, slot, start).await
     }
 
     async fn start_on(

@@ -8,11 +8,14 @@ use postrider_replication::{
     publication::{self, Fingerprint},
     slot::Slot,
 };
+use postrider_store::existing::ExistingRows;
 use tokio_postgres::types::Type;
 
-use super::{findings::Findings, holes};
+use super::{findings::Findings, holes, new_tables};
 use crate::{
-    Purpose, SourceConfig, can_run, readiness::require_coverage, setup::first_run::FirstRun,
+    Purpose, SourceConfig, can_run,
+    readiness::{find_hole, require_coverage},
+    setup::first_run::FirstRun,
 };
 
 pub(super) async fn check(
@@ -25,6 +28,9 @@ pub(super) async fn check(
         Ok(plan) => plan,
         Err(fault) => {
             findings.fail("tables", fault);
+            if let Some(hole) = find_hole(connection, &config.slot).await {
+                findings.fail("slot", hole);
+            }
             return Ok(());
         }
     };
@@ -50,10 +56,22 @@ pub(super) async fn check(
     if publication::exists(connection, &plan.publication).await? {
         let fingerprint = Fingerprint::take(connection, &plan).await?;
         coverage = require_coverage(&plan, &fingerprint, checkpoint.as_ref());
-        let message = format!("{} carries the inserts of every table", plan.publication);
-        findings.record("publication", coverage.clone(), &message);
+        let mut outside = plan
+            .tables()
+            .filter(|table| !fingerprint.covers(table))
+            .peekable();
+        if coverage.is_err() || outside.peek().is_none() {
+            let message = format!("{} carries the inserts of every table", plan.publication);
+            findings.record("publication", coverage.clone(), &message);
+        } else {
+            for table in outside {
+                new_tables::check(connection, &plan.publication, table, findings).await?;
+            }
+        }
         filters(connection, &plan, findings).await?;
     }
+
+    row_security(connection, &plan, checkpoint.as_ref(), findings).await?;
 
     match checkpoint.map(|checkpoint| checkpoint.phase) {
         None => first_run(connection, &plan, slot, findings).await,
@@ -87,10 +105,44 @@ async fn first_run(
     match (FirstRun::decide(connection, plan, None).await, slot) {
         (Ok(_), Some(_)) => findings.ok("slot", "the first run adopts it where it stands"),
         (Ok(_), None) => findings.ok("slot", "the first run creates it"),
-        (Err(fault), Some(_)) => findings.fail("slot", fault),
         // The first run may be given `--existing-rows`, which `check` does not take.
-        (Err(fault), None) => findings.warn_of("slot", fault),
+        (Err(fault), None) if fault.kind == FaultKind::Setup => findings.warn_of("slot", fault),
+        (Err(fault), _) => findings.fail("slot", fault),
     }
+}
+
+/// Row security does not apply to the WAL, so it stops only what reads the tables themselves.
+async fn row_security(
+    connection: &Connection,
+    plan: &Plan,
+    checkpoint: Option<&Checkpoint>,
+    findings: &mut Findings,
+) -> Result<()> {
+    let must_copy = checkpoint.is_some_and(|known| {
+        known.phase == Phase::Creating && known.existing_rows != ExistingRows::Skip
+    });
+    let role = connection.target().user();
+    let fix = format!("Run: ALTER ROLE {} BYPASSRLS;", quote_identifier(role));
+    for table in plan.tables() {
+        let sql = "SELECT row_security_active($1) AS is_active";
+        let row = connection.row(sql, &[(&table.oid, Type::OID)]).await?;
+        if !row.get::<_, bool>("is_active") {
+            continue;
+        }
+        let hides = format!(
+            "row security hides rows of {} from role {role}",
+            table.name()
+        );
+        if must_copy {
+            let what = format!("{hides}, so the first run can't copy them");
+            let fault = Fault::new(FaultKind::Privilege, what).with_fix(&fix);
+            findings.fail("privileges", fault);
+        } else {
+            let message = format!("{hides}, so it can't recover or backfill them");
+            findings.warn("privileges", message, &fix);
+        }
+    }
+    Ok(())
 }
 
 async fn require_privileges(connection: &Connection, plan: &Plan) -> Result<()> {
@@ -101,17 +153,22 @@ async fn require_privileges(connection: &Connection, plan: &Plan) -> Result<()> 
             FROM pg_class, unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) privilege
             WHERE relnamespace = to_regnamespace('postrider')
                 AND relname IN ('checkpoints', 'dead_letters', 'spool', 'emit_keys',
-                    'origins', 'holes', 'discarded_events')
-        ) AS may_save";
+                    'origins', 'holes', 'discarded_events', 'relay_states')
+        ) AS may_save,
+        (SELECT coalesce(bool_and(pg_has_role(relowner, 'USAGE')), true)
+            FROM pg_class WHERE relnamespace = to_regnamespace('postrider')) AS owns_schema";
     let oids: Vec<u32> = plan.tables().map(|table| table.oid).collect();
     let row = connection.row(sql, &[(&oids, Type::OID_ARRAY)]).await?;
     let may_save: bool = row.get("may_save");
     let may_create: bool = row.get("may_create");
+    let owns_schema: bool = row.get("owns_schema");
     let may_publish = may_create && row.get("owns_tables");
     let lacks = if !may_save {
         "write to the tables in the postrider schema"
     } else if !may_create && schema::require(connection).await.is_err() {
         "create the postrider schema"
+    } else if !owns_schema && schema::require(connection).await.is_err() {
+        "migrate the postrider schema"
     } else if !may_publish && !publication::exists(connection, &plan.publication).await? {
         "create the publication"
     } else {

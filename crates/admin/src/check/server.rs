@@ -2,7 +2,10 @@
 
 use postrider_event::{Fault, Result};
 use postrider_postgres::Connection;
-use postrider_replication::slot::{self, Slot};
+use postrider_replication::{
+    slot::{self, Slot},
+    standbys,
+};
 
 use super::findings::Findings;
 use crate::setup::objects::require_replication;
@@ -102,6 +105,8 @@ async fn failover(
             -c 'ALTER_REPLICATION_SLOT {name} (FAILOVER true)'"
         );
         findings.warn(CHECK, message, fix);
+    } else if let Some(fault) = absent_standby(connection).await? {
+        findings.fail(CHECK, fault);
     } else if slot::standby_progress(connection).await?.is_none() {
         let message = "synchronized_standby_slots names no standby, \
             so a failover can lose the slot or erase commits that were published";
@@ -115,6 +120,11 @@ async fn failover(
         findings.ok(CHECK, message);
     }
     Ok(())
+}
+
+async fn absent_standby(connection: &Connection) -> Result<Option<Fault>> {
+    let awaited = standbys::awaited(connection, None).await?;
+    Ok(awaited.iter().find_map(standbys::Standby::absence))
 }
 
 /// `pg_dump` fails on a table whose rows it may not see, and the secret of `postrider.emit` is in

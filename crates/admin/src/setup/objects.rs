@@ -3,7 +3,7 @@
 use postrider_event::{Lsn, Result};
 use postrider_outbox::Plan;
 use postrider_postgres::{Connection, quote_literal};
-use postrider_replication::{Walsender, publication};
+use postrider_replication::{Walsender, creation::logging_waits, publication};
 
 /// The outbox table that `postrider setup` creates if there is none.
 pub(crate) fn create_table_sql(sql_name: &str) -> String {
@@ -50,7 +50,8 @@ pub(crate) async fn create_slot(connection: &Connection, name: &str) -> Result<N
         "creating the slot, which waits for open transactions to end"
     );
     let mut walsender = Walsender::new(connection.replication_socket().await?);
-    let (start, snapshot) = walsender.create_slot(name, connection.version()).await?;
+    let create = walsender.create_slot(name, connection.version());
+    let (start, snapshot) = logging_waits(connection, name, create).await?;
     Ok(NewSlot {
         start,
         snapshot,

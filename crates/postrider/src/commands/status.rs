@@ -1,42 +1,142 @@
 //! `postrider status`.
 
 use indicatif::HumanBytes;
-use postrider_admin::{Measurements, ObservedState};
-use postrider_event::Result;
-use postrider_relay::{BusyKey, busiest_keys};
+use postrider_admin::{Measurements, ObservedState, Presence, Recorded};
+use postrider_event::{Fault, Result};
+use postrider_relay::{BusyKey, Status, busiest_keys};
 use postrider_store::spool::Summary;
+use serde_json::json;
 
 use crate::{
     config::Config,
     output::{self, Fields, Format},
+    telemetry::{
+        one_look,
+        problems::{Level, Problem},
+    },
 };
 
+/// All that the command has found.
+struct Report {
+    observed: ObservedState,
+    /// The state is worth having without them, as while the slot is being created.
+    measured: Result<Measurements>,
+    keys: Vec<BusyKey>,
+    problems: Vec<Problem>,
+}
+
 pub(super) async fn status(config: &Config, format: Format) -> Result<()> {
-    let source = config.source()?;
-    let connection = source.postgres.connect().await?;
-    let measured = Measurements::take(&connection, &source.slot).await?;
-    let state = ObservedState::find(&connection, &source, &measured).await;
-    let keys = busiest_keys(&config.relay()?, &connection).await?;
+    let report = Report::take(config).await?;
     match format {
-        Format::Text => {
-            print(&state, &measured);
-            print_spool(&measured.spool, &keys);
-        }
-        Format::Json => {
-            let mut report = serde_json::json!(measured);
-            report["state"] = state.name().into();
-            report["reason"] = state.reason().into();
-            report["busiest_keys"] = serde_json::json!(keys);
-            output::json(&report);
-        }
+        Format::Text => report.print(),
+        Format::Json => output::json(&report.to_json()),
     }
     Ok(())
 }
 
-fn print(state: &ObservedState, measured: &Measurements) {
-    let mut fields = Fields::default();
-    fields.add("State", state.name());
-    fields.add_if_any("Why", state.reason());
+impl Report {
+    async fn take(config: &Config) -> Result<Self> {
+        let source = config.source()?;
+        let connection = source.postgres.connect().await?;
+        let observed = ObservedState::find(&connection, &source).await?;
+        let measured = Measurements::take(&connection, &source.slot).await;
+        let keys = match &measured {
+            Ok(_) => busiest_keys(&config.relay()?, &connection).await?,
+            Err(fault) if observed.state().is_none() => return Err(fault.clone()),
+            Err(_) => Vec::new(),
+        };
+        let status = Status {
+            state: observed.state().unwrap_or_default(),
+            reason: observed.reason(),
+            ..Status::default()
+        };
+        let problems = one_look::problems(config, &status, measured.clone().ok()).await;
+        Ok(Self {
+            observed,
+            measured,
+            keys,
+            problems,
+        })
+    }
+
+    fn to_json(&self) -> serde_json::Value {
+        let observed = &self.observed;
+        let mut report = match &self.measured {
+            Ok(measured) => json!(measured),
+            Err(fault) => json!({ "not_measured": fault.to_string() }),
+        };
+        let reason = observed.reason();
+        report["state"] = observed.name().into();
+        report["reason"] = json!(reason.as_ref().map(|fault| &fault.what));
+        report["fix"] = json!(reason.and_then(|fault| fault.fix));
+        report["relay_answers"] = matches!(observed.presence, Presence::Answering(_)).into();
+        report["stale_answer"] = json!(observed.stale_answer().map(|recorded| {
+            json!({
+                "state": recorded.answer.state.name(),
+                "reason": recorded.answer.reason.as_ref().map(|fault| &fault.what),
+                "age_seconds": recorded.age_seconds,
+            })
+        }));
+        report["other_hole"] = json!(observed.other_hole().map(Fault::to_string));
+        report["problems"] = json!(self.problems);
+        report["busiest_keys"] = json!(self.keys);
+        report
+    }
+
+    fn print(&self) {
+        let observed = &self.observed;
+        let mut fields = Fields::default();
+        match (&observed.presence, observed.state()) {
+            (Presence::Absent { .. }, Some(state)) => {
+                fields.add(
+                    "State",
+                    format!("{}, and no relay is running", state.name()),
+                );
+            }
+            _ => fields.add("State", observed.name()),
+        }
+        for problem in &self.problems {
+            add_problem(&mut fields, problem);
+        }
+        fields.add_if_any("Hole", observed.other_hole().map(Fault::to_string));
+        fields.add_if_any("Stale answer", observed.stale_answer().map(in_words));
+        match &self.measured {
+            Ok(measured) => add_measurements(&mut fields, measured),
+            Err(fault) => fields.add("Not measured", fault),
+        }
+        fields.print();
+        if let Ok(measured) = &self.measured {
+            print_spool(&measured.spool, &self.keys);
+        }
+    }
+}
+
+fn add_problem(fields: &mut Fields, problem: &Problem) {
+    let label = match problem.level {
+        Level::Error => "Problem",
+        Level::Warning => "Warning",
+    };
+    fields.add(label, &problem.what);
+    if !problem.fix.is_empty() {
+        fields.add("", format!("fix: {}", problem.fix));
+    }
+    // The page refers to this command for the keys, which follow below.
+    let commands = problem.commands.iter();
+    for command in commands.filter(|command| !command.starts_with("postrider status")) {
+        fields.add("", format!("run: {command}"));
+    }
+}
+
+fn in_words(recorded: &Recorded) -> String {
+    let state = recorded.answer.state.name();
+    let said = format!("{state}, recorded {:.0} s ago", recorded.age_seconds);
+    match &recorded.answer.reason {
+        Some(fault) => format!("{said}: {}", fault.what),
+        None => said,
+    }
+}
+
+fn add_measurements(fields: &mut Fields, measured: &Measurements) {
     fields.add("Slot", &measured.slot);
 
     let lsn = measured.checkpoint_lsn;
@@ -67,8 +167,7 @@ fn print(state: &ObservedState, measured: &Measurements) {
     let spool = &measured.spool;
     let size = HumanBytes(spool.bytes);
     fields.add("Spooled", format!("{} events, {size}", spool.messages()));
-    super::recover::add_holes(&mut fields, &measured.holes);
-    fields.print();
+    super::recover::add_holes(fields, &measured.holes);
 }
 
 fn print_spool(spool: &Summary, keys: &[BusyKey]) {
