@@ -29,6 +29,7 @@ fn records(keys: u64) -> Vec<Arc<Record>> {
         table: "public.outbox".into(),
         source: "shop".into(),
         columns,
+        backfill: None,
     });
     let record = |n: u64| {
         let payload = format!(r#"{{"total":{:2},"note":"{n:0227}"}}"#, n % 100);

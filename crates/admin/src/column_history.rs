@@ -180,6 +180,7 @@ mod tests {
             table: TABLE.into(),
             source: String::new(),
             columns: names.iter().map(column).collect(),
+            backfill: None,
         })
     }
 

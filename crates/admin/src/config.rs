@@ -276,6 +276,7 @@ mod tests {
                 table: "public.outbox".into(),
                 source: String::new(),
                 columns,
+                backfill: None,
             }),
             identity: Default::default(),
             generated: Vec::new(),

@@ -131,7 +131,7 @@ impl Routes {
     }
 
     /// The route that the stored one has become, if it was at most edited.
-    pub(crate) fn successor(&self, stored: &RouteId) -> Option<&Arc<RoutePolicy>> {
+    pub fn successor(&self, stored: &RouteId) -> Option<&Arc<RoutePolicy>> {
         self.unchanged(stored).or_else(|| {
             let then = stored.traits()?.destination?;
             self.with_traits(|now| now.destination == Some(then))

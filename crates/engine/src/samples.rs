@@ -13,6 +13,7 @@ pub(crate) fn record(position: Position) -> Arc<Record> {
         table: String::new(),
         source: String::new(),
         columns: Vec::new(),
+        backfill: None,
     };
     let tuple = Tuple::from_values(&[Some("payload")]);
     Arc::new(Record {

@@ -6,6 +6,7 @@
 //! The rest is what the engine asks for and is told: a [`Publish`] and its [`Outcome`], a [`Save`],
 //! a [`Fetch`] of stored [`Letter`]s, and the [`Chunk`]s of the spool.
 
+mod audience;
 mod dispatch;
 mod event;
 mod fault;
@@ -21,6 +22,7 @@ mod sink;
 mod spool;
 mod tuple;
 
+pub use audience::Audience;
 pub use bytestring::ByteString as Text;
 pub use dispatch::{
     BurstNumber, Discipline, Dispatch, Extent, Failure, KeyId, Ordering, Reason, RoutePolicy,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::{Position, Tuple};
+use crate::{Audience, Position, Tuple};
 
 /// The `table` of events that were written to the WAL only.
 pub const EMITTED: &str = "postrider.emit";
@@ -47,6 +47,9 @@ pub struct Relation {
     pub source: String,
     /// The columns, in the order of a tuple's values.
     pub columns: Vec<Column>,
+    /// Whom its rows are for, if a backfill has read them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backfill: Option<Audience>,
 }
 
 /// `postrider.store_failed` stores its `source` argument as it is given, NULL included.
@@ -83,7 +86,15 @@ impl Relation {
                     kind: kind(name),
                 })
                 .into(),
+            backfill: None,
         }
+    }
+
+    /// Whether its rows are for only some routes or one queue. What becomes of such a row says nothing of
+    /// whether its event was delivered.
+    pub fn is_for_some(&self) -> bool {
+        let audience = self.backfill.as_ref();
+        audience.is_some_and(|audience| *audience != Audience::default())
     }
 
     /// The index of the column with exactly this name.
@@ -156,6 +167,7 @@ mod tests {
             table: String::new(),
             source: String::new(),
             columns: columns(earlier),
+            backfill: None,
         };
         let found = relation.column_later_called(name, &columns(later))?;
         Some(relation.columns[found].name.clone())

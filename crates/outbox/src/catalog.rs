@@ -199,6 +199,7 @@ impl Table {
             table: name.into(),
             source: Seed::of(oid).source(connection, name).await?,
             columns,
+            backfill: None,
         };
         Ok(Some(Self {
             oid,

@@ -186,6 +186,7 @@ mod tests {
                 name: "id".into(),
                 kind: ColumnKind::Number,
             }],
+            backfill: None,
         });
         let relations = Relations::new(&relation, Some("id"), &identity.eras);
         let row = Tuple::from_values(&[Some(id)]);

@@ -78,6 +78,7 @@ async fn ownership(
         table: table.name().into(),
         source,
         columns: shape.columns.clone(),
+        backfill: None,
     });
     Ok(if is_certain {
         Ownership::Ours(relation)

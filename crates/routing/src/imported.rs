@@ -46,6 +46,7 @@ pub fn relation(body_is_text: bool) -> Arc<Relation> {
         table: IMPORTED.into(),
         source: String::new(),
         columns,
+        backfill: None,
     })
 }
 

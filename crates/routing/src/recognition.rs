@@ -101,6 +101,7 @@ mod tests {
             table: "public.outbox".into(),
             source: String::new(),
             columns: columns.collect(),
+            backfill: None,
         }
     }
 

@@ -100,6 +100,7 @@ impl Wal {
                 table: String::new(),
                 source: String::new(),
                 columns: Vec::new(),
+                backfill: None,
             }),
         }
     }

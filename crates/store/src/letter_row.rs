@@ -69,6 +69,7 @@ fn damaged() -> (Arc<Relation>, Tuple) {
         table: DAMAGED.into(),
         source: String::new(),
         columns: Vec::new(),
+        backfill: None,
     };
     (Arc::new(relation), Tuple::from_cells(std::iter::empty()))
 }

@@ -105,6 +105,7 @@ async fn stream<'a>(
         table: table.name().into(),
         source: table.identity.source_in_stream(shape.oid, xid).into(),
         columns: shape.columns.clone(),
+        backfill: None,
     });
     let mut outboxes = plan.outboxes.iter();
     let outbox = outboxes.find(|outbox| outbox.table.oid == table.oid);

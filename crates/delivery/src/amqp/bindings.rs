@@ -4,7 +4,7 @@ use postrider_event::{HeaderValue, Message};
 use serde_json::Value;
 
 use super::{encode, returned::asks_for_delay};
-use crate::settings::{Binding, Settings};
+use crate::settings::{Binding, QueueConfig, Settings};
 
 impl Settings {
     /// Whether a `[[queue]]` may be meant to take this message. An exchange that exists can be of
@@ -14,15 +14,20 @@ impl Settings {
         if asks_for_delay(message) {
             return false;
         }
+        self.queues.iter().any(|queue| self.binds(queue, message))
+    }
+
+    /// Whether the bindings of this `[[queue]]` take a message for an exchange.
+    pub fn binds(&self, queue: &QueueConfig, message: &Message) -> bool {
         let exchange = encode::exchange(message);
         let is_fanout = self.exchanges.get(exchange) == Some(&Some("fanout"));
-        self.queues.iter().any(|queue| match exchange {
+        match exchange {
             // The default exchange routes to the queue that the routing key names.
             "" => *queue.name == *message.routing_key,
             _ => queue.bindings.iter().any(|binding| {
                 binding.exchange == exchange && (is_fanout || takes(binding, message))
             }),
-        })
+        }
     }
 }
 

@@ -144,6 +144,7 @@ fn from_lines(printer: &mut Printer<'_>, file: Option<PathBuf>) -> Result<()> {
             table: table.clone(),
             source: table.clone(),
             columns,
+            backfill: None,
         });
         let binding = Binding::new(relation.clone(), reading)
             .map_err(|fault| fault.context(format_args!("line {number}")))?;

@@ -70,6 +70,7 @@ fn dispatch(router: &Router, row: &[Cell<'_>], table: &TableConfig) -> Vec<Dispa
         table: "public.outbox".into(),
         source: "shop".into(),
         columns,
+        backfill: None,
     };
     let values: Vec<_> = row.iter().map(|(_, _, text)| Some(text)).collect();
     dispatch_record(

@@ -131,6 +131,7 @@ mod tests {
                 column("Type", ColumnKind::Text),
                 column("payload", ColumnKind::Json),
             ],
+            backfill: None,
         };
         let mut record = Record {
             relation: Arc::new(relation),
