@@ -2,6 +2,7 @@
 
 mod answers;
 mod application;
+mod backfill;
 mod bursts;
 mod clients;
 mod connections;
@@ -33,6 +34,7 @@ mod queues;
 mod recipes;
 mod recovery;
 mod recovery_record;
+mod recovery_spool;
 mod reloads;
 mod repairs;
 mod replays;

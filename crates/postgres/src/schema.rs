@@ -7,13 +7,14 @@ use postrider_event::{Fault, Result};
 
 use crate::connection::Connection;
 
-const MIGRATIONS: [&str; 6] = [
+const MIGRATIONS: [&str; 7] = [
     include_str!("../migrations/001_relay.sql"),
     include_str!("../migrations/002_application.sql"),
     include_str!("../migrations/003_safeguards.sql"),
     include_str!("../migrations/004_spool.sql"),
     include_str!("../migrations/005_recovery.sql"),
     include_str!("../migrations/006_diagnosis.sql"),
+    include_str!("../migrations/007_backfill.sql"),
 ];
 
 /// Removes all that the migrations made, and fails if anything else depends on it.
@@ -24,7 +25,7 @@ pub const DROP_SQL: &str = "
     DROP TABLE postrider.emit_keys, postrider.dead_letters, postrider.spool,
         postrider.checkpoints, postrider.migrations;
     DROP TABLE postrider.origins, postrider.holes, postrider.discarded_events,
-        postrider.relay_states;
+        postrider.relay_states, postrider.backfills;
     DROP FUNCTION postrider.note_discard;
     DROP SCHEMA postrider";
 

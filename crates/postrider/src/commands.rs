@@ -84,9 +84,7 @@ pub(crate) async fn execute(Cli { command, global }: Cli) -> Result<ExitCode> {
         }
         Command::Tail(arguments) => Box::pin(tail::tail(global, arguments, format)).await?,
         Command::Dlq(command) => return dlq::dlq(&config()?, *command, format).await,
-        Command::Backfill { condition } => {
-            backfill::backfill(&config()?, condition, format).await?
-        }
+        Command::Backfill(arguments) => backfill::backfill(&config()?, arguments, format).await?,
         Command::Recover { dry_run: true, .. } => recover::preview(&config()?, format).await?,
         Command::Recover { dismiss: true, .. } => recover::dismiss(&config()?, format).await?,
         Command::Recover { .. } => recover::recover(&config()?, format).await?,

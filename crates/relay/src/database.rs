@@ -19,6 +19,7 @@ use postrider_replication::{
     standbys::{self, StandbyWatch},
 };
 use postrider_store::{
+    backfill::Backfill,
     leader::{self, Bookmark},
     spool::{self, ChunkReader},
     write_outcomes,
@@ -66,8 +67,8 @@ pub(crate) enum Role<'a> {
         /// The server process that holds the slot for this leader.
         walsender_pid: i32,
     },
-    /// It only stores letters and cleans up rows.
-    Backfill,
+    /// It only saves its progress, stores letters and cleans up rows.
+    Backfill(&'a Backfill),
 }
 
 /// A connection to Postgres that is opened again when it is lost.
@@ -148,7 +149,7 @@ impl<'a> Database<'a> {
         let lost = self.session();
         let connection = match self.role {
             Role::Leader { lease, .. } => lease.reconnect(&lost.connection).await?,
-            Role::Backfill => {
+            Role::Backfill(_) => {
                 let connection = lost.connection.sibling().await?;
                 connection.prefer_indexes().await?;
                 connection
@@ -196,7 +197,7 @@ impl<'a> Database<'a> {
                 let answer = question.ask(connection, self.plan, lease).await?;
                 Ok(Done::SourceAnswer(answer))
             }
-            (_, Role::Backfill) => unreachable!("the engine of a scan only saves"),
+            (_, Role::Backfill(_)) => unreachable!("the engine of a scan only saves"),
         }
     }
 
@@ -207,12 +208,15 @@ impl<'a> Database<'a> {
         details: &SaveDetails,
     ) -> Result<Vec<LetterId>> {
         let before_commit = || self.is_committing.set(true);
-        if let Role::Leader { lease, .. } = self.role {
-            return lease
-                .save(connection, self.plan, save, details, before_commit)
-                .await;
-        }
+        let backfill = match self.role {
+            Role::Leader { lease, .. } => {
+                let saved = lease.save(connection, self.plan, save, details, before_commit);
+                return saved.await;
+            }
+            Role::Backfill(backfill) => backfill,
+        };
         let write = async {
+            backfill.save(connection, &save.progress).await?;
             let ids = write_outcomes(connection, self.plan, save, &details.labels).await?;
             if !ids.is_empty() {
                 before_commit();

@@ -12,7 +12,7 @@ use postrider_event::{
 use postrider_outbox::Plan;
 use postrider_routing::{Binding, TableConfig};
 
-use crate::{config::RelayConfig, instruments::deprecated};
+use crate::{audience, config::RelayConfig, instruments::deprecated};
 
 /// Shapes come and go with DDL and with pages of dead letters.
 const REMEMBERED_SHAPES: usize = 64;
@@ -240,6 +240,14 @@ impl<'a> Dispatcher<'a> {
         }
         if let Some(flaw) = flaw(record) {
             fail_all(dispatches, &flaw);
+        }
+        if let Some(wanted) = &record.relation.backfill {
+            audience::select(wanted, &self.routes, dispatches);
+            audience::address(wanted, dispatches);
+            if dispatches.is_empty() {
+                let failure = Failure::new(Reason::NoRoute, "no route of its backfill takes it");
+                dispatches.push(self.config.source.router.reject(failure));
+            }
         }
         self.config.delivery.judge(dispatches);
     }

@@ -4,6 +4,7 @@
 //! backfill both run the one *driver*, which moves batches between the engine, a *feed* of events,
 //! Postgres and the sinks.
 
+mod audience;
 mod backfill;
 mod broker_view;
 mod busy_keys;
@@ -17,7 +18,6 @@ mod questions;
 mod recorder;
 mod reload;
 mod retention;
-mod scan_feed;
 mod session;
 mod slot_feed;
 mod spans;
@@ -28,7 +28,7 @@ mod survey;
 mod takeover;
 mod term;
 
-pub use backfill::{Backfilled, backfill};
+pub use backfill::{BackfillRequest, Backfilled, backfill, preview_backfill};
 pub use busy_keys::{BusyKey, busiest_keys};
 pub use config::RelayConfig;
 pub use dispatcher::Dispatcher;

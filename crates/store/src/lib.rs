@@ -3,6 +3,8 @@
 //! Operators only record requests on dead letters. The leader carries them out, and every change
 //! that it makes is part of its fenced save.
 
+pub mod backfill;
+pub mod discarded;
 pub mod existing;
 mod large;
 pub mod leader;

@@ -4,7 +4,10 @@ use indicatif::HumanBytes;
 use postrider_admin::{Measurements, ObservedState, Presence, Recorded};
 use postrider_event::{Fault, Result};
 use postrider_relay::{BusyKey, Status, busiest_keys};
-use postrider_store::spool::Summary;
+use postrider_store::{
+    backfill::{self, Unfinished},
+    spool::Summary,
+};
 use serde_json::json;
 
 use crate::{
@@ -22,6 +25,7 @@ struct Report {
     /// The state is worth having without them, as while the slot is being created.
     measured: Result<Measurements>,
     keys: Vec<BusyKey>,
+    backfills: Vec<Unfinished>,
     problems: Vec<Problem>,
 }
 
@@ -40,11 +44,16 @@ impl Report {
         let connection = source.postgres.connect().await?;
         let observed = ObservedState::find(&connection, &source).await?;
         let measured = Measurements::take(&connection, &source.slot).await;
-        let keys = match &measured {
-            Ok(_) => busiest_keys(&config.relay()?, &connection).await?,
+        let mut keys = Vec::new();
+        let mut backfills = Vec::new();
+        match &measured {
+            Ok(_) => {
+                keys = busiest_keys(&config.relay()?, &connection).await?;
+                backfills = backfill::list(&connection, &source.slot).await?;
+            }
             Err(fault) if observed.state().is_none() => return Err(fault.clone()),
-            Err(_) => Vec::new(),
-        };
+            Err(_) => {}
+        }
         let status = Status {
             state: observed.state().unwrap_or_default(),
             reason: observed.reason(),
@@ -55,6 +64,7 @@ impl Report {
             observed,
             measured,
             keys,
+            backfills,
             problems,
         })
     }
@@ -80,6 +90,7 @@ impl Report {
         report["other_hole"] = json!(observed.other_hole().map(Fault::to_string));
         report["problems"] = json!(self.problems);
         report["busiest_keys"] = json!(self.keys);
+        report["backfills"] = json!(self.backfills);
         report
     }
 
@@ -104,6 +115,7 @@ impl Report {
             Ok(measured) => add_measurements(&mut fields, measured),
             Err(fault) => fields.add("Not measured", fault),
         }
+        super::backfill::add_unfinished(&mut fields, &self.backfills);
         fields.print();
         if let Ok(measured) = &self.measured {
             print_spool(&measured.spool, &self.keys);
