@@ -184,3 +184,29 @@ async fn an_event_in_the_spool_is_found_with_the_letter_that_it_waits_for() -> R
     assert_eq!(message["behind"], 1);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_discarded_event_and_one_in_a_gap_are_not_called_delivered() -> Result<()> {
+    let stack = stack().await?;
+    stack.setup().await?;
+    insert(&stack, "('k', 'A', '', NULL), ('k', 'A', '', '5')").await?;
+    stack.once().await?;
+    stack
+        .cli(&["dlq", "discard", "--all", "--yes"])
+        .await?
+        .ok()?;
+    stack.once().await?;
+    crate::recovery::drop_slot(&stack).await?;
+    insert(&stack, "('k', 'A', '', NULL)").await?;
+    stack.cli(&["reset", "--accept-gap"]).await?.ok()?;
+    insert(&stack, "('k', 'A', '', NULL)").await?;
+    stack.once().await?;
+    let expected = [
+        "1 default delivered inferred",
+        "2 default discarded record",
+        "3 default unknown inferred",
+        "4 default delivered inferred",
+    ];
+    assert_eq!(states(&stack, "--key k").await?, expected);
+    Ok(())
+}

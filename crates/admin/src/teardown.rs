@@ -6,7 +6,7 @@ use postrider_checkpoint::Checkpoint;
 use postrider_event::{Fault, FaultKind, Lsn, Result};
 use postrider_postgres::{Connection, quote_identifier, schema};
 use postrider_replication::slot::{self, Slot};
-use postrider_store::spool;
+use postrider_store::{backfill, spool};
 use tokio_postgres::types::Type;
 
 use crate::{
@@ -66,6 +66,15 @@ pub async fn require_all_delivered(
         Err(Fault::new(FaultKind::Refused, what).with_fix(fix))
     };
     let spooled = spool::summary(connection, &config.slot).await?.messages();
+    if let Some(unfinished) = backfill::list(connection, &config.slot).await?.first() {
+        let id = unfinished.id;
+        return refuse(
+            &format!("backfill {id} has rows left to send"),
+            &format!(
+                "Resume it as `postrider status` says, run `postrider backfill --abandon {id}`"
+            ),
+        );
+    }
     match has_undelivered(connection, config).await {
         Err(fault) if fault.needs_a_person() => {
             let what = format!("can't tell whether events are undelivered: {}", fault.what);
@@ -133,6 +142,9 @@ async fn remove_slot(
 }
 
 async fn delete_rows(connection: &Connection, slot: &str) -> Result<()> {
+    for unfinished in backfill::list(connection, slot).await? {
+        backfill::remove(connection, unfinished.id).await?;
+    }
     let sql = "SELECT attrelid::regclass::text AS name FROM pg_attribute JOIN pg_class c ON c.oid = attrelid
         WHERE relnamespace = 'postrider'::regnamespace AND attname = 'slot' AND relname = ANY ($1)
         ORDER BY array_position($1, relname::text)";

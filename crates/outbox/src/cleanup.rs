@@ -79,18 +79,34 @@ pub async fn after_publish(
         let identity = &outbox.table.identity;
         let mut records = delivered.to_vec();
         records.retain(|record| identity.sources().any(|own| own == record.relation.source));
-        if records.is_empty() {
-            continue;
-        }
-        if let Err(fault) = clean_up(connection, outbox, &records).await {
-            let doing = format!("clean up delivered rows of {}", outbox.table.name());
-            return Err(redact(fault, &doing));
+        records.retain(|record| !record.relation.is_for_some());
+        let is_backfilled = |record: &&Record| record.relation.backfill.is_some();
+        let (backfilled, live): (Vec<_>, Vec<_>) = records.into_iter().partition(is_backfilled);
+        for (records, marks) in [(live, Marks::Replaced), (backfilled, Marks::Kept)] {
+            if !records.is_empty()
+                && let Err(fault) = clean_up(connection, outbox, &records, marks).await
+            {
+                let doing = format!("clean up delivered rows of {}", outbox.table.name());
+                return Err(redact(fault, &doing));
+            }
         }
     }
     Ok(())
 }
 
-async fn clean_up(connection: &Connection, outbox: &Outbox, records: &[&Record]) -> Result<()> {
+/// What becomes of a `published_at` that a row already has.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Marks {
+    Replaced,
+    Kept,
+}
+
+async fn clean_up(
+    connection: &Connection,
+    outbox: &Outbox,
+    records: &[&Record],
+    marks: Marks,
+) -> Result<()> {
     let Some(current) = CurrentTable::find(connection, outbox).await? else {
         return Ok(());
     };
@@ -98,21 +114,21 @@ async fn clean_up(connection: &Connection, outbox: &Outbox, records: &[&Record])
     // A deferred constraint would otherwise fail the commit, whose error does not name the table.
     let prepare = format!("SET CONSTRAINTS ALL IMMEDIATE; {YIELD_TO_LOCKS}; SAVEPOINT cleanup");
     connection.run(&prepare).await?;
-    let found = match current.mark_or_delete(connection, &keys).await {
+    let found = match current.mark_or_delete(connection, &keys, marks).await {
         Err(fault) if is_data_exception(&fault) => {
             connection.run("ROLLBACK TO cleanup").await?;
             if keys.blank_unfit(connection, &current.table).await? == 0 {
                 return Err(fault);
             }
             report_unfit_keys(outbox);
-            current.mark_or_delete(connection, &keys).await?
+            current.mark_or_delete(connection, &keys, marks).await?
         }
         found => found?,
     };
-    if found < records.len() {
+    if found < records.len() && marks == Marks::Replaced {
         // A commit is decoded as soon as it is flushed, which is before other sessions see it.
         wait_until_visible(connection, records).await?;
-        current.mark_or_delete(connection, &keys).await?;
+        current.mark_or_delete(connection, &keys, marks).await?;
     }
     Ok(())
 }
@@ -196,18 +212,27 @@ impl<'a> CurrentTable<'a> {
     }
 
     /// Returns how many rows it found.
-    async fn mark_or_delete(&self, connection: &Connection, keys: &KeyValues) -> Result<usize> {
+    async fn mark_or_delete(
+        &self,
+        connection: &Connection,
+        keys: &KeyValues,
+        marks: Marks,
+    ) -> Result<usize> {
+        let mut condition = self.has_key_sql();
         let table = &self.table.sql_name;
         let change = match self.outbox.after_publish {
             AfterPublish::Keep => return Ok(0),
             AfterPublish::Mark => {
-                format!("UPDATE {table} SET {} = now()", self.published_at_sql()?)
+                let published_at = self.published_at_sql()?;
+                if marks == Marks::Kept {
+                    condition += &format!(" AND {published_at} IS NULL");
+                }
+                format!("UPDATE {table} SET {published_at} = now()")
             }
             AfterPublish::Delete => format!("DELETE FROM {table}"),
         };
         let sql = format!(
-            "WITH done AS ({change} WHERE {} AND {} RETURNING 1) SELECT count(*) FROM done",
-            self.has_key_sql(),
+            "WITH done AS ({change} WHERE {condition} AND {} RETURNING 1) SELECT count(*) FROM done",
             self.is_same_table_sql()
         );
         let parameters: Vec<_> = keys

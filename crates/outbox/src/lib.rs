@@ -18,5 +18,5 @@ pub use identity::{Identity, Relations, Seed};
 pub use merged_scan::{Chronology, SelectedRow, Selection, merged_scan};
 pub use plan::{AfterPublish, Outbox, Plan};
 pub use row_set::RowSet;
-pub use scan::{CopiedRows, Scan};
+pub use scan::Scan;
 pub use transactions::{Moment, Span, Xid};

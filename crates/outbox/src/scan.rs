@@ -21,14 +21,6 @@ pub struct Scan<'a> {
     pub limit: Option<u64>,
 }
 
-/// What [`Scan::rows_from_copy`] found.
-pub struct CopiedRows<S> {
-    /// How many rows there are.
-    pub count: u64,
-    /// The rows.
-    pub rows: S,
-}
-
 impl Scan<'_> {
     fn selection_sql(&self) -> String {
         // The line break ends a comment in the condition.
@@ -56,12 +48,12 @@ impl Scan<'_> {
         tuples(connection, &self.query(connection), charset).await
     }
 
-    /// The number of rows, and the rows, from a copy that the server keeps for this session. So the table is not
+    /// The rows, from a copy that the server keeps for this session. So the table is not
     /// locked while they wait to be taken. An `ALTER TABLE` would queue behind that lock, and every insert behind it.
     pub async fn rows_from_copy<'c>(
         &self,
         connection: &'c Connection,
-    ) -> Result<CopiedRows<impl Stream<Item = Result<Tuple>> + use<'c>>> {
+    ) -> Result<impl Stream<Item = Result<Tuple>> + use<'c>> {
         let charset = prepare(connection).await?;
         let declare = async {
             // The condition is the operator's own SQL, but a slip in it should not be able to write.
@@ -89,10 +81,7 @@ impl Scan<'_> {
                 .await
             }
         });
-        Ok(CopiedRows {
-            count,
-            rows: fetches.try_flatten(),
-        })
+        Ok(fetches.try_flatten())
     }
 
     fn query(&self, connection: &Connection) -> String {

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod backfill;
 mod explain;
 mod passwords;
 mod tail;
@@ -17,7 +18,7 @@ use clap::{
 use postrider_event::{LetterId, LetterState, Reason};
 use postrider_store::existing::ExistingRows;
 
-pub(crate) use self::{explain::Explain, passwords::PasswordFiles, tail::Tail};
+pub(crate) use self::{backfill::Backfill, explain::Explain, passwords::PasswordFiles, tail::Tail};
 
 /// Relays outbox events from Postgres to RabbitMQ, in order per key, resuming exactly where it stopped.
 #[derive(Parser)]
@@ -189,14 +190,7 @@ pub(crate) enum Command {
     #[command(subcommand)]
     Dlq(Box<Dlq>),
     /// Publish rows that are still in the table
-    #[command(
-        after_help = "Example:\n  postrider backfill --where \"created_at >= now() - interval '2 hours'\""
-    )]
-    Backfill {
-        /// An SQL condition on the rows [default: all rows]
-        #[arg(long = "where", value_name = "CONDITION")]
-        condition: Option<String>,
-    },
+    Backfill(Backfill),
     /// After a hole, send the rows that may have been missed, in order, and go on
     Recover {
         /// Say what would be sent and what can't be recovered, and change nothing

@@ -74,8 +74,9 @@ pub async fn copy(
         reader.run("SAVEPOINT unlocked").await?;
         lock_unchanged(&reader, connection, &outbox.table).await?;
         let mut rows = pin!(outbox.scan(condition).rows(&reader).await?);
+        let relations = outbox.relations();
         while let Some(tuple) = rows.try_next().await? {
-            appender.push(&outbox.table.relation, &tuple).await?;
+            appender.push(relations.of(&tuple), &tuple).await?;
         }
         reader.run("ROLLBACK TO unlocked").await?;
     }

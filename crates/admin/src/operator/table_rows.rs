@@ -1,12 +1,11 @@
 //! Finds the rows of dead letters in their outbox tables, as they are today.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::Arc};
 
 use futures_util::TryStreamExt;
 use postrider_event::{Relation, Result, Tuple};
-use postrider_outbox::{KeyColumn, Scan, Table};
+use postrider_outbox::{KeyColumn, Outbox, Relations, Scan, Table};
 use postrider_postgres::{Connection, quote_identifier, quote_literal, redact};
-use postrider_routing::{Binding, Field};
 
 use super::{
     listing::Stored,
@@ -33,6 +32,7 @@ type Key = Vec<String>;
 /// An outbox table, and the columns that its rows are found by.
 struct KeyedTable {
     table: Table,
+    relations: Relations,
     key: Vec<KeyColumn>,
     /// How SQL compares those columns with values of their `sql_type`.
     key_sql: String,
@@ -50,14 +50,7 @@ impl TableRows {
     pub async fn open(connection: &Connection, config: &SourceConfig) -> Result<Self> {
         let connection = connection.sibling().await?;
         let plan = config.plan(&connection).await?;
-        let mut tables = Vec::new();
-        for (table, outbox) in plan.tables().zip(&config.outboxes) {
-            let binding = Binding::new(table.relation.clone(), &outbox.reading)?;
-            tables.push(KeyedTable::new(
-                table.clone(),
-                binding.column_name(Field::Id),
-            ));
-        }
+        let tables = plan.outboxes.iter().map(KeyedTable::new).collect();
         Ok(Self { connection, tables })
     }
 
@@ -78,7 +71,7 @@ impl TableRows {
             let found = found.map_err(|fault| redact(fault, "read the outbox's rows"))?;
             for (place, key) in &wanted {
                 let tuple = found.get(key).cloned().unwrap_or(Err(NotRead::Gone));
-                rows[*place] = tuple.map(|tuple| table.new_row(letters[*place], tuple));
+                rows[*place] = tuple.and_then(|tuple| table.new_row(letters[*place], tuple));
             }
         }
         Ok(rows)
@@ -87,14 +80,17 @@ impl TableRows {
 
 impl KeyedTable {
     /// A table without a unique key is searched by the event's id.
-    fn new(table: Table, id_column: Option<&str>) -> Self {
-        if let ([], Some(name)) = (&table.row_key[..], id_column) {
+    fn new(outbox: &Outbox) -> Self {
+        let table = outbox.table.clone();
+        let relations = outbox.relations();
+        if let ([], Some(name)) = (&table.row_key[..], &outbox.id_column) {
             let id_as_text = KeyColumn {
                 name: name.into(),
                 sql_type: "text".into(),
             };
             return Self {
                 table,
+                relations,
                 key: vec![id_as_text],
                 key_sql: format!("format('%s', {})", quote_identifier(name)),
             };
@@ -106,6 +102,7 @@ impl KeyedTable {
             .collect();
         Self {
             table,
+            relations,
             key,
             key_sql: names.join(", "),
         }
@@ -116,7 +113,12 @@ impl KeyedTable {
         if relation.table != self.table.name() {
             return Err(NotRead::NoTable);
         }
-        if relation.source != self.table.relation.source {
+        if self
+            .table
+            .identity
+            .sources()
+            .all(|own| own != relation.source)
+        {
             return Err(NotRead::OtherTable);
         }
         // An edit may have changed the key, and the table knows nothing of that.
@@ -173,19 +175,29 @@ impl KeyedTable {
         format!("({}) IN (VALUES {})", self.key_sql, rows.join(", "))
     }
 
-    fn new_row(&self, letter: &Stored, tuple: Tuple) -> NewRow {
-        let relation = self.table.relation.clone();
+    fn new_row(&self, letter: &Stored, tuple: Tuple) -> Result<NewRow, NotRead> {
+        let stored = &letter.record.relation;
+        let mut relation = self.relations.of(&tuple).clone();
+        // The letter's own row has gone, and a later event has its id.
+        if relation.source != stored.source {
+            return Err(NotRead::Gone);
+        }
+        if stored.backfill.is_some() {
+            Arc::make_mut(&mut relation)
+                .backfill
+                .clone_from(&stored.backfill);
+        }
         // A letter has one shape for both its rows, so its first values stay only while they fit it.
         let rewrite = if relation.columns.starts_with(letter.first_columns()) {
             Rewrite::KeepOriginal
         } else {
             Rewrite::ReplaceOriginal
         };
-        NewRow {
+        Ok(NewRow {
             id: letter.id,
             relation,
             tuple,
             rewrite,
-        }
+        })
     }
 }

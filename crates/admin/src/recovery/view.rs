@@ -11,6 +11,7 @@ use postrider_outbox::{
 use postrider_postgres::{Connection, OrFault, quote_identifier, quote_literal, redact};
 use postrider_replication::publication;
 use postrider_store::{
+    discarded::is_discarded_sql,
     existing,
     letter_row::{RECORD_COLUMNS, RecordReader},
     spool,
@@ -76,7 +77,8 @@ impl View {
             conditions.push(format!("{} IS NULL", outbox.published_at_sql()?));
         }
         conditions.extend(publication::row_filter(&self.reader, &plan.publication, table).await?);
-        conditions.extend(not_discarded_sql(&plan.slot, &outbox));
+        let is_discarded = is_discarded_sql(&plan.slot, &outbox);
+        conditions.extend(is_discarded.map(|sql| format!("NOT {sql}")));
 
         let unlisted =
             publication::unlisted_columns(&self.reader, &plan.publication, table).await?;
@@ -139,7 +141,7 @@ impl View {
             }
         }
         let mut add_if_settled = |record: &Record| {
-            if !partly_settled.contains(&record.position) {
+            if !partly_settled.contains(&record.position) && !record.relation.is_for_some() {
                 add(record);
             }
         };
@@ -163,21 +165,6 @@ impl View {
         }
         Ok(())
     }
-}
-
-fn not_discarded_sql(slot: &str, outbox: &Outbox) -> Option<String> {
-    let table = &outbox.table;
-    let id = quote_identifier(outbox.id_column.as_ref()?);
-    let hash = |source: &str| quote_literal(source.rsplit('@').next().unwrap_or_default());
-    let hashes: Vec<String> = table.identity.sources().map(hash).collect();
-    Some(format!(
-        "NOT EXISTS (SELECT FROM postrider.discarded_events discarded
-            WHERE discarded.slot = {} AND discarded.source_hash IN ({})
-                AND discarded.event_id = format('%s', {}.{id}))",
-        quote_literal(slot),
-        hashes.join(", "),
-        table.sql_name
-    ))
 }
 
 /// The rows of a [`View`] that may have been missed.

@@ -4,6 +4,7 @@
 //! and takes a row that is in none of them for delivered. The report says which is which.
 
 mod cases;
+mod marks;
 mod report;
 mod search;
 mod verdict;

@@ -16,6 +16,10 @@ pub(super) enum RowMark {
     Published(String),
     /// A delivery would have marked or deleted the row.
     NotCleanedUp,
+    /// A dead letter of its event was discarded.
+    Discarded,
+    /// It may have been written in a hole that was not recovered.
+    InGap,
 }
 
 /// A place in which an event waits.

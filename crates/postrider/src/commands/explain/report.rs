@@ -100,6 +100,7 @@ impl<'a> Reporter<'a> {
         let mut dispatches = Vec::new();
         self.dispatcher
             .dispatch(&binding, &case.record, &mut dispatches);
+        let is_only_message = dispatches.len() == 1;
         dispatches.retain(|dispatch| {
             messages
                 .iter()
@@ -118,6 +119,7 @@ impl<'a> Reporter<'a> {
                     event_was_read: !case.traces.is_empty(),
                     slot_was_searched: self.slot_was_searched,
                     can_be_made: dispatch.message.is_ok(),
+                    is_only_message,
                 })
             };
             messages.push(self.message(&dispatch, None, verdict));
@@ -267,6 +269,7 @@ fn add_message(fields: &mut Fields, message: &MessageReport) {
         State::Unread => "still to be read",
         State::Spooled => "spooled",
         State::DeadLetter => "a dead letter",
+        State::Discarded => "discarded",
         State::Delivered => "delivered",
         State::Unknown => "unknown",
     };

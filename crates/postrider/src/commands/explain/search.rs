@@ -12,14 +12,17 @@ use postrider_admin::{
 };
 use postrider_checkpoint::{Checkpoint, Phase};
 use postrider_event::{EventLabels, Fault, Position, Record, Result, SpooledMessage};
-use postrider_outbox::{AfterPublish, Outbox, Plan, Scan};
+use postrider_outbox::{Outbox, Plan, Scan};
 use postrider_postgres::{Connection, quote_identifier, quote_literal, schema};
 use postrider_relay::{Dispatcher, RelayConfig};
 use postrider_replication::Beginning;
 use postrider_routing::{Binding, Field};
 use postrider_store::{existing, spool};
 
-use super::cases::{Cases, RowMark, Trace};
+use super::{
+    cases::{Cases, Trace},
+    marks::marks_of,
+};
 use crate::{
     cli::Explain,
     commands::temporary_slot::{Events, Sources, TemporarySlot},
@@ -171,11 +174,12 @@ impl<'a> Search<'a> {
         scan: &Scan<'_>,
         binding: &Binding,
     ) -> Result<()> {
+        let relations = outbox.relations();
         let mut newest = VecDeque::new();
         let mut rows = std::pin::pin!(scan.rows(self.connection).await?);
         while let Some(tuple) = rows.try_next().await? {
             let record = Record {
-                relation: outbox.table.relation.clone(),
+                relation: relations.of(&tuple).clone(),
                 position: Position::default(),
                 committed_at: 0,
                 xid: None,
@@ -191,8 +195,17 @@ impl<'a> Search<'a> {
             }
             newest.push_back(record);
         }
-        for record in newest {
-            let mark = row_mark(outbox, &record);
+        let newest = Vec::from(newest);
+        let condition = scan.condition.as_deref().unwrap_or("true");
+        let marks = marks_of(
+            self.connection,
+            &self.checkpoint,
+            outbox,
+            condition,
+            &newest,
+        )
+        .await?;
+        for (record, mark) in newest.into_iter().zip(marks) {
             self.cases.add_row(record, binding, mark);
         }
         Ok(())
@@ -281,20 +294,5 @@ impl<'a> Search<'a> {
                 Err(_) => Vec::new(),
             };
         self.note_if_wanted(&Arc::new(record), || Trace::Unread { settled_routes });
-    }
-}
-
-fn row_mark(outbox: &Outbox, row: &Record) -> RowMark {
-    let column = outbox
-        .published_at
-        .as_ref()
-        .and_then(|name| row.relation.column(name));
-    let published_at = column.and_then(|column| row.tuple.value(column));
-    match (outbox.after_publish, published_at) {
-        (AfterPublish::Keep, _) => RowMark::SaysNothing,
-        (AfterPublish::Mark, Some(time)) => {
-            RowMark::Published(String::from_utf8_lossy(time).into())
-        }
-        (AfterPublish::Mark, None) | (AfterPublish::Delete, _) => RowMark::NotCleanedUp,
     }
 }

@@ -13,6 +13,7 @@ pub(super) enum State {
     Unread,
     Spooled,
     DeadLetter,
+    Discarded,
     Delivered,
     Unknown,
 }
@@ -49,6 +50,8 @@ pub(super) struct Absence<'a> {
     pub slot_was_searched: bool,
     /// Whether today's config can make the message at all.
     pub can_be_made: bool,
+    /// Whether the event has no other message.
+    pub is_only_message: bool,
 }
 
 impl Verdict {
@@ -112,6 +115,25 @@ impl Verdict {
                 Self::new(State::Delivered, Basis::Record, why)
             }
             Absence {
+                row: Some(RowMark::Discarded),
+                is_only_message: true,
+                ..
+            } => {
+                let why = "its dead letter was discarded. Only a backfill can have sent it";
+                Self::new(State::Discarded, Basis::Record, why)
+            }
+            Absence {
+                row: Some(RowMark::Discarded),
+                ..
+            } => unknown("a dead letter of its event was discarded, on this route or another"),
+            Absence {
+                row: Some(RowMark::InGap),
+                event_was_read: false,
+                ..
+            } => unknown(
+                "it waits nowhere, and its row may be from a hole that was not recovered. See `postrider status`",
+            ),
+            Absence {
                 slot_was_searched: false,
                 event_was_read: false,
                 ..
@@ -133,12 +155,12 @@ impl Verdict {
                 row: Some(RowMark::NotCleanedUp),
                 ..
             } => unknown(
-                "it waits nowhere, yet its row is neither marked nor deleted: it was discarded, skipped \
-                 at the set-up or in a hole, or sent before `after_publish` was set",
+                "it waits nowhere, yet its row is neither marked nor deleted: it was skipped \
+                 at the set-up, or sent before `after_publish` was set",
             ),
-            Absence { .. } => delivered(
-                "it waits nowhere. A discard, a row that the set-up skipped or an accepted hole would look the same",
-            ),
+            Absence { .. } => {
+                delivered("it waits nowhere. A row that the set-up skipped would look the same")
+            }
         }
     }
 }
@@ -152,6 +174,7 @@ mod tests {
         event_was_read: false,
         slot_was_searched: true,
         can_be_made: true,
+        is_only_message: false,
     };
 
     #[test]
@@ -182,6 +205,10 @@ mod tests {
             },
             Absence {
                 row: Some(&RowMark::NotCleanedUp),
+                ..PLAIN
+            },
+            Absence {
+                row: Some(&RowMark::Discarded),
                 ..PLAIN
             },
         ] {
