@@ -10,7 +10,7 @@ use postrider_postgres::{Connection, schema};
 use postrider_replication::slot::Slot;
 
 use crate::{
-    recovery::losses,
+    recovery::{losses, timeline::follow_timeline},
     repair::{self, MendedSlot},
     setup::lock::exclusively,
 };
@@ -55,6 +55,7 @@ async fn reset_locked(connection: &Connection, mut plan: Plan) -> Result<Reset> 
         missed_from = None;
         horizon = Some(Moment::now(connection).await?.oldest_running);
     }
+    follow_timeline(connection, &mut plan, &checkpoint).await?;
     let baseline = repair::publication(connection, &plan, &checkpoint).await?;
     let slot = repair::slot(connection, &plan.slot).await?;
     let gap_until = match &slot {
