@@ -1,6 +1,6 @@
 //! A row keeps its `app_id` and `message_id` for life, and no two events share them.
 
-use postrider_testkit::{OUTBOX, QUEUE, Result, Sql, Stack};
+use postrider_testkit::{OUTBOX, QUEUE, Result, Signal, Sql, Stack};
 
 use crate::{
     CLEAN,
@@ -194,5 +194,33 @@ async fn a_set_up_that_stored_no_app_id_keeps_its_own_through_renames() -> Resul
     let app_ids: Vec<&str> = messages.iter().map(app_id).collect();
     assert_eq!(app_ids.len(), 4);
     assert_eq!(app_ids[..2], app_ids[2..]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn ids_that_a_failover_has_freed_get_another_app_id_and_survivors_keep_theirs() -> Result<()>
+{
+    let mut stack = sent_and_waiting().await?;
+    let mut standby = stack.postgres.standby("").await?;
+    standby.stop(Signal::SIGINT, 30).await?;
+    // A sequence is logged 32 values ahead, so these reach past where the standby's goes on.
+    stack.insert(100, 5).await?;
+    stack.once().await?;
+    stack.postgres.stop(Signal::SIGINT, 30).await?;
+    standby.resume().await?;
+    stack.sql = standby.connect().await?;
+    stack.postgres_url = standby.url();
+    stack.postgres = standby;
+    stack.sql.run("SELECT pg_promote()").await?;
+    stack.sql.run("CHECKPOINT").await?;
+    add(&stack, "third").await?;
+    recover(&stack).await?;
+    add(&stack, "fourth").await?;
+    stack.once().await?;
+    stack.cli(&["backfill"]).await?.ok()?;
+    let consumed = Consumed::from(&stack).await?;
+    let mut bodies = consumed.bodies();
+    bodies.retain(|body| !body.starts_with('{'));
+    assert_eq!(bodies, ["sent", "waiting", "third", "fourth"]);
     Ok(())
 }

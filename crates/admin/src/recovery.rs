@@ -18,6 +18,7 @@ pub(crate) mod losses;
 mod report;
 mod steps;
 mod strays;
+pub(crate) mod timeline;
 mod view;
 mod waiting;
 

@@ -20,12 +20,14 @@ pub struct Identity {
     pub source: String,
     /// The sequence that gives the ids.
     pub sequence: Option<IdSequence>,
-    /// The sources of rows that came from a dump, oldest first.
+    /// The sources of rows that came from a dump or an earlier timeline, oldest first.
     pub eras: Vec<Era>,
     /// By oid, the sources of the tables that it replaced, whose rows may still be in the slot.
     pub replaced: BTreeMap<u32, String>,
     /// The last time that it was emptied and its ids began again.
     pub restart: Option<Restart>,
+    /// The timeline of the WAL. A promotion or a point-in-time restore begins another.
+    pub timeline: Option<String>,
 }
 
 /// A sequence, and the file that holds its state.

@@ -108,6 +108,8 @@ pub async fn identity_after(
         identity.eras.clear();
     }
     identity.sequence = ids.sequence;
+    let sql = "SELECT left(pg_walfile_name(pg_current_wal_lsn()), 8) AS timeline";
+    identity.timeline = connection.row(sql, &[]).await?.get("timeline");
     Ok(identity)
 }
 
@@ -226,5 +228,48 @@ async fn last_restored_id(
         table.sql_name
     );
     let rows = connection.rows(&sql, &[(&table.oid, Type::OID)]).await?;
+    Ok(rows.first().map(|row| row.get("last_id")))
+}
+
+/// The identity of a table on a new timeline. The old one may have had later commits, whose ids come up again.
+pub async fn identity_on_new_timeline(
+    connection: &Connection,
+    table: &Table,
+    id_column: Option<&str>,
+) -> Result<Identity> {
+    let mut identity = table.identity.clone();
+    let last_id = match (Ids::of(connection, table, id_column).await?.kind, id_column) {
+        (IdKind::Integer, Some(column)) => last_surviving_id(connection, table, column).await?,
+        (IdKind::Position, _) => None,
+        _ => return Ok(identity),
+    };
+    let seed = Seed {
+        restart: Some(Moment::now(connection).await?.next),
+        ..Seed::of(table.oid)
+    };
+    identity.begin_era(last_id, seed.source(connection, table.name()).await?);
+    Ok(identity)
+}
+
+/// The greatest id among the rows that may be from an earlier timeline. Postgres does not say at which transaction
+/// a timeline began. But if its latest checkpoint is on this one, the transactions after that are too.
+async fn last_surviving_id(
+    connection: &Connection,
+    table: &Table,
+    column: &str,
+) -> Result<Option<i64>> {
+    let sql = format!(
+        "SELECT least(survivor.{0}, {1})::bigint AS last_id FROM {2} survivor
+        WHERE survivor.{0} IS NOT NULL AND age(survivor.xmin) NOT BETWEEN 0 AND coalesce(
+            (SELECT age(split_part(next_xid, ':', 2)::xid) FROM pg_control_checkpoint()
+            WHERE lpad(upper(to_hex(timeline_id)), 8, '0') = $1), -1)
+        ORDER BY survivor.{0} DESC LIMIT 1",
+        quote_identifier(column),
+        i64::MAX,
+        table.sql_name
+    );
+    let rows = connection
+        .rows(&sql, &[(&table.identity.timeline, Type::TEXT)])
+        .await?;
     Ok(rows.first().map(|row| row.get("last_id")))
 }

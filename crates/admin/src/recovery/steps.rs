@@ -13,6 +13,7 @@ use super::{
     copy::{SlotState, gather},
     damage::{Damage, Reach},
     report::{self, Recovery},
+    timeline::follow_timeline,
     view::View,
     waiting,
 };
@@ -33,6 +34,7 @@ pub(super) async fn carry_out(
         damage.checkpoint = Checkpoint::require(connection, &name).await?;
     }
     damage.follow_restore(connection).await?;
+    follow_timeline(connection, &mut damage.plan, &damage.checkpoint).await?;
     let Damage {
         plan, checkpoint, ..
     } = &damage;
