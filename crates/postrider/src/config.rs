@@ -3,7 +3,9 @@
 mod contracts;
 mod delivery;
 mod file;
+mod outbox;
 mod secrets;
+mod span;
 mod substitution;
 mod table_names;
 #[cfg(test)]
@@ -21,7 +23,8 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use self::{
     contracts::Contracts,
-    file::{ConfigFile, OutboxSection, PostgresSection, invalid},
+    file::{ConfigFile, PostgresSection, invalid},
+    outbox::OutboxSection,
     secrets::{LoginSecrets, Secret},
     table_names::is_same_table,
 };

@@ -9,11 +9,11 @@ use postrider_event::{
 };
 
 use crate::{
-    config::TableConfig,
     content_type,
     fields::Field,
     headers,
     recognition::{FieldColumns, find_columns},
+    table_config::TableConfig,
 };
 
 const LABEL_CHARACTERS: usize = 500;

@@ -16,12 +16,12 @@ mod payload_template;
 mod recognition;
 mod route;
 mod router;
+mod table_config;
 mod template;
 
 pub use binding::Binding;
-pub use config::{
-    ExchangeType, Format, HeaderConfig, PropertiesConfig, RouteConfig, TableConfig, Target,
-};
+pub use config::{ExchangeType, Format, HeaderConfig, PropertiesConfig, RouteConfig, Target};
 pub use fields::Field;
 pub use payload_template::PayloadTemplate;
 pub use router::Router;
+pub use table_config::TableConfig;

@@ -3,8 +3,8 @@
 use postrider_event::{Fault, FaultKind, Relation, Result};
 
 use crate::{
-    config::TableConfig,
     fields::{Field, is_same_name},
+    table_config::TableConfig,
 };
 
 /// The index of each field's column, in the order of [`Field::ALL`].

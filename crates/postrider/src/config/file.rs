@@ -1,19 +1,20 @@
 //! The config file, as it is written.
 
-use std::{collections::BTreeMap, path::Path, time::Duration};
+use std::path::Path;
 
 use postrider_admin::OnHole;
 use postrider_delivery::QueueConfig;
 use postrider_event::{Fault, FaultKind, Result};
-use postrider_outbox::AfterPublish;
 use postrider_relay::Limits;
-use postrider_routing::{Field, RouteConfig};
+use postrider_routing::RouteConfig;
 use postrider_tls::url_parts::holds_password;
 use serde::Deserialize;
 use toml::de::{DeTable, DeValue};
 
 use super::{
+    outbox::OutboxSection,
     secrets::Unresolved,
+    span::Span,
     substitution::{Servers, substitute_sections},
 };
 use crate::{cli::Global, output::without_login};
@@ -127,36 +128,6 @@ impl RelaySection {
         } else {
             Ok(limits)
         }
-    }
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields, expecting = "an [[outbox]] section")]
-pub(super) struct OutboxSection {
-    pub table: Option<String>,
-    pub columns: BTreeMap<Field, String>,
-    pub source: Option<String>,
-    pub after_publish: AfterPublish,
-    pub retention: Option<Span>,
-}
-
-/// A duration such as `7d`.
-#[derive(Clone, Copy, Deserialize)]
-#[serde(try_from = "String")]
-pub(super) struct Span(pub Duration);
-
-impl TryFrom<String> for Span {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        let duration = humantime::parse_duration(&text)
-            .ok()
-            .filter(|duration| duration.as_secs() < 100 * 365 * 86_400);
-        duration.map(Self).ok_or_else(|| {
-            format!(
-                "{text:?} is not a duration under 100 years, such as \"500ms\", \"12h\" or \"7d\""
-            )
-        })
     }
 }
 
