@@ -45,6 +45,7 @@ mod route_changes;
 mod routes_apart;
 mod routing;
 mod saves;
+mod scheduling;
 mod server_moves;
 mod setup;
 mod slot_holes;

@@ -293,7 +293,7 @@ async fn an_upgrade_does_not_stop_a_subscriber_to_all_tables() -> Result<()> {
     stack.sql.until(is_streaming).await?;
 
     stack.binary = BINARY.into();
-    let way_on = "COMMENT ON SCHEMA postrider IS 'subscribers have version 7';";
+    let way_on = "COMMENT ON SCHEMA postrider IS 'subscribers have version 8';";
     let refused = stack.cli(&["run", "--once"]).await?;
     refused.expect(78, &["subscription \"copy\"", "setup --inbox", way_on])?;
 
@@ -330,5 +330,29 @@ async fn a_standby_of_the_first_release_does_not_take_over_a_spool() -> Result<(
             .contains("Upgrade Postrider")
     );
     assert_eq!(stack.sql.number(epoch).await?, epoch_before);
+    Ok(())
+}
+
+#[tokio::test]
+async fn whoever_could_emit_still_can_and_can_now_schedule() -> Result<()> {
+    let mut stack = stack_of_first_release("").await?;
+    stack.setup().await?;
+    let application = "CREATE ROLE app; CREATE ROLE stranger;
+        GRANT EXECUTE ON FUNCTION postrider.emit TO app;
+        CREATE FUNCTION bound() RETURNS text LANGUAGE sql RETURN postrider.emit('order', 'k', 'Placed', id => 'bound')";
+    stack.sql.run(application).await?;
+    stack.binary = BINARY.into();
+    stack.setup().await?;
+
+    let emit =
+        "SELECT postrider.emit('order', 'k', 'Due', deliver_at => now() + interval '1 hour')";
+    let as_stranger = format!("SET LOCAL ROLE stranger; {emit}");
+    assert!(stack.sql.run(&as_stranger).await.is_err());
+    let as_application = format!("SET LOCAL ROLE app; {emit}; SELECT bound()");
+    stack.sql.run(&as_application).await?;
+    stack.once().await?;
+    assert_eq!(crate::drained_ids(&stack).await?, ["bound"]);
+    let scheduled = "SELECT count(*) FROM postrider.scheduled";
+    assert_eq!(stack.sql.number(scheduled).await?, 1);
     Ok(())
 }

@@ -16,6 +16,7 @@ mod recovery;
 mod repair;
 mod report;
 mod run;
+mod scheduling;
 mod servers;
 mod spool;
 mod suites;
@@ -58,6 +59,7 @@ async fn main() -> Result<()> {
                 measure::compare(&mut servers, &options, suites::keys()).await?;
             }
             Suite::Spool => spool::compare(&mut servers, &options).await?,
+            Suite::Scheduling => scheduling::measure(&mut servers, &options).await?,
             Suite::Large => large::compare(&mut servers, &options).await?,
             Suite::Recovery => recovery::measure(&mut servers, &options).await?,
             Suite::Repair => repair::compare(&mut servers, &options).await?,

@@ -18,6 +18,8 @@ pub(crate) enum Suite {
     Keys,
     /// Spooling and draining, and how long other keys wait beside a full queue or a hot key
     Spool,
+    /// A million scheduled events, and how late others are beside them
+    Scheduling,
     /// A million events in one transaction and as dead letters, and ten million in a backfill
     Large,
     /// A lost slot, in a table that keeps ten million delivered rows

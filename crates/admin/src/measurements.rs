@@ -9,7 +9,7 @@ use postrider_checkpoint::{
 use postrider_event::{LetterState, Lsn, Result};
 use postrider_postgres::Connection;
 use postrider_replication::slot::Slot;
-use postrider_store::{existing, spool};
+use postrider_store::{existing, schedule, spool};
 use serde::Serialize;
 
 use crate::operator::{self, Filter, Group};
@@ -36,6 +36,8 @@ pub struct Measurements {
     pub existing_rows_left: u64,
     /// What waits in its spool.
     pub spool: spool::Summary,
+    /// The events that wait for their time.
+    pub scheduled: schedule::Summary,
     /// Its gaps, and the latest holes that are closed.
     pub holes: Vec<HoleRecord>,
     /// How many dead letters are in each state.
@@ -72,6 +74,7 @@ impl Measurements {
             wal_headroom_bytes: valid_slot.map_or(Some(0), |slot| slot.headroom_bytes),
             existing_rows_left: existing_rows.saturating_sub(checkpoint.progress.watermark.ordinal),
             spool: spool::summary(connection, name).await?,
+            scheduled: schedule::summary(connection, name).await?,
             holes: record::list(connection, &checkpoint).await?,
             dead_letters,
             dead_letter_groups: groups,

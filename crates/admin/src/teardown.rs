@@ -6,7 +6,7 @@ use postrider_checkpoint::Checkpoint;
 use postrider_event::{Fault, FaultKind, Lsn, Result};
 use postrider_postgres::{Connection, quote_identifier, schema};
 use postrider_replication::slot::{self, Slot};
-use postrider_store::{backfill, spool};
+use postrider_store::{backfill, schedule, spool};
 use tokio_postgres::types::Type;
 
 use crate::{
@@ -17,12 +17,13 @@ use crate::{
 };
 
 /// The tables with rows of one slot, of which an older schema lacks some. Deleting letters can add discarded events.
-const TABLES: [&str; 9] = [
+const TABLES: [&str; 10] = [
     "emit_keys",
     "dead_letters",
     "discarded_events",
     "existing_rows",
     "spool",
+    "scheduled",
     "holes",
     "origins",
     "relay_states",
@@ -66,6 +67,7 @@ pub async fn require_all_delivered(
         Err(Fault::new(FaultKind::Refused, what).with_fix(fix))
     };
     let spooled = spool::summary(connection, &config.slot).await?.messages();
+    let scheduled = schedule::summary(connection, &config.slot).await?.events;
     if let Some(unfinished) = backfill::list(connection, &config.slot).await?.first() {
         let id = unfinished.id;
         return refuse(
@@ -92,6 +94,10 @@ pub async fn require_all_delivered(
         Ok(false) if spooled > 0 => refuse(
             &format!("{spooled} spooled events are undelivered"),
             "Send them with `postrider run --once`",
+        ),
+        Ok(false) if scheduled > 0 => refuse(
+            &format!("{scheduled} scheduled events are undelivered"),
+            "Let the relay run until they are due",
         ),
         Ok(false) => Ok(()),
     }

@@ -2,9 +2,7 @@
 
 use std::{cell::RefCell, time::SystemTime};
 
-use postrider_event::{
-    EventLabels, Fault, FaultKind, LetterId, Lsn, Position, Progress, Result, Save,
-};
+use postrider_event::{Fault, FaultKind, LetterId, Lsn, Position, Progress, Result, Save};
 use postrider_outbox::{Moment, Plan, Xid};
 use postrider_postgres::{Connection, redact};
 use postrider_replication::{
@@ -12,7 +10,7 @@ use postrider_replication::{
     slot::Slot,
     storage::{Look, StorageWatch},
 };
-use postrider_store::{existing, write_outcomes};
+use postrider_store::{SaveLabels, existing, write_outcomes};
 use tokio_postgres::types::{Json, PgLsn, ToSql, Type};
 
 use crate::{Checkpoint, Phase, hole, horizon::Horizons, stored::encode_ranges};
@@ -33,8 +31,8 @@ pub struct Lease {
 /// What is written with a [`Save`], though the engine does not know of it.
 #[derive(Clone, Debug, Default)]
 pub struct SaveDetails {
-    /// The labels of the save's letters.
-    pub labels: Vec<EventLabels>,
+    /// The labels of the events that it stores.
+    pub labels: SaveLabels,
     /// The column history, if it has changed.
     pub column_history: Option<serde_json::Value>,
 }
@@ -248,7 +246,7 @@ impl Lease {
     /// Makes all of `save` durable or none of it, and returns the new letters' ids.
     ///
     /// After a failure it can be tried again, unless it has called `before_commit` and the connection was
-    /// then lost: the letters may be stored in that case.
+    /// then lost: its new rows may be stored in that case.
     pub async fn save(
         &self,
         connection: &Connection,
@@ -275,7 +273,7 @@ impl Lease {
                 .await?;
             }
             let ids = write_outcomes(connection, plan, save, &details.labels).await?;
-            if !ids.is_empty() {
+            if save.adds_rows() {
                 before_commit();
             }
             Ok(ids)

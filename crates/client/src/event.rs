@@ -1,5 +1,7 @@
 //! An event as an application writes it.
 
+use std::time::SystemTime;
+
 use serde_json::{Map, Value};
 use tokio_postgres::{
     Error, GenericClient,
@@ -23,6 +25,7 @@ pub struct Event {
     causation_id: Option<String>,
     traceparent: Option<String>,
     headers: Option<Json<Map<String, Value>>>,
+    deliver_at: Option<SystemTime>,
 }
 
 /// The SQL functions' arguments, for [`Event::parameters`].
@@ -50,6 +53,7 @@ impl Event {
             causation_id: None,
             traceparent: None,
             headers: None,
+            deliver_at: None,
         }
     }
 
@@ -88,6 +92,19 @@ impl Event {
             traceparent: Some(traceparent.into()),
             ..self
         }
+    }
+
+    /// Has the relay keep the event until this time. It does not delay later events of its key.
+    pub fn deliver_at(self, time: SystemTime) -> Self {
+        Self {
+            deliver_at: Some(time),
+            ..self
+        }
+    }
+
+    #[cfg(feature = "half-outbox")]
+    pub(crate) fn is_scheduled(&self) -> bool {
+        self.deliver_at.is_some()
     }
 
     /// Adds a header.
@@ -163,21 +180,35 @@ impl Event {
     ) -> Result<(), Error> {
         let mut parameters = self.parameters();
         parameters.push((&slot, Type::TEXT));
-        let sql = format!("SELECT postrider.emit({ARGUMENTS}, slot => $11)");
+        let mut arguments = format!("{ARGUMENTS}, slot => $11");
+        if let Some(time) = &self.deliver_at {
+            parameters.push((time, Type::TIMESTAMPTZ));
+            arguments += ", deliver_at => $12";
+        }
+        let sql = format!("SELECT postrider.emit({arguments})");
         transaction.query_typed(&sql, &parameters).await?;
         Ok(())
     }
 
     /// Inserts it into a table with the columns that `postrider setup` creates, as part of the caller's
     /// transaction. `table` is `name` or `schema.name`, spelt exactly.
+    ///
+    /// An event with a [`Self::deliver_at`] needs a further column, `deliver_at`, which the relay's config names.
     pub async fn insert(&self, transaction: &impl GenericClient, table: &str) -> Result<(), Error> {
         let table = quote_table(table);
-        let sql = format!(
-            "INSERT INTO {table} (id, aggregate_type, aggregate_id, type, payload, version,
-                correlation_id, causation_id, traceparent, headers)
-            VALUES ($1::uuid, $2, $3, $4, $5::jsonb, $6, $7, $8, $9, $10)"
+        let mut parameters = self.parameters();
+        let mut columns = String::from(
+            "id, aggregate_type, aggregate_id, type, payload, version,
+            correlation_id, causation_id, traceparent, headers",
         );
-        transaction.query_typed(&sql, &self.parameters()).await?;
+        let mut values = String::from("$1::uuid, $2, $3, $4, $5::jsonb, $6, $7, $8, $9, $10");
+        if let Some(time) = &self.deliver_at {
+            parameters.push((time, Type::TIMESTAMPTZ));
+            columns += ", deliver_at";
+            values += ", $11";
+        }
+        let sql = format!("INSERT INTO {table} ({columns}) VALUES ({values})");
+        transaction.query_typed(&sql, &parameters).await?;
         Ok(())
     }
 }

@@ -92,17 +92,21 @@ impl HalfOutbox {
 
     /// Publishes the event, or else stores it through `database`. Call it after your commit. An error
     /// means that neither worked.
+    ///
+    /// An event with an [`Event::deliver_at`] is always left to the relay, as by [`Event::emit`].
     pub async fn send(
         &self,
         database: &impl GenericClient,
         event: &Event,
     ) -> Result<Sent, tokio_postgres::Error> {
-        let sent = match self.publish(event).await {
-            Ok(()) => Sent::Direct,
-            Err(error) => {
-                self.store(database, event, &error).await?;
-                Sent::Stored
-            }
+        let sent = if event.is_scheduled() {
+            event.emit_to(database, self.slot.as_deref()).await?;
+            Sent::Stored
+        } else if let Err(error) = self.publish(event).await {
+            self.store(database, event, &error).await?;
+            Sent::Stored
+        } else {
+            Sent::Direct
         };
         let way = match sent {
             Sent::Direct => "direct",
@@ -165,41 +169,41 @@ async fn serve_requests(mut delivery: Delivery, mut requests: mpsc::UnboundedRec
     let mut in_trouble = false;
     loop {
         tokio::select! {
-                    request = requests.recv() => match request {
-                        None => return delivery.close().await,
-                        Some(Request::TooSlow) => in_trouble |= !waiting.is_empty(),
-                        Some(Request::Publish(..)) if in_trouble => {}
-                        Some(Request::Publish(message, answer)) => {
-                            next_ticket += 1;
-                            let ticket = Ticket(next_ticket);
-                            waiting.insert(ticket, answer);
-                            delivery.publish(std::iter::once(Publish {
-                                ticket,
-                                message,
-                                sequence: None,
-        is_replay: true,
-                                company: Company::Any,
-                            }));
-                        }
-                    },
-                    Some(report) = delivery.report() => match report {
-                        Report::State(_, state) => in_trouble = state != SinkState::Up,
-                        Report::Outcomes(outcomes) => {
-                            in_trouble = false;
-                            for (ticket, outcome) in outcomes {
-                                let result = match outcome {
-                                    Outcome::Confirmed => Ok(()),
-                                    Outcome::Nacked | Outcome::GivenBack => Err("the broker refused it".into()),
-                                    Outcome::Failed(failure) => Err(failure.detail),
-                                };
-                                if let Some(answer) = waiting.remove(&ticket) {
-                                    // The caller may have stopped waiting.
-                                    let _ = answer.send(result);
-                                }
-                            }
-                        }
-                    },
+            request = requests.recv() => match request {
+                None => return delivery.close().await,
+                Some(Request::TooSlow) => in_trouble |= !waiting.is_empty(),
+                Some(Request::Publish(..)) if in_trouble => {}
+                Some(Request::Publish(message, answer)) => {
+                    next_ticket += 1;
+                    let ticket = Ticket(next_ticket);
+                    waiting.insert(ticket, answer);
+                    delivery.publish(std::iter::once(Publish {
+                        ticket,
+                        message,
+                        sequence: None,
+                        is_replay: true,
+                        company: Company::Any,
+                    }));
                 }
+            },
+            Some(report) = delivery.report() => match report {
+                Report::State(_, state) => in_trouble = state != SinkState::Up,
+                Report::Outcomes(outcomes) => {
+                    in_trouble = false;
+                    for (ticket, outcome) in outcomes {
+                        let result = match outcome {
+                            Outcome::Confirmed => Ok(()),
+                            Outcome::Nacked | Outcome::GivenBack => Err("the broker refused it".into()),
+                            Outcome::Failed(failure) => Err(failure.detail),
+                        };
+                        if let Some(answer) = waiting.remove(&ticket) {
+                            // The caller may have stopped waiting.
+                            let _ = answer.send(result);
+                        }
+                    }
+                }
+            },
+        }
         if in_trouble {
             waiting.clear();
         }

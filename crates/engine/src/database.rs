@@ -4,7 +4,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use postrider_event::{Fault, FaultKind, Fetch, LetterId, Lsn, Save, WantedChunks};
+use postrider_event::{Fault, FaultKind, Fetch, LetterId, Lsn, Save, WantedChunks, WantedDue};
 
 use crate::{lanes::Lane, limits::Time, pause::pause_after};
 
@@ -19,6 +19,8 @@ pub enum DatabaseRequest {
     Fetch(Fetch),
     /// Load chunks of the spool. Answer with [`Engine::handle_chunks`](crate::Engine::handle_chunks).
     Unspool(Vec<WantedChunks>),
+    /// Load scheduled events that are due. Answer with [`Engine::handle_due`](crate::Engine::handle_due).
+    LoadDue(WantedDue),
     /// Look for a hole, and for what else may have changed. Answer with
     /// [`Engine::handle_probed`](crate::Engine::handle_probed).
     Probe(Probe),

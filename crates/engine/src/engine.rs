@@ -238,7 +238,7 @@ impl Engine {
     /// How full it is.
     pub fn load(&self) -> Load {
         Load {
-            messages: self.window.ledger.messages() + self.window.spool.loaded_usage().messages,
+            messages: self.window.ledger.messages() + self.window.loaded_usage().messages,
             bytes: self.window.bytes(),
             unconfirmed: self.window.sinks.unanswered(),
             waiting_on_keys: self.window.waiting(),

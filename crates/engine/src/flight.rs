@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use postrider_event::{DestinationId, Discipline, Dispatch, LetterId, Message, RouteId};
+use postrider_event::{
+    DestinationId, Discipline, Dispatch, LetterId, Message, RouteId, ScheduledId,
+};
 
 use crate::{lanes::Lane, ledger::EntryId, limits::Time, refused, spool::LoadedId};
 
@@ -11,6 +13,8 @@ use crate::{lanes::Lane, ledger::EntryId, limits::Time, refused, spool::LoadedId
 pub(crate) enum Origin {
     /// An event that was read from the source.
     Live(EntryId),
+    /// A scheduled event whose time has come.
+    Due(ScheduledId),
     /// A message in the spool.
     Spooled(LoadedId),
     /// A stored letter.

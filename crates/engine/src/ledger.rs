@@ -90,6 +90,12 @@ impl Ledger {
         self.inherited.is_settled(position)
     }
 
+    /// Whether an event that an earlier leader left open has yet to be read, though a later one is settled.
+    pub(crate) fn has_unread_gaps(&self) -> bool {
+        let last_settled = self.inherited.settled.last();
+        last_settled.is_some_and(|range| range.start > self.frontier)
+    }
+
     /// Moves the frontier past the insert or message at this position, which takes the next sequence number.
     pub(crate) fn pass(&mut self, position: Position, committed_at: i64) {
         if position >= self.frontier {
@@ -107,7 +113,8 @@ impl Ledger {
         }
     }
 
-    fn inherited_routes(&self, position: Position) -> Option<&[RouteId]> {
+    /// The routes that an earlier leader settled, if it left others of the event open.
+    pub(crate) fn inherited_routes(&self, position: Position) -> Option<&[RouteId]> {
         let partly_settled = &self.inherited.partly_settled;
         let place = partly_settled
             .binary_search_by_key(&position, |(known, _)| *known)

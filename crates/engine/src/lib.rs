@@ -24,7 +24,8 @@
 //! # Why nothing is lost
 //!
 //! An event stays in the ledger until each of its messages is confirmed, or is a letter or a spooled message
-//! that awaits the next save. A save takes the ledger's progress, those letters and those chunks together.
+//! that awaits the next save. A save takes the ledger's progress, those letters, those chunks and the newly
+//! scheduled events together.
 //! The slot is acknowledged only as far as a save that has succeeded.
 //!
 //! # Why a key keeps its order
@@ -37,7 +38,8 @@
 //! # Events that wait in Postgres
 //!
 //! They go in with a `Save`. Letters come back through a `Fetch`, and only their ids stay in memory. The
-//! spool's chunks come back through an `Unspool`, and memory holds only where each line stands.
+//! spool's chunks come back through an `Unspool`, and memory holds only where each line stands. Scheduled
+//! events come back through a `LoadDue`, and memory holds nothing of them until then.
 
 mod acknowledger;
 mod bursts;
@@ -65,6 +67,7 @@ mod restarts;
 mod routes;
 #[cfg(test)]
 mod samples;
+mod schedule;
 mod sinks;
 mod spool;
 mod start;

@@ -29,6 +29,10 @@ pub enum Happening {
     Spooled(Cause),
     /// It was loaded from the spool.
     Unspooled,
+    /// The next save stores it until its time.
+    Scheduled,
+    /// It was loaded, because its time has come.
+    Due,
     /// Its sink gave it back, because an earlier message of its burst was not confirmed.
     GivenBack,
     /// Its letter was loaded to be sent.
@@ -61,6 +65,8 @@ impl fmt::Display for Happening {
             ),
             Self::Spooled(cause) => write!(f, "spooled, because {}", cause.explanation()),
             Self::Unspooled => f.write_str("loaded from the spool"),
+            Self::Scheduled => f.write_str("stored until it is due"),
+            Self::Due => f.write_str("loaded, because it is due"),
             Self::GivenBack => f.write_str("given back by its sink, and will be sent again"),
             Self::Loaded => f.write_str("loaded from the dead letters"),
             Self::Queued => f.write_str("queued behind an earlier dead letter of its key"),

@@ -148,9 +148,14 @@ impl Routes {
     /// Puts today's ids into saved progress. A route that has changed no longer counts as settled.
     pub(crate) fn translate(&self, progress: &mut Progress) {
         for (_, settled) in &mut progress.partly_settled {
-            let unchanged = settled.iter().filter_map(|stored| self.unchanged(stored));
-            *settled = unchanged.map(|route| route.id.clone()).collect();
+            *settled = self.still_settled(settled);
         }
+    }
+
+    /// Today's ids of those of these settled routes that have not changed.
+    pub(crate) fn still_settled(&self, stored: &[RouteId]) -> Vec<RouteId> {
+        let unchanged = stored.iter().filter_map(|stored| self.unchanged(stored));
+        unchanged.map(|route| route.id.clone()).collect()
     }
 
     /// Picks a spooled message's share of `dispatches`. It keeps to its own route as long as that wants the

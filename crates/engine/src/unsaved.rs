@@ -32,10 +32,10 @@ pub(crate) struct Summary {
     pub changed: Vec<(LetterId, Option<Lane>)>,
     /// Confirmed messages that a crash would repeat.
     repeatable: usize,
-    /// Messages that it puts into the spool.
-    spooled: usize,
-    /// Messages that it takes out. A long save would keep the next chunks from being loaded.
-    unspooled: usize,
+    /// Messages that it puts into the spool, and events that it schedules.
+    stored: usize,
+    /// Those that it takes out again. A long save would keep the next ones from being loaded.
+    unstored: usize,
     bytes: usize,
     /// When it got its first content, other than progress through WAL that has no events.
     since: Option<Time>,
@@ -73,15 +73,15 @@ impl Unsaved {
         self.touch(now);
     }
 
-    /// The spool itself keeps the message until the save starts.
-    pub(crate) fn add_spooled(&mut self, record: &Record, now: Time) {
+    /// The spool or the schedule itself keeps the message until the save starts.
+    pub(crate) fn add_stored(&mut self, record: &Record, now: Time) {
         self.next_summary.bytes += record.tuple.bytes().len() + RECORD_OVERHEAD;
-        self.next_summary.spooled += 1;
+        self.next_summary.stored += 1;
         self.touch(now);
     }
 
-    pub(crate) fn add_unspooled(&mut self, now: Time) {
-        self.next_summary.unspooled += 1;
+    pub(crate) fn add_unstored(&mut self, now: Time) {
+        self.next_summary.unstored += 1;
         self.touch(now);
     }
 
@@ -116,8 +116,8 @@ impl Unsaved {
         let summary = &self.next_summary;
         // Half a window of confirms is as much as a crash may repeat beside a full window.
         let is_large = summary.repeatable * 2 >= limits.window_events
-            || (summary.new_letters.len() + summary.spooled) * 4 >= limits.window_events
-            || summary.unspooled >= limits.window_events
+            || (summary.new_letters.len() + summary.stored) * 4 >= limits.window_events
+            || summary.unstored >= limits.window_events
             || summary.changed.len() * 8 >= limits.window_events
             || summary.bytes * 4 >= limits.window_bytes;
         let has_letters = !summary.new_letters.is_empty() || !summary.changed.is_empty();
@@ -164,7 +164,7 @@ impl Unsaved {
 
     /// How many messages are in memory until they are stored.
     pub(crate) fn messages(&self) -> usize {
-        self.total(|summary| summary.new_letters.len() + summary.spooled)
+        self.total(|summary| summary.new_letters.len() + summary.stored)
     }
 
     pub(crate) fn bytes(&self) -> usize {

@@ -3,6 +3,7 @@
 //! ```text
 //!  source ─▶ ledger ──┬──▶ keys ──▶ outgoing ─▶ sinks
 //!                     │    ▲  │        ▲          │
+//!  due ─▶ schedule ───┤    │  │        │          │
 //!  chunks ─▶ spool ───┘    │  │ letter,└── nack ──┤
 //!  letters ─▶ replays ─────┘  │ or stuck          │
 //!                             ▼                   │
@@ -13,6 +14,7 @@ mod admission;
 mod letters;
 mod lines;
 mod outcomes;
+mod scheduled;
 mod spooling;
 mod stuck;
 
@@ -35,6 +37,7 @@ use crate::{
     notes::{Happening, Note, Notes},
     outgoing::Outgoing,
     replays::Replays,
+    schedule::Schedule,
     sinks::Sinks,
     spool::{Readiness, Spool},
     start::{Source, Start},
@@ -74,6 +77,7 @@ pub(crate) struct Window {
     waiting: usize,
     pub replays: Replays,
     pub spool: Spool,
+    pub schedule: Schedule,
     lookout: Lookout,
     pub wal_pressure: WalPressure,
     pub bursts: Bursts,
@@ -136,6 +140,7 @@ impl Window {
             waiting: 0,
             replays: Replays::default(),
             spool: Spool::new(start.limits, start.routing),
+            schedule: Schedule::new(&start.limits),
             lookout: Lookout::default(),
             wal_pressure: WalPressure::default(),
             bursts: Bursts::new(start.can_read_broker),
@@ -164,8 +169,13 @@ impl Window {
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        let stored = self.replays.bytes() + self.spool.loaded_usage().bytes;
+        let stored = self.replays.bytes() + self.loaded_usage().bytes;
         self.ledger.bytes() + self.unsaved.bytes() + stored
+    }
+
+    /// What has come into memory from the spool and the schedule.
+    pub(crate) fn loaded_usage(&self) -> Usage {
+        self.spool.loaded_usage() + self.schedule.usage()
     }
 
     /// How many messages wait for an earlier one.
@@ -173,10 +183,11 @@ impl Window {
         self.waiting
     }
 
-    /// Whether every event that was read is settled, and all that is stored waits for a dead letter.
+    /// Whether every event that was read is settled, and all that is stored waits for a dead letter or its time.
     pub(crate) fn is_drained(&mut self) -> bool {
         self.flights.is_empty()
             && self.replays.is_idle(self.now)
+            && (self.source == Source::Scan || self.schedule.is_idle())
             && !self.keys.may_have_loadable(Scope::All)
             && !self.with_spool(|spool, world| spool.has_sendable(world))
     }
@@ -193,6 +204,7 @@ impl Window {
     fn record(&self, flight: &Flight) -> &Arc<Record> {
         match flight.origin {
             Origin::Live(entry) => self.ledger.record(entry),
+            Origin::Due(id) => self.schedule.record(id),
             Origin::Spooled(id) => &self.spool.loaded(id).record,
             Origin::Replay(id) => &self.replays.get(id).letter.record,
         }
@@ -202,6 +214,7 @@ impl Window {
     fn routes(&self, flight: &Flight) -> Vec<RouteId> {
         match flight.origin {
             Origin::Live(entry) => self.ledger.routes(entry),
+            Origin::Due(id) => self.schedule.routes(id),
             Origin::Spooled(id) => self.spool.loaded(id).routes.clone(),
             Origin::Replay(id) => self.replays.get(id).letter.other_routes.clone(),
         }
@@ -239,7 +252,7 @@ impl Window {
             route: Some(flight.dispatch.route.clone()),
             letter: match flight.origin {
                 Origin::Replay(id) => Some(id),
-                Origin::Live(_) | Origin::Spooled(_) => None,
+                Origin::Live(_) | Origin::Due(_) | Origin::Spooled(_) => None,
             },
         };
         self.notes.add(|| note);
@@ -260,6 +273,7 @@ impl Window {
             .unsaved
             .start(self.ledger.progress(), self.ledger.version(), self.now);
         save.sending = self.replays.loaded_ids();
+        save.schedule = self.schedule.start_save();
         self.spool.start_save(&mut save);
         Some(save)
     }

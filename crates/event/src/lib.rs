@@ -18,6 +18,7 @@ mod publish;
 mod read_failure;
 mod record;
 mod route_id;
+mod schedule;
 mod sink;
 mod spool;
 mod tuple;
@@ -43,6 +44,7 @@ pub use publish::{Company, Outcome, Publish, SinkState, StreamAhead, Ticket};
 pub use read_failure::{ReadFailure, UNDECODABLE};
 pub use record::{Column, ColumnKind, DAMAGED, EMITTED, Record, Relation};
 pub use route_id::{RouteId, RouteTraits};
+pub use schedule::{DueEvents, ScheduleChanges, SchedulePlace, Scheduled, ScheduledId, WantedDue};
 pub use sink::Sink;
 pub use spool::{
     CHUNK_MESSAGES, Cause, Chunk, ChunkId, ChunkOutline, DestinationId, LineNumber, Mask,

@@ -4,9 +4,10 @@ use std::{ops::Range, sync::Arc};
 
 use crate::{
     Change, Chunk, ChunkId, LetterId, Lsn, Mask, NewLetter, Position, Record, Revision, RouteId,
+    ScheduleChanges,
 };
 
-/// Which events are settled: confirmed by the broker, spooled, or kept as dead letters.
+/// Which events are settled: confirmed by the broker, spooled, scheduled, or kept as dead letters.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Progress {
     /// Everything before this is settled.
@@ -61,6 +62,8 @@ pub struct Save {
     pub spooled: Vec<Chunk>,
     /// The spooled messages that are no longer needed where they are.
     pub unspooled: Vec<(ChunkId, Mask)>,
+    /// What becomes of scheduled events.
+    pub schedule: ScheduleChanges,
     /// Events whose rows are to be marked or deleted, unless they are still stored for some route.
     pub finished: Vec<Delivered>,
     /// The stored letters that are still being sent.
@@ -77,6 +80,11 @@ impl Save {
             self.unspooled.len(),
             self.finished.len(),
         ];
-        sizes.iter().any(|&size| size > 0)
+        sizes.iter().any(|&size| size > 0) || !self.schedule.is_empty()
+    }
+
+    /// Whether writing it a second time would store some events twice.
+    pub fn adds_rows(&self) -> bool {
+        !self.letters.is_empty() || !self.schedule.added.is_empty()
     }
 }

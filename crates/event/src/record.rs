@@ -58,7 +58,7 @@ fn empty_if_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D
 }
 
 impl Relation {
-    /// The shape of an emitted event, as `postrider.event_tuple` builds it.
+    /// The shape of an emitted event, as `postrider.emit` builds it. Only a scheduled event has the last value.
     pub fn emitted(source: String) -> Self {
         let names = [
             "id",
@@ -71,6 +71,7 @@ impl Relation {
             "traceparent",
             "headers",
             "payload",
+            "deliver_at",
         ];
         let kind = |name| match name {
             "version" => ColumnKind::Number,

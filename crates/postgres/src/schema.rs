@@ -7,7 +7,7 @@ use postrider_event::{Fault, Result};
 
 use crate::connection::Connection;
 
-const MIGRATIONS: [&str; 7] = [
+const MIGRATIONS: [&str; 8] = [
     include_str!("../migrations/001_relay.sql"),
     include_str!("../migrations/002_application.sql"),
     include_str!("../migrations/003_safeguards.sql"),
@@ -15,17 +15,20 @@ const MIGRATIONS: [&str; 7] = [
     include_str!("../migrations/005_recovery.sql"),
     include_str!("../migrations/006_diagnosis.sql"),
     include_str!("../migrations/007_backfill.sql"),
+    include_str!("../migrations/010_schedule.sql"),
 ];
 
 /// Removes all that the migrations made, and fails if anything else depends on it.
 pub const DROP_SQL: &str = "
     DROP FUNCTION postrider.inbox_claim, postrider.inbox_expire, postrider.store_failed;
     DROP TABLE postrider.inbox;
-    DROP FUNCTION postrider.emit, postrider.emit_key, postrider.event_tuple, postrider.tuple_value;
+    DROP FUNCTION IF EXISTS postrider.emit_at_once;
+    DROP FUNCTION postrider.emit, postrider.emit_key, postrider.event_tuple, postrider.time_value,
+        postrider.tuple_value;
     DROP TABLE postrider.emit_keys, postrider.dead_letters, postrider.spool,
         postrider.checkpoints, postrider.migrations;
     DROP TABLE postrider.origins, postrider.holes, postrider.discarded_events,
-        postrider.relay_states, postrider.backfills;
+        postrider.relay_states, postrider.backfills, postrider.scheduled;
     DROP FUNCTION postrider.note_discard;
     DROP SCHEMA postrider";
 

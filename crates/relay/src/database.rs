@@ -10,7 +10,8 @@ use std::{
 use postrider_checkpoint::{Lease, SaveDetails};
 use postrider_engine::{DatabaseFailure, Probe, Probed, Standbys};
 use postrider_event::{
-    Chunk, Fault, FaultKind, Fetch, Fetched, LetterId, Result, Save, WantedChunks,
+    Chunk, DueEvents, Fault, FaultKind, Fetch, Fetched, LetterId, Result, Save, WantedChunks,
+    WantedDue,
 };
 use postrider_outbox::Plan;
 use postrider_postgres::{Connection, redact, within};
@@ -21,6 +22,7 @@ use postrider_replication::{
 use postrider_store::{
     backfill::Backfill,
     leader::{self, Bookmark},
+    schedule,
     spool::{self, ChunkReader},
     write_outcomes,
 };
@@ -39,6 +41,7 @@ pub(crate) enum Job {
     Save(Arc<Save>, Rc<SaveDetails>),
     Fetch(Fetch),
     Unspool(Vec<WantedChunks>),
+    LoadDue(WantedDue),
     Probe(Probe),
     SourceQuestion(Question),
 }
@@ -55,6 +58,7 @@ pub(crate) enum Done {
         next_due: Option<Duration>,
     },
     Chunks(Vec<Chunk>),
+    Due(DueEvents),
     Probed(Probed),
     SourceAnswer(Answer),
 }
@@ -78,7 +82,7 @@ pub(crate) struct Database<'a> {
     session: RefCell<Rc<Session>>,
     is_lost: Cell<bool>,
     silence_limit: Cell<Duration>,
-    /// Whether the try under way may have stored letters.
+    /// Whether the try under way may have stored letters or scheduled events.
     is_committing: Cell<bool>,
     /// The first request or retry that is due. Each probe looks for it from the start.
     bookmark: Cell<Bookmark>,
@@ -193,6 +197,10 @@ impl<'a> Database<'a> {
                 self.chunk_reader.set(reader);
                 Ok(Done::Chunks(chunks))
             }
+            (Job::LoadDue(wanted), Role::Leader { .. }) => {
+                let found = schedule::load_due(connection, &self.plan.slot, &wanted).await?;
+                Ok(Done::Due(found))
+            }
             (Job::SourceQuestion(question), Role::Leader { lease, .. }) => {
                 let answer = question.ask(connection, self.plan, lease).await?;
                 Ok(Done::SourceAnswer(answer))
@@ -218,7 +226,7 @@ impl<'a> Database<'a> {
         let write = async {
             backfill.save(connection, &save.progress).await?;
             let ids = write_outcomes(connection, self.plan, save, &details.labels).await?;
-            if !ids.is_empty() {
+            if save.adds_rows() {
                 before_commit();
             }
             Ok(ids)

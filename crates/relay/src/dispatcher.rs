@@ -7,10 +7,11 @@ use postrider_checkpoint::Checkpoint;
 use postrider_engine::Routes;
 use postrider_event::{
     Cell, Column, DAMAGED, Dispatch, EMITTED, EventLabels, Failure, Lsn, NewLetter, Reason, Record,
-    Relation, Result, RouteId,
+    Relation, Result, RouteId, Save,
 };
 use postrider_outbox::Plan;
 use postrider_routing::{Binding, TableConfig};
+use postrider_store::SaveLabels;
 
 use crate::{audience, config::RelayConfig, instruments::deprecated};
 
@@ -228,7 +229,7 @@ impl<'a> Dispatcher<'a> {
     pub(crate) fn dispatch_stored(&mut self, record: &Arc<Record>, dispatches: &mut Vec<Dispatch>) {
         if record.relation.table == DAMAGED {
             return dispatches.push(self.reject(
-                "its row in postrider.dead_letters is damaged: restore that row, or discard it",
+                "its row in the schema postrider is damaged: restore that row, or discard it",
             ));
         }
         match self.binding(record) {
@@ -273,14 +274,27 @@ impl<'a> Dispatcher<'a> {
 
     /// What people look these letters up by.
     pub fn labels(&mut self, letters: &[NewLetter]) -> Vec<EventLabels> {
-        let labels = |NewLetter { record, .. }: &NewLetter| match self.binding(record) {
+        let records = letters.iter().map(|letter| &letter.record);
+        records.map(|record| self.labels_of(record)).collect()
+    }
+
+    pub(crate) fn labels_of_save(&mut self, save: &Save) -> SaveLabels {
+        let scheduled = save.schedule.added.iter();
+        let scheduled = scheduled.map(|event| self.labels_of(&event.record));
+        SaveLabels {
+            scheduled: scheduled.collect(),
+            letters: self.labels(&save.letters),
+        }
+    }
+
+    fn labels_of(&mut self, record: &Record) -> EventLabels {
+        match self.binding(record) {
             Ok(binding) => binding.labels(record),
             Err(_) => EventLabels {
                 id: record.position.to_sortable(),
                 ..EventLabels::default()
             },
-        };
-        letters.iter().map(labels).collect()
+        }
     }
 }
 

@@ -170,7 +170,7 @@ impl<F: Feed> Driver<'_, F> {
                 let dispatcher = &mut self.world.dispatcher;
                 let details = self.details.get_or_insert_with(|| {
                     Rc::new(SaveDetails {
-                        labels: dispatcher.labels(&save.letters),
+                        labels: dispatcher.labels_of_save(&save),
                         column_history: dispatcher.take_changed_history(),
                     })
                 });
@@ -178,6 +178,7 @@ impl<F: Feed> Driver<'_, F> {
             }
             DatabaseRequest::Fetch(fetch) => Job::Fetch(fetch),
             DatabaseRequest::Unspool(wanted) => Job::Unspool(wanted),
+            DatabaseRequest::LoadDue(wanted) => Job::LoadDue(wanted),
             DatabaseRequest::Probe(probe) => {
                 self.world.instruments.flush_log();
                 Job::Probe(probe)
@@ -198,7 +199,9 @@ impl<F: Feed> Driver<'_, F> {
                 self.details = None;
                 self.saved = Some(save.progress.watermark);
                 self.engine.handle_saved(&ids);
-                self.world.instruments.saved(&save, &details.labels, &ids);
+                self.world
+                    .instruments
+                    .saved(&save, &details.labels.letters, &ids);
             }
             Ok(Done::Fetched { fetched, next_due }) => {
                 let dispatcher = &mut self.world.dispatcher;
@@ -213,6 +216,12 @@ impl<F: Feed> Driver<'_, F> {
             Ok(Done::Chunks(chunks)) => {
                 let dispatcher = &mut self.world.dispatcher;
                 self.engine.handle_chunks(chunks, |record, dispatches| {
+                    dispatcher.dispatch_stored(record, dispatches);
+                });
+            }
+            Ok(Done::Due(found)) => {
+                let dispatcher = &mut self.world.dispatcher;
+                self.engine.handle_due(found, |record, dispatches| {
                     dispatcher.dispatch_stored(record, dispatches);
                 });
             }

@@ -156,6 +156,9 @@ impl SlotFeed {
                 });
             }
         };
+        if doubt.is_none() && engine.handle_if_scheduled(&record, binding.deliver_at(&record)) {
+            return;
+        }
         match doubt {
             Some(doubt) => dispatcher.withhold(&binding, &record, doubt, &mut self.dispatches),
             None => dispatcher.dispatch(&binding, &record, &mut self.dispatches),

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use jiff::{fmt::temporal::Pieces, tz::Offset};
 use postrider_event::{
     Column, ColumnKind, Event, EventLabels, Failure, Reason, Record, Relation, Result, Text,
 };
@@ -14,6 +13,7 @@ use crate::{
     headers,
     recognition::{FieldColumns, find_columns},
     table_config::TableConfig,
+    times::{due_time, microseconds_since_1970},
 };
 
 const LABEL_CHARACTERS: usize = 500;
@@ -79,6 +79,12 @@ impl Binding {
             }
         }
         Values(values)
+    }
+
+    /// The record's `deliver_at`, in microseconds since 1970.
+    pub fn deliver_at(&self, record: &Record) -> Option<i64> {
+        let column = self.columns[Field::DeliverAt as usize]?;
+        record.tuple.values().nth(column)?.map(due_time)
     }
 
     /// What people look the record's event up by, whatever is wrong with it.
@@ -163,33 +169,5 @@ impl Binding {
     fn invalid(&self, field: Field, problem: &str) -> Failure {
         let column = self.column_name(field).unwrap_or_default();
         Failure::new(Reason::Invalid, format!("column {column} {problem}"))
-    }
-}
-
-/// Reads an ISO date, which is what our sessions ask Postgres for. A time without a zone is in UTC.
-fn microseconds_since_1970(text: &[u8]) -> Option<i64> {
-    let pieces = Pieces::parse(text).ok()?;
-    let civil = pieces.date().to_datetime(pieces.time().unwrap_or_default());
-    let offset = pieces.to_numeric_offset().unwrap_or(Offset::UTC);
-    let timestamp = offset.to_timestamp(civil).ok()?;
-    Some(timestamp.as_microsecond())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_time_is_read_with_its_zone_or_as_utc_and_other_text_is_no_time() {
-        assert_eq!(
-            microseconds_since_1970(b"1970-01-01 02:00:01.5+02"),
-            Some(1_500_000)
-        );
-        assert_eq!(
-            microseconds_since_1970(b"1970-01-01 00:00:01"),
-            Some(1_000_000)
-        );
-        assert_eq!(microseconds_since_1970(b"1970-01-02"), Some(86_400_000_000));
-        assert_eq!(microseconds_since_1970(b"infinity"), None);
     }
 }

@@ -18,6 +18,7 @@ mod route;
 mod router;
 mod table_config;
 mod template;
+mod times;
 
 pub use binding::Binding;
 pub use config::{ExchangeType, Format, HeaderConfig, PropertiesConfig, RouteConfig, Target};

@@ -94,11 +94,9 @@ impl Audit {
 
     /// When a message first reaches any queue, all queues must have the earlier ones of its key.
     fn check_order(&self, label: Label, wal: &Wal) {
-        let Some(key) = wal.events[label.event].key else {
-            return;
-        };
+        let event = &wal.events[label.event];
         for (number, earlier) in wal.events[..label.event].iter().enumerate() {
-            if earlier.key == Some(key) && earlier.targets.contains(&label.target) {
+            if earlier.goes_before(event) && earlier.targets.contains(&label.target) {
                 let may_be_overtaken = self.fate(number, label.target).may_be_overtaken;
                 assert!(
                     may_be_overtaken || self.is_done(number, label.target),

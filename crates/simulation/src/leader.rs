@@ -6,7 +6,9 @@ use postrider_engine::{
     Command, DatabaseFailure, DatabaseRequest, End, Engine, Goal, Health, Limits, Probed, Source,
     Start, Time,
 };
-use postrider_event::{Chunk, Fault, FaultKind, LetterId, Lsn, ReadFailure, Save, Sink};
+use postrider_event::{
+    Chunk, Dispatch, DueEvents, Fault, FaultKind, LetterId, Lsn, ReadFailure, Record, Save, Sink,
+};
 
 use crate::{
     amqp_sink::AmqpSink,
@@ -16,7 +18,7 @@ use crate::{
     routes::{Config, Target},
     sinks::{SinkStep, Sinks},
     stream_sink::StreamSink,
-    wal::{Item, LARGE_BODY, LARGEST_ROW},
+    wal::{Event, Item, LARGE_BODY, LARGEST_ROW},
     world::{Tracing, World},
 };
 
@@ -50,9 +52,10 @@ impl Step {
 }
 
 enum Answer {
-    Saved(Vec<LetterId>),
+    Saved { ids: Vec<LetterId>, adds_rows: bool },
     Fetched(Found),
     Chunks(Vec<Chunk>),
+    Due(DueEvents),
     Probed(Probed),
     Failed(DatabaseFailure),
 }
@@ -245,16 +248,23 @@ impl Leader {
         } else {
             0
         };
+        // Due events have a window of their own, in which each may have a message for every route.
+        let has_scheduled = world
+            .wal
+            .events
+            .iter()
+            .any(|event| event.deliver_at.is_some());
+        let from_store = from_spool + usize::from(has_scheduled) * limits.window_events * routes;
         assert!(
-            load.messages < limits.window_events * 2 + routes + from_spool,
+            load.messages < limits.window_events * 2 + routes + from_store,
             "P6: {} messages are in memory",
             load.messages
         );
         // The last event may overshoot. A row also counts for each letter and cleanup yet to be saved.
         let per_message = LARGEST_ROW + 200;
         let overshoot = LARGE_BODY.len() * (2 + limits.window_events / 4);
-        let unsaved = per_message * 2 * (limits.window_events + routes + from_spool);
-        let overshoot = overshoot + LARGE_BODY.len() * from_spool / 4;
+        let unsaved = per_message * 2 * (limits.window_events + routes + from_store);
+        let overshoot = overshoot + LARGE_BODY.len() * from_store / 4;
         assert!(
             load.bytes <= limits.window_bytes * 2 + overshoot + unsaved,
             "P6: {} bytes are in memory",
@@ -289,8 +299,13 @@ impl Leader {
             self.next_item += 1;
             match item {
                 Item::Event(number) => {
-                    let record = &world.wal.events[number].record;
-                    if !self.engine.handle_if_settled(record) {
+                    let Event {
+                        record, deliver_at, ..
+                    } = &world.wal.events[number];
+                    let deliver_at = deliver_at.map(|time| time.as_micros() as i64);
+                    if !self.engine.handle_if_settled(record)
+                        && !self.engine.handle_if_scheduled(record, deliver_at)
+                    {
                         let mut dispatches = world.wal.route(number, None, self.launch.config);
                         self.engine.handle_event(record, &mut dispatches);
                     }
@@ -329,7 +344,10 @@ impl Leader {
 
     fn execute(&self, request: &DatabaseRequest, world: &mut World) -> Result<Answer, Fault> {
         match request {
-            DatabaseRequest::Save(save) => self.save(save, world).map(Answer::Saved),
+            DatabaseRequest::Save(save) => Ok(Answer::Saved {
+                ids: self.save(save, world)?,
+                adds_rows: save.adds_rows(),
+            }),
             DatabaseRequest::Fetch(_) if world.one_in(20) => {
                 Ok(Answer::Fetched(world.postgres.fetch_nothing(world.now)))
             }
@@ -340,6 +358,10 @@ impl Leader {
             DatabaseRequest::Unspool(wanted) => {
                 world.postgres.check_epoch(self.epoch)?;
                 Ok(Answer::Chunks(world.postgres.spool.fetch(wanted)))
+            }
+            DatabaseRequest::LoadDue(wanted) => {
+                let found = world.postgres.scheduled.load_due(wanted, world.now);
+                Ok(Answer::Due(found))
             }
             DatabaseRequest::Probe(probe) => {
                 world.postgres.check_for_hole()?;
@@ -382,14 +404,16 @@ impl Leader {
 
     fn take_answer(&mut self, answer: Answer, world: &World) {
         let failing_since = self.failing_since.take();
+        let route_stored = |record: &Arc<Record>, dispatches: &mut Vec<Dispatch>| {
+            let event = world.wal.event_at(record.position);
+            self.sinks.nack_budget.forget(event);
+            dispatches.extend(world.wal.route(event, None, self.launch.config));
+        };
         match answer {
-            Answer::Saved(ids) => self.engine.handle_saved(&ids),
+            Answer::Saved { ids, .. } => self.engine.handle_saved(&ids),
             Answer::Probed(probed) => self.engine.handle_probed(probed),
-            Answer::Chunks(chunks) => self.engine.handle_chunks(chunks, |record, dispatches| {
-                let event = world.wal.event_at(record.position);
-                self.sinks.nack_budget.forget(event);
-                dispatches.extend(world.wal.route(event, None, self.launch.config));
-            }),
+            Answer::Chunks(chunks) => self.engine.handle_chunks(chunks, route_stored),
+            Answer::Due(found) => self.engine.handle_due(found, route_stored),
             Answer::Fetched(found) => {
                 let route = |(letter, event, replayed)| {
                     let dispatches = world.wal.route(event, Some(replayed), self.launch.config);
@@ -433,7 +457,9 @@ impl Leader {
         let lost = Fault::new(FaultKind::ConnectionLost, "lost");
         let failure = match &self.exchange {
             Exchange::Idle | Exchange::Answered(Answer::Failed(_)) => return,
-            Exchange::Answered(Answer::Saved(ids)) if !ids.is_empty() => {
+            Exchange::Answered(Answer::Saved {
+                adds_rows: true, ..
+            }) => {
                 self.is_doomed = true;
                 DatabaseFailure::Request(Fault::new(FaultKind::SaveInDoubt, "lost"))
             }
@@ -471,7 +497,9 @@ impl Leader {
             let row = postgres.rows.get(&replayed.letter);
             return row.is_none_or(|row| row.letter.other_routes.contains(route));
         }
-        if postgres.spool.keeps(label.event, label.target) {
+        if postgres.spool.keeps(label.event, label.target)
+            || postgres.scheduled.keeps(label.event, route)
+        {
             return false;
         }
         let position = world.wal.events[label.event].record.position;

@@ -14,6 +14,7 @@ mod operator;
 mod postgres;
 mod routes;
 mod schedule;
+mod scheduled;
 mod sinks;
 mod spool;
 mod starvation;

@@ -15,6 +15,7 @@ use crate::{
     audit::Audit,
     label::{EventNumber, Replayed},
     routes::{Config, Target},
+    scheduled::ScheduledEvents,
     spool::Spool,
     wal::Wal,
 };
@@ -58,6 +59,7 @@ pub(crate) struct Postgres {
     pub is_slot_active: bool,
     pub rows: BTreeMap<LetterId, Row>,
     pub spool: Spool,
+    pub scheduled: ScheduledEvents,
     pub has_spooled: bool,
     /// The events whose outbox rows `after_publish` has marked.
     pub marked: BTreeSet<EventNumber>,
@@ -227,6 +229,7 @@ impl Postgres {
         self.sending = save.sending.iter().copied().collect();
         self.has_spooled |= !save.spooled.is_empty();
         self.spool.save(save, config, wal);
+        self.scheduled.save(&save.schedule, wal);
         for (revision, change) in &save.changes {
             self.apply(*revision, change, now);
         }
@@ -239,7 +242,8 @@ impl Postgres {
             let event = wal.event_at(finished.record.position);
             let is_spooled =
                 finished.has_other_routes && self.spool.events().any(|other| other == event);
-            if !is_spooled && self.rows.values().all(|row| row.event != event) {
+            let is_scheduled = self.scheduled.is_partly_settled(event);
+            if !is_spooled && !is_scheduled && self.rows.values().all(|row| row.event != event) {
                 self.marked.insert(event);
             }
         }
@@ -320,7 +324,9 @@ impl Postgres {
                 }
                 let keeps_it = |row: &Row| row.event == number && row.stands_for.contains(&target);
                 assert!(
-                    self.rows.values().any(keeps_it) || self.spool.keeps(number, target),
+                    self.rows.values().any(keeps_it)
+                        || self.spool.keeps(number, target)
+                        || self.scheduled.has(number),
                     "P1: event {number} counts as settled, and {target:?} will never get it"
                 );
                 assert!(

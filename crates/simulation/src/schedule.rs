@@ -154,8 +154,8 @@ impl Schedule {
         world.wal.commit(&mut world.random);
         for (event, number) in world.wal.events[first..].iter().zip(first..) {
             world.trace(format_args!(
-                "application: event {number} at {:?} has key {:?}, {:?} and flaw {:?}",
-                event.record.position, event.key, event.targets, event.flaw
+                "application: event {number} at {:?} has key {:?}, {:?}, flaw {:?} and deliver_at {:?}",
+                event.record.position, event.key, event.targets, event.flaw, event.deliver_at
             ));
         }
     }
@@ -416,6 +416,7 @@ impl Schedule {
         let World { postgres, wal, .. } = &self.world;
         postgres.rows.is_empty()
             && postgres.spool.is_empty()
+            && postgres.scheduled.is_empty()
             && (wal.items.is_empty() || postgres.acknowledged == wal.end)
     }
 
@@ -468,7 +469,8 @@ fn change_an_exchange(world: &mut World) {
 fn allow_repeats_of_unsettled(targets: &[Target], world: &mut World) {
     for (number, event) in world.wal.events.iter().enumerate() {
         let is_spooled = world.postgres.spool.events().any(|other| other == number);
-        if is_spooled || !world.postgres.progress.is_settled(event.record.position) {
+        let is_stored = is_spooled || world.postgres.scheduled.has(number);
+        if is_stored || !world.postgres.progress.is_settled(event.record.position) {
             for &target in targets {
                 world.audit.allow_repeat(number, target);
             }

@@ -190,14 +190,14 @@ impl Sinks {
 
 /// A stream's message keeps its publishing id through the spool, unless it has waited for a dead letter.
 fn check_may_lack_id(label: Label, world: &mut World) {
-    if label.replayed.is_some() {
+    let own = &world.wal.events[label.event];
+    if label.replayed.is_some() || own.deliver_at.is_some() {
         return;
     }
-    let events = &world.wal.events[..=label.event];
-    let key = events[label.event].key;
-    let has_waited = events
-        .iter()
-        .any(|event| event.key == key && event.flaw.is_some());
+    let has_waited = world.wal.may_be_ahead_of(label.event).any(|number| {
+        let event = &world.wal.events[number];
+        event.key == own.key && event.flaw.is_some()
+    });
     assert!(
         has_waited || world.audit.has_new_routes,
         "P3: {label} has lost its publishing id"

@@ -52,7 +52,10 @@ impl Judge<'_> {
     }
 
     fn is_behind_stuck(&self, event: EventNumber, target: Target) -> bool {
-        let mut earlier = self.of_same_key(event).filter(|&other| other <= event);
+        let ahead: Vec<_> = self.world.wal.may_be_ahead_of(event).collect();
+        let mut earlier = self
+            .of_same_key(event)
+            .filter(|other| ahead.contains(other));
         earlier.any(|earlier| {
             let mut targets = self.world.wal.events[earlier].targets.iter();
             targets.any(|&other| {
@@ -90,8 +93,9 @@ impl Judge<'_> {
         );
         let is_down = world.broker.down.contains(&target.sink());
         // One that has arrived may still be owed, if a crash has hidden that.
-        let is_owed =
-            !world.audit.is_done(event, target) || world.postgres.spool.keeps(event, target);
+        let is_owed = !world.audit.is_done(event, target)
+            || world.postgres.spool.keeps(event, target)
+            || world.postgres.scheduled.has(event);
         is_owed && (is_refused || is_down || world.wal.events[event].flaw.is_some())
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use fastrand::Rng;
+use postrider_engine::Time;
 use postrider_event::{
     Destination, Dispatch, Extent, Failure, KeyId, Lsn, Message, Position, Properties, Reason,
     Record, Relation, RouteId, RoutePolicy, Sink, Text, Tuple,
@@ -41,9 +42,17 @@ pub(crate) struct Event {
     /// Those whose `when` it meets.
     pub targets: Vec<Target>,
     pub flaw: Option<Flaw>,
+    /// None unless it is scheduled.
+    pub deliver_at: Option<Time>,
 }
 
 impl Event {
+    /// Whether this event, which committed first, must also arrive first.
+    pub(crate) fn goes_before(&self, later: &Self) -> bool {
+        let is_of_same_key = self.key.is_some() && self.key == later.key;
+        is_of_same_key && self.deliver_at <= later.deliver_at
+    }
+
     /// The targets that would lose it if its stored message for the route `own` were lost.
     pub(crate) fn stands_for(
         &self,
@@ -85,6 +94,8 @@ pub(crate) struct Wal {
     keys: u8,
     /// One event in this many has a flaw.
     flaw_rarity: u32,
+    /// How many events in eight are scheduled.
+    scheduled_share: u8,
     relation: Arc<Relation>,
 }
 
@@ -96,6 +107,7 @@ impl Wal {
             end: Lsn(COMMIT_BYTES),
             keys: random.u8(1..8),
             flaw_rarity: random.u32(3..40),
+            scheduled_share: [0, 0, 0, 2, 7][random.usize(..5)],
             relation: Arc::new(Relation {
                 table: String::new(),
                 source: String::new(),
@@ -142,6 +154,7 @@ impl Wal {
         };
         let flaws = [flaws, [Flaw::Unreadable, Flaw::Template(certain)]].concat();
         let has_flaw = random.u32(..self.flaw_rarity) == 0;
+        let is_scheduled = random.u8(..8) < self.scheduled_share;
         let value = vec![0; random.usize(..LARGEST_ROW - 7)];
         Event {
             record: Arc::new(Record {
@@ -154,6 +167,8 @@ impl Wal {
             key: (random.u8(..8) > 0).then(|| random.u8(..self.keys)),
             targets,
             flaw: random.choice(flaws).filter(|_| has_flaw),
+            // Few times are chosen, so that many events share one.
+            deliver_at: is_scheduled.then(|| Time::from_millis(random.u64(1..8) * 900)),
         }
     }
 
@@ -167,6 +182,13 @@ impl Wal {
         self.events
             .binary_search_by_key(&position, |event| event.record.position)
             .expect("every record comes from the WAL")
+    }
+
+    /// This event, and all that may have been taken in before it. A scheduled event comes at any point.
+    pub(crate) fn may_be_ahead_of(&self, event: EventNumber) -> impl Iterator<Item = EventNumber> {
+        let is_scheduled = |number: EventNumber| self.events[number].deliver_at.is_some();
+        (0..self.events.len())
+            .filter(move |&other| other <= event || is_scheduled(other) || is_scheduled(event))
     }
 
     pub(crate) fn flaw(&self, event: EventNumber, replayed: Option<Replayed>) -> Option<Flaw> {

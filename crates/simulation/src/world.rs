@@ -69,6 +69,10 @@ impl World {
     /// Queues take a message from the leader of this epoch.
     pub(crate) fn arrive(&mut self, label: Label, queues: Queues, epoch: u32) {
         self.trace(format_args!("broker: {label} reaches {queues:?}"));
+        assert!(
+            self.wal.events[label.event].deliver_at <= Some(self.now),
+            "schedule: {label} arrives before its time"
+        );
         if epoch != self.postgres.epoch {
             // A frozen leader that wakes may repeat what it had read, and the new one sends it too.
             self.audit.allow_repeat(label.event, label.target);

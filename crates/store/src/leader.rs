@@ -255,7 +255,7 @@ pub async fn next_due(
     }))
 }
 
-/// The positions, among those of `events`, that still have a dead letter.
+/// The positions, among those of `events`, that still have a dead letter or are still scheduled for a route.
 pub async fn undelivered(
     connection: &Connection,
     slot: &str,
@@ -270,7 +270,9 @@ pub async fn undelivered(
         .map(|event| event.record.position.ordinal as i64)
         .collect();
     let sql = "SELECT lsn, ordinal FROM unnest($2, $3) AS wanted(lsn, ordinal)
-        JOIN postrider.dead_letters USING (lsn, ordinal) WHERE slot = $1";
+        JOIN postrider.dead_letters USING (lsn, ordinal) WHERE slot = $1
+        UNION ALL SELECT lsn, ordinal FROM unnest($2, $3) AS wanted(lsn, ordinal)
+        JOIN postrider.scheduled USING (lsn, ordinal) WHERE slot = $1 AND settled_routes IS NOT NULL";
     let parameters = [
         (&slot as _, Type::TEXT),
         (&lsns as _, Type::PG_LSN_ARRAY),

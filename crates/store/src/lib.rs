@@ -1,4 +1,5 @@
-//! The events that wait in Postgres: the spool, with the copy of a table's existing rows, and dead letters.
+//! The events that wait in Postgres: the spool, with the copy of a table's existing rows, dead letters,
+//! and scheduled events.
 //!
 //! Operators only record requests on dead letters. The leader carries them out, and every change
 //! that it makes is part of its fenced save.
@@ -10,7 +11,9 @@ mod large;
 pub mod leader;
 pub mod letter_row;
 mod outcomes;
+mod record_columns;
+pub mod schedule;
 pub mod sending;
 pub mod spool;
 
-pub use outcomes::write_outcomes;
+pub use outcomes::{SaveLabels, write_outcomes};

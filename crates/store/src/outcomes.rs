@@ -4,21 +4,31 @@ use postrider_event::{EventLabels, LetterId, Record, Result, Save};
 use postrider_outbox::{Plan, cleanup};
 use postrider_postgres::Connection;
 
-use crate::{leader, spool};
+use crate::{leader, schedule, spool};
 
-/// Writes a save's letters and chunks and cleans up its rows, inside the caller's transaction. Returns the
-/// ids of its new letters.
+/// What people look up the events by that a save stores, in their order there.
+#[derive(Clone, Debug, Default)]
+pub struct SaveLabels {
+    /// For its new letters.
+    pub letters: Vec<EventLabels>,
+    /// For the events that it schedules.
+    pub scheduled: Vec<EventLabels>,
+}
+
+/// Writes what a save stores and cleans up its rows, inside the caller's transaction. Returns the ids of
+/// its new letters.
 pub async fn write_outcomes(
     connection: &Connection,
     plan: &Plan,
     save: &Save,
-    labels: &[EventLabels],
+    labels: &SaveLabels,
 ) -> Result<Vec<LetterId>> {
     let slot = &plan.slot;
     spool::insert(connection, slot, &save.spooled).await?;
     spool::remove(connection, slot, &save.unspooled).await?;
+    schedule::apply(connection, slot, &save.schedule, &labels.scheduled).await?;
     leader::apply(connection, &save.changes).await?;
-    let ids = leader::insert(connection, slot, &save.letters, labels).await?;
+    let ids = leader::insert(connection, slot, &save.letters, &labels.letters).await?;
     if save.finished.is_empty() {
         return Ok(ids);
     }

@@ -153,7 +153,7 @@ async fn require_privileges(connection: &Connection, plan: &Plan) -> Result<()> 
             FROM pg_class, unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) privilege
             WHERE relnamespace = to_regnamespace('postrider')
                 AND relname IN ('checkpoints', 'dead_letters', 'spool', 'emit_keys',
-                    'origins', 'holes', 'discarded_events', 'relay_states')
+                    'origins', 'holes', 'discarded_events', 'relay_states', 'scheduled')
         ) AS may_save,
         (SELECT coalesce(bool_and(pg_has_role(relowner, 'USAGE')), true)
             FROM pg_class WHERE relnamespace = to_regnamespace('postrider')) AS owns_schema";

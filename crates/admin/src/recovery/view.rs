@@ -14,7 +14,7 @@ use postrider_store::{
     discarded::is_discarded_sql,
     existing,
     letter_row::{RECORD_COLUMNS, RecordReader},
-    spool,
+    schedule, spool,
 };
 use tokio_postgres::types::{ToSql, Type};
 
@@ -118,7 +118,7 @@ impl View {
         }))
     }
 
-    /// The rows that wait as dead letters, in the spool, or in an earlier copy.
+    /// The rows that wait as dead letters, in the spool, for their time, or in an earlier copy.
     async fn stored_rows(&self, plan: &Plan, checkpoint: &Checkpoint) -> Result<RowSet> {
         let progress = &checkpoint.progress;
         // The other routes of such an event have yet to get it.
@@ -140,6 +140,13 @@ impl View {
                 rows.iter().for_each(&mut add);
             }
         }
+        let all = schedule::Selection::default();
+        schedule::for_each(&self.reader, &plan.slot, all, |event| {
+            if !event.record.relation.is_for_some() {
+                add(&event.record);
+            }
+        })
+        .await?;
         let mut add_if_settled = |record: &Record| {
             if !partly_settled.contains(&record.position) && !record.relation.is_for_some() {
                 add(record);

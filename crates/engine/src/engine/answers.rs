@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use postrider_event::{Chunk, Dispatch, Fault, FaultKind, Letter, LetterId, Record};
+use postrider_event::{Chunk, Dispatch, DueEvents, Fault, FaultKind, Letter, LetterId, Record};
 
 use super::Engine;
 use crate::{
@@ -62,6 +62,16 @@ impl Engine {
             panic!("the request was for no chunks")
         };
         self.window.add_chunks(&wanted, chunks, route);
+    }
+
+    /// The answer to a [`DatabaseRequest::LoadDue`]. `route` appends all that today's routes make of an event.
+    pub fn handle_due(
+        &mut self,
+        found: DueEvents,
+        route: impl FnMut(&Arc<Record>, &mut Vec<Dispatch>),
+    ) {
+        self.finish_request();
+        self.window.add_due(found, route);
     }
 
     /// The answer to a [`DatabaseRequest::Probe`].

@@ -49,7 +49,9 @@ impl Engine {
             }
             _ => {
                 let is_overdue = self.drain_until.is_some_and(|limit| self.now() >= limit);
-                is_overdue || self.window.ledger.messages() == 0
+                let unsettled =
+                    self.window.ledger.messages() + self.window.schedule.usage().messages;
+                is_overdue || unsettled == 0
             }
         };
         if is_done {
@@ -120,10 +122,20 @@ impl Engine {
         if self.source_has_question && self.is_reading() {
             return Some(DatabaseRequest::SourceQuestion);
         }
-        let letters = self.window.poll_fetch(self.fetch_scope()?);
-        letters
-            .map(DatabaseRequest::Fetch)
-            .or_else(|| self.window.poll_chunks().map(DatabaseRequest::Unspool))
+        if let Some(fetch) = self.window.poll_fetch(self.fetch_scope()?) {
+            return Some(DatabaseRequest::Fetch(fetch));
+        }
+        if self.takes_due_events()
+            && let Some(wanted) = self.window.poll_due()
+        {
+            return Some(DatabaseRequest::LoadDue(wanted));
+        }
+        self.window.poll_chunks().map(DatabaseRequest::Unspool)
+    }
+
+    /// Any other drain only waits for what is in memory to be settled.
+    fn takes_due_events(&self) -> bool {
+        matches!(self.phase, Phase::Reading | Phase::Draining(End::Finished))
     }
 
     /// The first probe finds the requests that were waiting for a leader, so no drain may end before it.
@@ -146,12 +158,15 @@ impl Engine {
     /// When the `poll_*` methods or [`Self::health`] may have something new, even if nothing happens.
     pub fn next_deadline(&self) -> Time {
         let for_database = match &self.request {
-            Some(request) => [request.next_try, None, None],
+            Some(request) => [request.next_try, None, None, None],
             None => [
                 self.probe_due(),
                 self.window.save_due(),
                 self.fetch_scope()
                     .and_then(|scope| self.window.fetch_due(scope)),
+                self.window
+                    .schedule_look_due()
+                    .filter(|_| self.takes_due_events()),
             ],
         };
         let for_phase = match self.phase {

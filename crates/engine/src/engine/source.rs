@@ -41,6 +41,16 @@ impl Engine {
         was_settled
     }
 
+    /// Takes an event whose `deliver_at` lies after its commit, and returns whether it did. No clock is asked,
+    /// so a leader that reads the event again decides the same.
+    pub fn handle_if_scheduled(&mut self, record: &Arc<Record>, deliver_at: Option<i64>) -> bool {
+        let due_at = deliver_at.filter(|&time| time > record.committed_at);
+        if let Some(due_at) = due_at {
+            self.window.add_scheduled(record, due_at);
+        }
+        due_at.is_some()
+    }
+
     /// Takes any other event, with what the routes make of it. It empties `dispatches`.
     pub fn handle_event(&mut self, record: &Arc<Record>, dispatches: &mut Vec<Dispatch>) {
         self.window.add_event(record, dispatches);

@@ -40,7 +40,7 @@ impl Window {
     }
 
     /// Takes the messages of one event that has left the source or a line, and empties `dispatches`.
-    fn admit_all(
+    pub(super) fn admit_all(
         &mut self,
         dispatches: &mut Vec<Dispatch>,
         origin: Origin,
@@ -101,12 +101,15 @@ impl Window {
         self.spool.restore(chunk, &self.lanes);
     }
 
+    /// Messages that only move from one stored place to another must not pile up in memory.
+    pub(super) fn is_saving_much(&self) -> bool {
+        self.unsaved.messages() >= self.limits.window_events
+            || self.unsaved.bytes() >= self.limits.window_bytes
+    }
+
     /// The chunks to load now, if any.
     pub(crate) fn poll_chunks(&mut self) -> Option<Vec<WantedChunks>> {
-        // Messages that only move to another line must not pile up in memory.
-        let is_saving_much = self.unsaved.messages() >= self.limits.window_events
-            || self.unsaved.bytes() >= self.limits.window_bytes;
-        if !self.spool.has_news() || is_saving_much {
+        if !self.spool.has_news() || self.is_saving_much() {
             return None;
         }
         let plan = self.with_spool(|spool, world| spool.plan(world));

@@ -133,7 +133,7 @@ impl Window {
 
     pub(super) fn verdict(&self, flight: &Flight, failure: Failure) -> Verdict {
         let (earlier_attempts, key) = match flight.origin {
-            Origin::Live(_) | Origin::Spooled(_) => {
+            Origin::Live(_) | Origin::Due(_) | Origin::Spooled(_) => {
                 (0, flight.dispatch.key.filter(|_| self.limits.max_held > 0))
             }
             Origin::Replay(id) => {

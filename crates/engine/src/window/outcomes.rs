@@ -205,7 +205,7 @@ impl Window {
         self.unsaved.add_letter(letter, holds, self.now);
     }
 
-    /// Lets the source or the spool forget a message.
+    /// Lets the source, the schedule or the spool forget a message.
     pub(super) fn settle(&mut self, flight: &Flight, fate: Fate) {
         for route in flight.passengers.iter().chain([&flight.dispatch.route.id]) {
             self.settle_route(flight.origin, route, fate);
@@ -215,8 +215,12 @@ impl Window {
     pub(super) fn settle_route(&mut self, origin: Origin, route: &RouteId, fate: Fate) {
         let finished = match origin {
             Origin::Live(entry) => self.ledger.settle(entry, route),
+            Origin::Due(id) => {
+                self.unsaved.add_unstored(self.now);
+                self.schedule.settle(id, route)
+            }
             Origin::Spooled(id) => {
-                self.unsaved.add_unspooled(self.now);
+                self.unsaved.add_unstored(self.now);
                 let is_last = |position| !self.ledger.is_partly_settled(position);
                 let message = self.spool.finish(id).filter(|_| self.lists_delivered);
                 let message = message.filter(|message| is_last(message.record.position));

@@ -129,7 +129,7 @@ impl Window {
             sequence,
             is_unrouted: flight.dispatch.is_unrouted(),
         };
-        self.unsaved.add_spooled(&message.record, self.now);
+        self.unsaved.add_stored(&message.record, self.now);
         self.spool
             .append(line, message, flight.lane(), || flight.destination())
     }

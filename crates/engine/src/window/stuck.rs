@@ -33,6 +33,7 @@ pub(super) struct Lookout {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Room {
     Source,
+    DueEvents,
     SharedLines,
 }
 
@@ -90,7 +91,9 @@ impl Window {
     }
 
     fn is_filling_up(&self) -> bool {
-        !self.has_room() || self.ledger.messages() * 4 >= self.limits.window_events
+        !self.has_room()
+            || !self.schedule.has_room()
+            || self.ledger.messages() * 4 >= self.limits.window_events
     }
 
     fn has_waited(&self, flight: &Flight) -> bool {
@@ -103,7 +106,7 @@ impl Window {
             return;
         }
         let holds_wal = |flight: &Flight| match flight.origin {
-            Origin::Live(_) => !self.spool.is_full(),
+            Origin::Live(_) | Origin::Due(_) => !self.spool.is_full(),
             Origin::Spooled(id) => self.spool.line_of(id).is_stale,
             Origin::Replay(_) => false,
         };
@@ -167,6 +170,7 @@ impl Window {
     fn room_of(&self, flight: &Flight) -> Option<Room> {
         match flight.origin {
             Origin::Live(_) => (!self.has_room()).then_some(Room::Source),
+            Origin::Due(_) => (!self.schedule.has_room()).then_some(Room::DueEvents),
             Origin::Spooled(id) => {
                 let line = self.spool.line_of(id);
                 let is_wanted = line.is_shared() || line.is_stale;
@@ -179,7 +183,7 @@ impl Window {
     /// The rooms that a few keys have filled for some time, each with the length from which a lane is busy.
     fn crowded_rooms(&mut self) -> Vec<(Room, usize)> {
         let mut crowded = Vec::new();
-        for room in [Room::Source, Room::SharedLines] {
+        for room in [Room::Source, Room::DueEvents, Room::SharedLines] {
             let mut all = 0;
             let mut moving = 0;
             for (_, flight) in self.spoolable() {
@@ -240,7 +244,7 @@ impl Window {
         let lines = || {
             flights().filter_map(|flight| match flight.origin {
                 Origin::Spooled(id) => Some(self.spool.line_of(id)),
-                Origin::Live(_) | Origin::Replay(_) => None,
+                Origin::Live(_) | Origin::Due(_) | Origin::Replay(_) => None,
             })
         };
         let is_from_spool = lines().next().is_some();

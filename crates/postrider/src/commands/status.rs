@@ -1,6 +1,8 @@
 //! `postrider status`.
 
-use indicatif::HumanBytes;
+use std::time::Duration;
+
+use indicatif::{HumanBytes, HumanDuration};
 use postrider_admin::{Measurements, ObservedState, Presence, Recorded};
 use postrider_event::{Fault, Result};
 use postrider_relay::{BusyKey, Status, busiest_keys};
@@ -179,6 +181,16 @@ fn add_measurements(fields: &mut Fields, measured: &Measurements) {
     let spool = &measured.spool;
     let size = HumanBytes(spool.bytes);
     fields.add("Spooled", format!("{} events, {size}", spool.messages()));
+    if let Some(seconds) = measured.scheduled.first_due_in_seconds {
+        let time = HumanDuration(Duration::from_secs_f64(seconds.abs()));
+        let first = if seconds < 0.0 {
+            format!("has been due for {time}")
+        } else {
+            format!("is due in {time}")
+        };
+        let events = measured.scheduled.events;
+        fields.add("Scheduled", format!("{events} events; the first {first}"));
+    }
     super::recover::add_holes(fields, &measured.holes);
 }
 

@@ -1,4 +1,4 @@
-//! The metrics of what waits: in the spool, and in the broker's queues.
+//! The metrics of what waits: in the spool, for its time, and in the broker's queues.
 //!
 //! Queues come and go, and so do the spool's routes. A recorder never forgets a series, so each
 //! scrape makes these in a recorder of its own.
@@ -16,7 +16,7 @@ use super::{
 };
 use crate::config::Config;
 
-const GAUGES: [(&str, &str); 9] = [
+const GAUGES: [(&str, &str); 11] = [
     (
         "postrider_spooled_events",
         "Events that wait in the spool for a route.",
@@ -36,6 +36,14 @@ const GAUGES: [(&str, &str); 9] = [
     (
         "postrider_oldest_spooled_seconds",
         "Time since the oldest spooled event committed.",
+    ),
+    (
+        "postrider_scheduled_events",
+        "Events that wait for their deliver_at.",
+    ),
+    (
+        "postrider_scheduled_overdue_seconds",
+        "For how long the first scheduled event has been due. 0 if none is.",
     ),
     (
         "postrider_queue_messages",
@@ -62,6 +70,10 @@ pub(super) fn render(config: &Config, seen: &Seen) -> String {
             describe_gauge!(name, help);
         }
         set_spool_gauges(config, seen.server.as_ref().map(|server| &server.spool));
+        let scheduled = seen.server.as_ref().map(|server| server.scheduled);
+        gauge!("postrider_scheduled_events").set(or_nan(scheduled.map(|all| all.events)));
+        let overdue = scheduled.map_or(f64::NAN, |all| all.overdue_seconds());
+        gauge!("postrider_scheduled_overdue_seconds").set(overdue);
         seen.queues.iter().for_each(set_queue_gauges);
         match seen.management {
             ApiState::NotConfigured => {}

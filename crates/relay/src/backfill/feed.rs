@@ -84,7 +84,9 @@ impl Feed for CopyFeed<'_> {
             };
             if dispatches.is_empty() {
                 engine.handle_foreign(record.position, record.committed_at);
-            } else if engine.handle_if_settled(&record) {
+            } else if engine.handle_if_settled(&record)
+                || engine.handle_if_scheduled(&record, self.recipients.deliver_at(&record))
+            {
                 dispatches.clear();
             } else {
                 self.pace(dispatches.len());

@@ -113,6 +113,11 @@ impl<'a> Recipients<'a> {
         Ok(record)
     }
 
+    /// For the row that was last dispatched.
+    pub(crate) fn deliver_at(&self, record: &Record) -> Option<i64> {
+        self.last_shape.as_ref()?.binding.deliver_at(record)
+    }
+
     fn is_bound(&self, message: &Message) -> bool {
         match &self.bindings {
             None => true,

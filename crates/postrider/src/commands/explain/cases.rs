@@ -32,6 +32,11 @@ pub(super) enum Trace {
         message: SpooledMessage,
         cause: Cause,
     },
+    /// It waits for this time, and only these of its routes are settled.
+    Scheduled {
+        due_at: i64,
+        settled_routes: Vec<RouteId>,
+    },
     /// It is in the slot or among the existing rows, and only these of its routes are settled.
     Unread {
         settled_routes: Vec<RouteId>,

@@ -74,6 +74,20 @@ pub(super) struct Reporter<'a> {
     holders: HashMap<KeyId, Option<LetterId>>,
 }
 
+/// The state of a route's message, if the trace shows that the relay has yet to make it.
+fn before_routing(trace: &Trace, route: &RouteId) -> Option<Verdict> {
+    match trace {
+        Trace::Unread { settled_routes } if !settled_routes.contains(route) => {
+            Some(Verdict::unread())
+        }
+        Trace::Scheduled {
+            due_at,
+            settled_routes,
+        } if !settled_routes.contains(route) => Some(Verdict::scheduled(*due_at)),
+        _ => None,
+    }
+}
+
 impl<'a> Reporter<'a> {
     pub(super) fn new(
         connection: &'a Connection,
@@ -107,13 +121,9 @@ impl<'a> Reporter<'a> {
                 .all(|stored| stored.route != dispatch.route.name)
         });
         for dispatch in dispatches {
-            let is_unread = |trace: &Trace| match trace {
-                Trace::Unread { settled_routes } => !settled_routes.contains(&dispatch.route.id),
-                Trace::Letter { .. } | Trace::Spooled { .. } => false,
-            };
-            let verdict = if case.traces.iter().any(is_unread) {
-                Verdict::unread()
-            } else {
+            let mut traces = case.traces.iter();
+            let awaited = traces.find_map(|trace| before_routing(trace, &dispatch.route.id));
+            let verdict = awaited.unwrap_or_else(|| {
                 Verdict::absent(Absence {
                     row: case.row.as_ref(),
                     event_was_read: !case.traces.is_empty(),
@@ -121,7 +131,7 @@ impl<'a> Reporter<'a> {
                     can_be_made: dispatch.message.is_ok(),
                     is_only_message,
                 })
-            };
+            });
             messages.push(self.message(&dispatch, None, verdict));
         }
         let labels = case.labels.clone();
@@ -149,7 +159,7 @@ impl<'a> Reporter<'a> {
                 &message.route,
                 &message.other_routes,
             ),
-            Trace::Unread { .. } => return Ok(Vec::new()),
+            Trace::Scheduled { .. } | Trace::Unread { .. } => return Ok(Vec::new()),
         };
         let mut messages = Vec::new();
         for dispatch in self.dispatcher.replay(&record, route, other_routes) {
@@ -157,7 +167,7 @@ impl<'a> Reporter<'a> {
             let verdict = match trace {
                 Trace::Letter { entry, .. } => Verdict::letter(entry, holder),
                 Trace::Spooled { cause, .. } => Verdict::spooled(*cause, holder),
-                Trace::Unread { .. } => Verdict::unread(),
+                Trace::Scheduled { .. } | Trace::Unread { .. } => continue,
             };
             messages.push(self.message(&dispatch, Some(route), verdict));
         }
@@ -267,6 +277,7 @@ fn add_message(fields: &mut Fields, message: &MessageReport) {
     } = &message.verdict;
     let state = match state {
         State::Unread => "still to be read",
+        State::Scheduled => "scheduled",
         State::Spooled => "spooled",
         State::DeadLetter => "a dead letter",
         State::Discarded => "discarded",

@@ -1,4 +1,4 @@
-//! Looks for events in the tables, the dead letters, the spool and the slot.
+//! Looks for events in the tables, the dead letters, the spool, the schedule and the slot.
 //!
 //! A running relay moves events between these places. So the relay's slot is copied first, and the rest is
 //! read in one snapshot. Whatever that snapshot's checkpoint has not settled is then still in the copy.
@@ -11,13 +11,13 @@ use postrider_admin::{
     operator::{self, Filter},
 };
 use postrider_checkpoint::{Checkpoint, Phase};
-use postrider_event::{EventLabels, Fault, Position, Record, Result, SpooledMessage};
+use postrider_event::{EventLabels, Fault, Position, Record, Result, Scheduled, SpooledMessage};
 use postrider_outbox::{Outbox, Plan, Scan};
 use postrider_postgres::{Connection, quote_identifier, quote_literal, schema};
 use postrider_relay::{Dispatcher, RelayConfig};
 use postrider_replication::Beginning;
 use postrider_routing::{Binding, Field};
-use postrider_store::{existing, spool};
+use postrider_store::{existing, schedule, spool};
 
 use super::{
     cases::{Cases, Trace},
@@ -87,6 +87,7 @@ impl<'a> Search<'a> {
             self.search_tables().await?;
             self.search_letters().await?;
             self.search_spool().await?;
+            self.search_schedule().await?;
             self.search_existing_rows().await
         };
         connection.atomically(Box::pin(in_snapshot)).await?;
@@ -248,6 +249,22 @@ impl<'a> Search<'a> {
             });
         };
         spool::for_each_waiting_message(connection, &slot, visit).await
+    }
+
+    async fn search_schedule(&mut self) -> Result<()> {
+        let connection = self.connection;
+        let slot = self.plan.slot.clone();
+        let selection = schedule::Selection {
+            key: self.wanted.key.as_deref(),
+            event_id: self.wanted.id.as_deref(),
+        };
+        let visit = |event: Scheduled| {
+            self.note_if_wanted(&event.record, || Trace::Scheduled {
+                due_at: event.record.committed_at,
+                settled_routes: event.settled_routes,
+            });
+        };
+        schedule::for_each(connection, &slot, selection, visit).await
     }
 
     async fn search_existing_rows(&mut self) -> Result<()> {

@@ -11,6 +11,7 @@ use crate::output;
 #[serde(rename_all = "snake_case")]
 pub(super) enum State {
     Unread,
+    Scheduled,
     Spooled,
     DeadLetter,
     Discarded,
@@ -68,6 +69,15 @@ impl Verdict {
     pub(super) fn unread() -> Self {
         let why = "the relay has yet to read it, or to save that it was sent. If that lasts, see `postrider status`";
         Self::new(State::Unread, Basis::Record, why)
+    }
+
+    /// `due_at` is in microseconds since 1970.
+    pub(super) fn scheduled(due_at: i64) -> Self {
+        let time = jiff::Timestamp::from_microsecond(due_at).unwrap_or(jiff::Timestamp::MAX);
+        let why = format!(
+            "it waits in Postgres until {time}, and then goes through the routes of that time"
+        );
+        Self::new(State::Scheduled, Basis::Record, why)
     }
 
     /// `holder` is the oldest letter that holds the message's key.

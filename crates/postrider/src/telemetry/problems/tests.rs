@@ -15,6 +15,7 @@ fn server() -> Measurements {
         wal_headroom_bytes: None,
         existing_rows_left: 0,
         spool: Default::default(),
+        scheduled: Default::default(),
         dead_letters: Default::default(),
         dead_letter_groups: Vec::new(),
     }
