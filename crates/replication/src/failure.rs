@@ -11,6 +11,19 @@ const CLASSES_UNRELATED_TO_WAL: [&str; 8] = ["08", "25", "28", "40", "53", "55",
 /// Postgres before 18 reports a missing publication with this code.
 const UNDEFINED_OBJECT: &str = "42704";
 
+/// The code of Postgres 18's warning that the publication is missing. Older versions fail instead.
+const OBJECT_NOT_READY: &str = "55000";
+
+/// Whether the body of a NoticeResponse says that changes were skipped for lack of the publication.
+///
+/// A walsender that waits for a standby warns with the same code. The field `F` names the source file of
+/// a warning, and does so in any language.
+pub(crate) fn warns_of_missing_publication(body: &[u8]) -> bool {
+    let mut fields = body.split(|&byte| byte == 0);
+    let file = fields.find_map(|field| field.strip_prefix(b"F"));
+    from_response(body).is(OBJECT_NOT_READY) && file.is_none_or(|file| file == b"pgoutput.c")
+}
+
 /// The fault that the body of an ErrorResponse or a NoticeResponse describes.
 pub(crate) fn from_response(body: &[u8]) -> Fault {
     let fields = ErrorFields::parse(body);
@@ -50,6 +63,13 @@ pub(crate) fn classify(fault: Fault, transaction: Option<Lsn>) -> ReadFailure {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_wait_for_a_standby_is_no_missing_publication() {
+        let warning = |file: &str| format!("SWARNING\0C55000\0Mtext\0F{file}\0L1\0\0").into_bytes();
+        assert!(warns_of_missing_publication(&warning("pgoutput.c")));
+        assert!(!warns_of_missing_publication(&warning("slot.c")));
+    }
 
     #[test]
     fn a_shutdown_or_a_lack_of_memory_leaves_the_wal_readable() {

@@ -24,8 +24,6 @@ const STATUS_INTERVAL: Duration = Duration::from_secs(1);
 /// After this much silence, status updates ask the server for a reply.
 const PING_AFTER: Duration = Duration::from_secs(5);
 const TERMINATE_LIMIT: Duration = Duration::from_secs(1);
-/// The code of Postgres 18's warning that the publication is missing. Older versions fail instead.
-const PUBLICATION_SKIPPED: &str = "55000";
 
 // The tags of the protocol's messages.
 const NOTICE_RESPONSE: u8 = b'N';
@@ -192,7 +190,7 @@ impl Stream {
         match tag {
             COPY_DATA => self.handle_copy_data(body),
             NOTICE_RESPONSE => {
-                if failure::from_response(&body).is(PUBLICATION_SKIPPED) {
+                if failure::warns_of_missing_publication(&body) {
                     self.batch.push(Item::PublicationMissing);
                 }
                 Ok(())
