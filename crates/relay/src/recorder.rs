@@ -87,7 +87,8 @@ impl Task {
     /// None while the relay has nothing to say, or needs the connection for itself.
     fn answer(&self) -> Option<Answer> {
         let status = self.board.read();
-        let has_begun = status.since.is_some() || status.reader_pid.is_some();
+        let has_begun =
+            status.since.is_some() || status.reason.is_some() || status.reader_pid.is_some();
         let fault_kind = status.reason.as_ref().map(|fault| fault.kind);
         let lacks_connection = fault_kind == Some(FaultKind::TooManyConnections);
         let may_speak = has_begun && status.state != State::Standby && !lacks_connection;
