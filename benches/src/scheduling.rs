@@ -55,7 +55,7 @@ pub(crate) async fn measure(servers: &mut Servers, options: &Options) -> Result<
 
 /// Emits events that are due over the next four seconds, each with its time as its payload.
 async fn milliseconds_late(stack: &Stack) -> Result<Vec<f64>> {
-    let mut consumer = stack.amqp.subscribe(QUEUE, 100, true).await?;
+    let mut consumer = stack.amqp.subscribe(QUEUE, 100, false).await?;
     let emit = format!(
         "SELECT postrider.emit('order', n::text, 'Due', extract(epoch FROM due)::text, deliver_at => due)
         FROM generate_series(1, {REMINDERS}) n, LATERAL (SELECT now() + n * interval '20 ms' AS due) times"
@@ -66,6 +66,7 @@ async fn milliseconds_late(stack: &Stack) -> Result<Vec<f64>> {
         let message = consumer.next().await.context("the consumer has ended")??;
         let due = UNIX_EPOCH + Duration::from_secs_f64(str::from_utf8(&message.data)?.parse()?);
         let delay = SystemTime::now().duration_since(due);
+        message.ack(Default::default()).await?;
         late.push(delay.context("an event was early")?.as_secs_f64() * 1000.0);
     }
     Ok(late)
