@@ -16,15 +16,15 @@ const OBJECT_NOT_READY: &str = "55000";
 
 /// Whether the body of a NoticeResponse says that changes were skipped for lack of the publication.
 ///
-/// A walsender that waits for a standby warns with the same code. The field `F` names the source file of
-/// a warning, and does so in any language.
+/// A walsender that waits for a standby warns with the same code. The source file that a warning
+/// names tells the two apart in any language.
 pub(crate) fn warns_of_missing_publication(body: &[u8]) -> bool {
-    let mut fields = body.split(|&byte| byte == 0);
-    let file = fields.find_map(|field| field.strip_prefix(b"F"));
-    from_response(body).is(OBJECT_NOT_READY) && file.is_none_or(|file| file == b"pgoutput.c")
+    let fields = ErrorFields::parse(body);
+    let is_from_pgoutput = fields.file.is_none_or(|file| file == "pgoutput.c");
+    fields.code.as_deref() == Some(OBJECT_NOT_READY) && is_from_pgoutput
 }
 
-/// The fault that the body of an ErrorResponse or a NoticeResponse describes.
+/// The fault that the body of an ErrorResponse describes.
 pub(crate) fn from_response(body: &[u8]) -> Fault {
     let fields = ErrorFields::parse(body);
     let code = fields.code.unwrap_or_default();
