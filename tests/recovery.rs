@@ -311,3 +311,27 @@ async fn a_table_that_is_added_by_a_rolling_deploy_has_no_row_skipped() -> Resul
     assert_eq!(stack.audit_where("id > 0").await?, CLEAN);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_new_table_joins_the_publication_only_once_its_open_writers_have_ended() -> Result<()> {
+    let stack = stack().await?;
+    stack.sql.run("CREATE TABLE first (LIKE outbox)").await?;
+    stack.configure("[[outbox]]\ntable = 'first'")?;
+    stack.setup().await?;
+    let application = stack.postgres.connect().await?;
+    let open = "BEGIN; INSERT INTO outbox DEFAULT VALUES";
+    application.run(open).await?;
+
+    stack.configure("[[outbox]]\ntable = 'first'\n[[outbox]]")?;
+    let relay = stack.spawn()?;
+    let says_why = async || Ok(relay.log().contains("can't add table public.outbox"));
+    postrider_testkit::eventually("the wait for the writer", says_why).await?;
+    let has_joined = "SELECT count(*) FROM pg_publication_tables WHERE tablename = 'outbox'";
+    assert_eq!(stack.sql.number(has_joined).await?, 0);
+
+    application.run("COMMIT").await?;
+    relay.reaches("streaming").await?;
+    stack.caught_up().await?;
+    assert_eq!(stack.audit_where("id > 1").await?, CLEAN);
+    Ok(())
+}

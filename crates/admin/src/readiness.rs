@@ -79,9 +79,7 @@ pub async fn adopt_new_tables(connection: &Connection, plan: &Plan, lease: &Leas
     let mut fingerprint = Fingerprint::take(connection, plan).await?;
     for table in plan.tables().filter(|table| is_new(table, checkpoint)) {
         if checkpoint.owns_publication && !fingerprint.covers(table) {
-            connection
-                .run(&publication::add_table_sql(&plan.publication, table))
-                .await?;
+            join_publication(connection, &plan.publication, table).await?;
             fingerprint = Fingerprint::take(connection, plan).await?;
         }
         tracing::warn!(
@@ -95,6 +93,24 @@ pub async fn adopt_new_tables(connection: &Connection, plan: &Plan, lease: &Leas
     lease.save_fingerprint(connection, fingerprint).await?;
     table_spans::note_cleanup(connection, plan, Earlier::Kept).await?;
     origin::stamp(connection, &plan.slot).await
+}
+
+/// Postgres never sends a row that was inserted before its table joined, even if it commits later. So the
+/// table joins at a moment when no transaction has written to it. Writers queue behind the lock that
+/// ensures this, and so it is not awaited for long.
+async fn join_publication(connection: &Connection, name: &str, table: &Table) -> Result<()> {
+    let sql = format!(
+        "{} SET LOCAL lock_timeout = '200ms'; LOCK TABLE {} IN SHARE MODE",
+        publication::add_table_sql(name, table),
+        table.sql_name
+    );
+    let joined = connection.atomically(connection.run(&sql)).await;
+    joined.map_err(|fault| {
+        fault.context(format_args!(
+            "can't add table {} to the publication",
+            table.name()
+        ))
+    })
 }
 
 /// Fails if relays with an older config have passed over rows of a table that this one has gained.
