@@ -20,11 +20,12 @@ pub enum Field {
     Headers,
     CreatedAt,
     PublishedAt,
+    DeliverAt,
 }
 
 impl Field {
     /// Every field. `field as usize` is its index here.
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 14] = [
         Self::Id,
         Self::Aggregate,
         Self::Key,
@@ -38,6 +39,7 @@ impl Field {
         Self::Headers,
         Self::CreatedAt,
         Self::PublishedAt,
+        Self::DeliverAt,
     ];
 
     /// Its name in configs and templates.
@@ -45,6 +47,7 @@ impl Field {
         match self {
             Self::Aggregate => "aggregate",
             Self::Key => "key",
+            Self::DeliverAt => "deliver_at",
             // The other fields are named after their most usual column.
             _ => self.column_names()[0],
         }
@@ -72,6 +75,7 @@ impl Field {
             Self::Headers => &["headers", "metadata"],
             Self::CreatedAt => &["created_at"],
             Self::PublishedAt => &["published_at"],
+            Self::DeliverAt => &[],
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Finds the column that stands for each field: by the config first, and otherwise by its name.
 
-use postrider_event::{Fault, FaultKind, Relation, Result};
+use postrider_event::{EMITTED, Fault, FaultKind, Relation, Result};
 
 use crate::{
     fields::{Field, is_same_name},
@@ -22,6 +22,9 @@ pub(crate) fn find_columns(relation: &Relation, config: &TableConfig) -> Result<
         if !config.columns.contains_key(&field) {
             columns[field as usize] = recognised_column(relation, field, &configured)?;
         }
+    }
+    if relation.table == EMITTED {
+        columns[Field::DeliverAt as usize] = relation.column(Field::DeliverAt.name());
     }
     if columns[Field::Payload as usize].is_none() {
         let what = format!("table {} has no payload column", relation.table);
