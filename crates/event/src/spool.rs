@@ -166,7 +166,9 @@ impl Chunk {
 
 /// The places of the messages in a mask, in their order.
 pub fn places(mask: Mask) -> impl Iterator<Item = usize> {
-    (0..CHUNK_MESSAGES).filter(move |place| mask >> place & 1 == 1)
+    let without_first = |&rest: &Mask| Some(rest & rest.wrapping_sub(1));
+    let rests = std::iter::successors(Some(mask), without_first).take_while(|&rest| rest != 0);
+    rests.map(|rest| rest.trailing_zeros() as usize)
 }
 
 /// The next chunks of one line that the leader wants. It always gets the first, if there is one.

@@ -1,6 +1,6 @@
 //! A model of `postrider.spool`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use postrider_event::{Chunk, ChunkId, ChunkOutline, Save, SpooledMessage, WantedChunks, places};
 
@@ -24,6 +24,9 @@ struct Row {
 #[derive(Default)]
 pub(crate) struct Spool {
     rows: BTreeMap<ChunkId, Row>,
+    /// What the waiting messages stand for. The checks ask this far more often than it changes.
+    kept: BTreeSet<(EventNumber, Target)>,
+    events: BTreeSet<EventNumber>,
 }
 
 impl Spool {
@@ -36,6 +39,9 @@ impl Spool {
     }
 
     pub(crate) fn save(&mut self, save: &Save, config: &Config, wal: &Wal) {
+        if save.spooled.is_empty() && save.unspooled.is_empty() {
+            return;
+        }
         for chunk in &save.spooled {
             let owed = |message: &SpooledMessage| {
                 let event = wal.event_at(message.record.position);
@@ -54,6 +60,12 @@ impl Spool {
             }
         }
         self.rows.retain(|_, row| row.chunk.pending != 0);
+        let kept = self.waiting().flat_map(|owed| {
+            let targets = owed.targets.iter();
+            targets.map(|&target| (owed.event, target))
+        });
+        self.kept = kept.collect();
+        self.events = self.waiting().map(|owed| owed.event).collect();
     }
 
     pub(crate) fn fetch(&self, wanted: &[WantedChunks]) -> Vec<Chunk> {
@@ -80,12 +92,11 @@ impl Spool {
     }
 
     pub(crate) fn events(&self) -> impl Iterator<Item = EventNumber> {
-        self.waiting().map(|owed| owed.event)
+        self.events.iter().copied()
     }
 
     pub(crate) fn keeps(&self, event: EventNumber, target: Target) -> bool {
-        self.waiting()
-            .any(|owed| owed.event == event && owed.targets.contains(&target))
+        self.kept.contains(&(event, target))
     }
 
     pub(crate) fn sequences(&self) -> impl Iterator<Item = u64> {
