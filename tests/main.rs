@@ -17,7 +17,6 @@ mod fixes;
 mod holes;
 mod identity;
 mod imports;
-mod inbox;
 mod key_order;
 mod large_rows;
 mod maintenance;
@@ -55,9 +54,10 @@ mod streams;
 mod tables;
 mod tail;
 mod tls;
+mod tutorial;
 mod upgrade;
 
-use postrider_testkit::{Audit, RabbitMq, Result, Stack};
+use postrider_testkit::{Audit, RabbitMq, Result, Stack, inbox};
 
 const BINARY: &str = env!("CARGO_BIN_EXE_postrider");
 

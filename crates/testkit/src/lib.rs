@@ -5,6 +5,7 @@
 mod audit;
 mod collector;
 mod consumer;
+pub mod inbox;
 mod pgbouncer;
 mod postgres;
 mod process;

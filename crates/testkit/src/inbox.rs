@@ -1,21 +1,26 @@
 //! What a consumer with the inbox makes of the main queue.
 
-use postrider_testkit::{Audit, QUEUE, Received, Result, Sql, Stack};
+use anyhow::Result;
 
-pub(crate) fn app_id(message: &Received) -> &str {
+use crate::{Audit, QUEUE, Received, Sql, Stack};
+
+/// A message's `app_id`, or nothing.
+pub fn app_id(message: &Received) -> &str {
     let app_id = message.properties.app_id().as_ref();
     app_id.map_or("", |id| id.as_str())
 }
 
 /// The messages that arrived, by what the inbox said of them.
-pub(crate) struct Consumed {
+pub struct Consumed {
+    /// Those that it let through, in their order.
     pub handled: Vec<Received>,
+    /// How many it knew already.
     pub dropped: usize,
 }
 
 impl Consumed {
     /// Empties the queue into a new inbox, in a database of its own.
-    pub(crate) async fn from(stack: &Stack) -> Result<Self> {
+    pub async fn from(stack: &Stack) -> Result<Self> {
         let url = stack.postgres.url() + "_consumer";
         stack.sql.run("CREATE DATABASE postgres_consumer").await?;
         let setup = ["setup", "--inbox", "--postgres", &url];
@@ -44,12 +49,12 @@ impl Consumed {
     }
 
     /// Compares what was handled with the whole outbox.
-    pub(crate) async fn audit(&self, stack: &Stack) -> Result<Audit> {
+    pub async fn audit(&self, stack: &Stack) -> Result<Audit> {
         Ok(stack.expected("true").await?.audit(&self.handled))
     }
 
     /// The bodies of what was handled.
-    pub(crate) fn bodies(&self) -> Vec<&str> {
+    pub fn bodies(&self) -> Vec<&str> {
         self.handled.iter().map(Received::text).collect()
     }
 }
