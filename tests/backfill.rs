@@ -66,7 +66,8 @@ async fn a_killed_backfill_resumes_from_its_copy_and_keeps_earlier_marks() -> Re
     let once = stack.cli(&["run", "--once"]).await?;
     once.expect(0, &["Published 0"])?;
     let status = stack.cli(&["status"]).await?;
-    status.expect(0, &["rows left", "postrider backfill --where 'id > 0'"])?;
+    let command = "postrider backfill --slot postrider --table public.outbox --where 'id > 0'";
+    status.expect(0, &["rows left", command])?;
     stack
         .cli(&["teardown"])
         .await?

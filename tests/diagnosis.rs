@@ -141,6 +141,16 @@ const ROWS: &[Row] = &[
         ],
         "\"idle\" in synchronized_standby_slots has no standby",
     ),
+    halted(&[postrider_testkit::LOSE_SLOT], "may be missing"),
+    blocked(
+        Trouble::Sql(&[
+            "ALTER SYSTEM SET synchronous_standby_names = 'gone'",
+            "SELECT pg_reload_conf()",
+            "SET synchronous_commit = local",
+            "INSERT INTO outbox DEFAULT VALUES",
+        ]),
+        "Postgres is slow",
+    ),
     halted(
         &["ALTER PUBLICATION postrider DROP TABLE outbox"],
         "may be missing",

@@ -157,11 +157,20 @@ async fn scheduled_events_outlive_a_failover_that_loses_the_slot() -> Result<()>
     assert_eq!(drained_ids(&stack).await?, [""; 0]);
     assert_eq!(stack.sql.number(SCHEDULED).await?, 20);
 
-    let mut expected = stack.expected("true").await?;
+    // A cancelled event is no sign of a hole, and no recovery brings it back.
+    let cancel = "DELETE FROM postrider.scheduled WHERE event_id = '1'";
+    stack.sql.run(cancel).await?;
+    stack.cli(&["check"]).await?.ok()?;
+    crate::recovery::drop_slot(&stack).await?;
+    stack.cli(&["recover"]).await?.ok()?;
+
+    let mut expected = stack.expected("id <> 1").await?;
     stack.sql.run(AN_HOUR_LATER).await?;
     stack.once().await?;
     assert_eq!(expected.audit(&stack.amqp.drain(QUEUE).await?), CLEAN);
-    assert_eq!(stack.sql.number("SELECT count(*) FROM outbox").await?, 0);
+    assert_eq!(stack.sql.column("SELECT id FROM outbox").await?, ["1"]);
+    let discarded = "SELECT event_id FROM postrider.discarded_events";
+    assert_eq!(stack.sql.column(discarded).await?, ["1"]);
     Ok(())
 }
 

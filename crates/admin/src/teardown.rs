@@ -16,14 +16,15 @@ use crate::{
     survey,
 };
 
-/// The tables with rows of one slot, of which an older schema lacks some. Deleting letters can add discarded events.
+/// The tables with rows of one slot, of which an older schema lacks some. Deleting letters and scheduled
+/// events can add discarded events.
 const TABLES: [&str; 10] = [
     "emit_keys",
     "dead_letters",
+    "scheduled",
     "discarded_events",
     "existing_rows",
     "spool",
-    "scheduled",
     "holes",
     "origins",
     "relay_states",

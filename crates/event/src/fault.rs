@@ -16,6 +16,8 @@ pub enum FaultKind {
     BrokerUnreachable,
     /// Postgres has no connection to spare.
     TooManyConnections,
+    /// Every WAL sender is taken.
+    NoFreeWalSender,
     /// Another transaction holds a lock.
     Locked,
     /// Another process is reading the slot.
@@ -104,6 +106,7 @@ impl FaultKind {
                 Soon,
                 Some("Close some connections, or raise max_connections."),
             ),
+            Self::NoFreeWalSender => (Soon, Some("Raise max_wal_senders and restart Postgres.")),
             Self::Locked => (
                 Soon,
                 Some("Let the transaction that holds the lock end. `pg_locks` shows which it is."),

@@ -18,6 +18,12 @@ CREATE TABLE postrider.scheduled (
 CREATE INDEX scheduled_due ON postrider.scheduled (slot, due_at, id);
 CREATE INDEX scheduled_partly_settled ON postrider.scheduled (lsn, ordinal) WHERE settled_routes IS NOT NULL;
 
+-- A cancelled event counts as discarded, so that no recovery brings it back. The relay sets the variable
+-- when it deletes events that it has dealt with.
+CREATE TRIGGER note_cancelled AFTER DELETE ON postrider.scheduled
+    FOR EACH ROW WHEN (current_setting('postrider.is_settling', true) IS DISTINCT FROM 'on')
+    EXECUTE FUNCTION postrider.note_discard();
+
 -- A time as the relay reads it, whatever the caller's session has set.
 CREATE FUNCTION postrider.time_value(value timestamptz) RETURNS bytea
 LANGUAGE sql STABLE SET DateStyle = 'ISO' SET TimeZone = 'UTC'

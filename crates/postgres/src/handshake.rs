@@ -165,9 +165,10 @@ fn with_replication_fix(fault: Fault, user: &str) -> Fault {
         FaultKind::Privilege => fault.with_fix(format!(
             "Run: ALTER ROLE {role} REPLICATION; (on RDS: GRANT rds_replication TO {role};)"
         )),
-        FaultKind::TooManyConnections => {
-            fault.with_fix("Raise max_wal_senders and restart Postgres.")
-        }
+        FaultKind::TooManyConnections => Fault {
+            sqlstate: fault.sqlstate,
+            ..Fault::new(FaultKind::NoFreeWalSender, fault.what)
+        },
         _ => fault,
     }
 }

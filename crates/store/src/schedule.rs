@@ -41,6 +41,10 @@ pub(crate) async fn apply(
     labels: &[EventLabels],
 ) -> Result<()> {
     if !changes.removed.is_empty() {
+        // Any other deletion counts as a cancellation.
+        connection
+            .run("SET LOCAL postrider.is_settling = on")
+            .await?;
         let sql = "DELETE FROM postrider.scheduled WHERE id = ANY ($1)";
         let parameters = [(&changes.removed as _, Type::INT8_ARRAY)];
         connection.rows(sql, &parameters).await?;

@@ -31,6 +31,6 @@ pub use prometheus::Prometheus;
 pub use proxy::Proxy;
 pub use rabbitmq::RabbitMq;
 pub use relay::{Finished, Relay, http_get};
-pub use stack::{OUTBOX, QUEUE, Stack};
+pub use stack::{LOSE_SLOT, OUTBOX, QUEUE, Stack};
 pub use wait::{eventually, within};
 pub use writers::Writers;

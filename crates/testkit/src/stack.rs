@@ -17,6 +17,15 @@ pub const OUTBOX: &str = "CREATE TABLE outbox (id bigserial PRIMARY KEY,
 /// The queue that is bound to the `outbox` exchange for the routing keys `order.*`.
 pub const QUEUE: &str = "orders";
 
+/// Drops the slot under a running relay.
+///
+/// A relay takes the slot again within moments, so its reader is ended until the drop comes first.
+pub const LOSE_SLOT: &str = "DO $$ BEGIN LOOP BEGIN
+        PERFORM pg_terminate_backend(active_pid), pg_sleep(0.02) FROM pg_replication_slots;
+        PERFORM pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = 'postrider';
+        EXIT;
+    EXCEPTION WHEN object_in_use THEN NULL; END; END LOOP; END $$";
+
 /// All that one scenario runs on.
 pub struct Stack {
     /// The server.

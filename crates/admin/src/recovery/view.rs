@@ -140,13 +140,6 @@ impl View {
                 rows.iter().for_each(&mut add);
             }
         }
-        let all = schedule::Selection::default();
-        schedule::for_each(&self.reader, &plan.slot, all, |event| {
-            if !event.record.relation.is_for_some() {
-                add(&event.record);
-            }
-        })
-        .await?;
         let mut add_if_settled = |record: &Record| {
             if !partly_settled.contains(&record.position) && !record.relation.is_for_some() {
                 add(record);
@@ -154,6 +147,14 @@ impl View {
         };
         spool::for_each_waiting_record(&self.reader, &plan.slot, &mut add_if_settled).await?;
         self.for_each_letter(&plan.slot, add_if_settled).await?;
+        // These come last, since they can be more than the set takes, and a repeat of one keeps its order.
+        let all = schedule::Selection::default();
+        schedule::for_each(&self.reader, &plan.slot, all, |event| {
+            if !event.record.relation.is_for_some() {
+                add(&event.record);
+            }
+        })
+        .await?;
         Ok(stored)
     }
 

@@ -146,7 +146,7 @@ async fn abandon(config: &Config, id: i64, format: Format) -> Result<()> {
 }
 
 /// Adds a line of `status` for each unfinished backfill.
-pub(super) fn add_unfinished(fields: &mut Fields, backfills: &[Unfinished]) {
+pub(super) fn add_unfinished(fields: &mut Fields, slot: &str, backfills: &[Unfinished]) {
     for backfill in backfills {
         let Unfinished {
             id,
@@ -159,7 +159,11 @@ pub(super) fn add_unfinished(fields: &mut Fields, backfills: &[Unfinished]) {
             None => "not yet copied".into(),
         };
         let tables = selection.tables.join(", ");
-        let command = format!("postrider backfill {}", selection.flags);
+        let mut command = format!("postrider backfill {}", shell::flag("slot", slot));
+        if let [table] = &selection.tables[..] {
+            command += &format!(" {}", shell::flag("table", table));
+        }
+        command += &format!(" {}", selection.flags);
         fields.add(
             &format!("Backfill {id}"),
             format!(

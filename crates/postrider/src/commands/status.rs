@@ -114,10 +114,12 @@ impl Report {
         fields.add_if_any("Hole", observed.other_hole().map(Fault::to_string));
         fields.add_if_any("Stale answer", observed.stale_answer().map(in_words));
         match &self.measured {
-            Ok(measured) => add_measurements(&mut fields, measured),
+            Ok(measured) => {
+                add_measurements(&mut fields, measured);
+                super::backfill::add_unfinished(&mut fields, &measured.slot, &self.backfills);
+            }
             Err(fault) => fields.add("Not measured", fault),
         }
-        super::backfill::add_unfinished(&mut fields, &self.backfills);
         fields.print();
         if let Ok(measured) = &self.measured {
             print_spool(&measured.spool, &self.keys);

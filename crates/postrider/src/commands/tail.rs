@@ -98,6 +98,7 @@ fn sight(
     dispatcher.dispatch(&binding, &record, &mut dispatches);
     dispatches.retain(|dispatch| allows(&wanted.routes, Some(&dispatch.route.name)));
     Ok((!dispatches.is_empty()).then_some(Sighting {
+        deliver_at: binding.deliver_at(&record),
         record,
         labels,
         dispatches,

@@ -5,7 +5,7 @@ use std::{path::Path, time::Duration};
 use anyhow::Result;
 use clap::ValueEnum;
 use fastrand::Rng;
-use postrider_testkit::{Postgres, Proxy, QUEUE, RabbitMq, Relay, Signal, Stack};
+use postrider_testkit::{LOSE_SLOT, Postgres, Proxy, QUEUE, RabbitMq, Relay, Signal, Stack};
 use tokio::time::sleep;
 
 const RECOVER_ALONE: &str = "[postgres]\non_hole = 'recover'\n";
@@ -21,13 +21,6 @@ const ROLLED_BACK_BULK_JOB: &str = "BEGIN;
     SAVEPOINT s; INSERT INTO outbox (aggregate_id) VALUES ('never'); RELEASE s;
     INSERT INTO outbox (aggregate_id, payload) SELECT 'never', repeat('x', 1000) FROM generate_series(1, 80000);
     ROLLBACK";
-
-/// A relay takes the slot again within moments, so its reader is ended until the drop comes first.
-const LOSE_SLOT: &str = "DO $$ BEGIN LOOP BEGIN
-        PERFORM pg_terminate_backend(active_pid), pg_sleep(0.02) FROM pg_replication_slots;
-        PERFORM pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = 'postrider';
-        EXIT;
-    EXCEPTION WHEN object_in_use THEN NULL; END; END LOOP; END $$";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub(super) enum Fault {

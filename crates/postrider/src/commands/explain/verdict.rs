@@ -129,7 +129,7 @@ impl Verdict {
                 is_only_message: true,
                 ..
             } => {
-                let why = "its dead letter was discarded. Only a backfill can have sent it";
+                let why = "its dead letter was discarded, or it was scheduled and cancelled. Only a backfill can have sent it";
                 Self::new(State::Discarded, Basis::Record, why)
             }
             Absence {

@@ -15,6 +15,8 @@ use crate::{
 pub(super) struct Sighting {
     pub record: Arc<Record>,
     pub labels: EventLabels,
+    /// In microseconds since 1970.
+    pub deliver_at: Option<i64>,
     pub dispatches: Vec<Dispatch>,
 }
 
@@ -37,15 +39,11 @@ impl Sighting {
         }
     }
 
-    fn committed_at(&self) -> String {
-        let time = jiff::Timestamp::from_microsecond(self.record.committed_at).unwrap_or_default();
-        format!("{time:.3}")
-    }
-
     fn to_json(&self, delivery: &Settings) -> serde_json::Value {
         let message = |dispatch| rows::dispatch_json(dispatch, delivery);
         json!({
-            "committed_at": self.committed_at(),
+            "committed_at": in_words(self.record.committed_at),
+            "deliver_at": self.deliver_at.map(in_words),
             "position": self.record.position.to_sortable(),
             "table": self.record.relation.table,
             "id": self.labels.id,
@@ -59,11 +57,16 @@ impl Sighting {
     fn heading(&self) -> String {
         let labels = &self.labels;
         let table = &self.record.relation.table;
-        let mut line = format!("{}  {table}  id={}", self.committed_at(), labels.id);
+        let mut line = format!(
+            "{}  {table}  id={}",
+            in_words(self.record.committed_at),
+            labels.id
+        );
         for (name, value) in [
             ("aggregate", &labels.aggregate),
             ("key", &labels.key),
             ("type", &labels.kind),
+            ("deliver_at", &self.deliver_at.map(in_words)),
         ] {
             if let Some(value) = value {
                 line += &format!("  {name}={value}");
@@ -71,6 +74,11 @@ impl Sighting {
         }
         line
     }
+}
+
+fn in_words(microseconds: i64) -> String {
+    let time = jiff::Timestamp::from_microsecond(microseconds).unwrap_or_default();
+    format!("{time:.3}")
 }
 
 fn describe(dispatch: &Dispatch, delivery: &Settings) -> String {
