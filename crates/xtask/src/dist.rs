@@ -21,6 +21,9 @@ const FROM_REPOSITORY: [&str; 7] = [
     "examples",
 ];
 
+/// What running the examples leaves in a checkout.
+const LEFT_BY_EXAMPLES: [&str; 3] = ["node_modules", ".venv", "__pycache__"];
+
 /// Packs the release build under `target`, and returns the archive.
 pub(crate) fn pack(target: &Path) -> Result<PathBuf> {
     let name = format!("postrider-{}-{ARCH}-{OS}", env!("CARGO_PKG_VERSION"));
@@ -50,6 +53,9 @@ pub(crate) fn pack(target: &Path) -> Result<PathBuf> {
         .arg(&folder))?;
     run(Command::new("tar")
         .current_dir(&dist)
+        // Without this, macOS adds a `._` file for each file that has extended attributes.
+        .env("COPYFILE_DISABLE", "1")
+        .args(LEFT_BY_EXAMPLES.map(|folder| format!("--exclude={folder}")))
         .arg("-czf")
         .arg(&archive)
         .arg(&name))?;
