@@ -7,6 +7,7 @@ mod command;
 mod package;
 mod programs;
 mod release;
+mod scripts;
 mod system;
 
 pub use command::{checked, repository};
@@ -16,4 +17,5 @@ pub use programs::{
     prometheus, rabbitmq,
 };
 pub use release::FirstRelease;
+pub use scripts::{Node, node_for, python_for};
 pub use system::installed;

@@ -64,11 +64,7 @@ impl Package {
         if wants_system_program && let Some(found) = installed(self.program) {
             return Ok(found);
         }
-        ensure!(
-            servers != "none",
-            "a test that needs {} belongs with the end-to-end tests",
-            self.program
-        );
+        ensure_allowed(self.program)?;
 
         let lock = File::create(cache()?.join("lock"))?;
         lock.lock()?;
@@ -122,12 +118,18 @@ impl Package {
     }
 }
 
-/// The folder with one version of a server. Only conda-forge has several side by side on every system.
-pub(crate) fn exact_server(package: &str, version: &str) -> Result<PathBuf> {
+/// Fails in the quick tests, which may install nothing.
+pub(crate) fn ensure_allowed(need: &str) -> Result<()> {
     ensure!(
         std::env::var(SERVERS_VARIABLE).unwrap_or_default() != "none",
-        "a test that needs {package} belongs with the end-to-end tests"
+        "a test that needs {need} belongs with the end-to-end tests"
     );
+    Ok(())
+}
+
+/// The folder with one version of a package. Only conda-forge has several side by side on every system.
+pub(crate) fn exact_version(package: &str, version: &str) -> Result<PathBuf> {
+    ensure_allowed(package)?;
     let lock = File::create(cache()?.join("lock"))?;
     lock.lock()?;
     conda_environment(package, version)?.with_context(|| {
@@ -157,7 +159,7 @@ fn conda_environment(package: &str, version: &str) -> Result<Option<PathBuf>> {
 }
 
 /// A folder that outlives `cargo clean`, and that the unprivileged user who runs Postgres can read.
-fn cache() -> Result<PathBuf> {
+pub(crate) fn cache() -> Result<PathBuf> {
     let user = Uid::effective();
     let folder = PathBuf::from(format!("/var/tmp/postrider-servers-{user}"));
     std::fs::create_dir_all(&folder)?;

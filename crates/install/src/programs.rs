@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 
 use crate::{
-    package::{CondaPackage, Package, SupportedVersions, exact_server},
+    package::{CondaPackage, Package, SupportedVersions, exact_version},
     system::{installed, on_path},
 };
 
@@ -30,7 +30,7 @@ pub fn postgres() -> Result<PathBuf> {
 
 /// The folder with the programs of one major version of Postgres, for tests of upgrades.
 pub fn postgres_version(major: u32) -> Result<PathBuf> {
-    Ok(exact_server("postgresql", &major.to_string())?.join("bin"))
+    Ok(exact_version("postgresql", &major.to_string())?.join("bin"))
 }
 
 /// Where RabbitMQ's programs are.
