@@ -1,8 +1,15 @@
 //! Runs the configs in docs/recipes.md.
 
-use postrider_testkit::{QUEUE, Received, Result, Stack, install};
+use anyhow::Context;
+use lapin::{ExchangeKind, options::ExchangeDeclareOptions};
+use postrider_testkit::{QUEUE, Received, Result, Stack, eventually, install};
+use serde_json::{Value, json};
 
-use crate::{CLEAN, stack};
+use crate::{
+    CLEAN,
+    scripts::{Project, prints},
+    stack,
+};
 
 async fn stack_for(heading: &str, schema: &str) -> Result<Stack> {
     let stack = stack().await?;
@@ -182,17 +189,6 @@ async fn watermills_table_is_relayed() -> Result<()> {
 }
 
 #[tokio::test]
-async fn nestjs_gets_its_pattern_and_data() -> Result<()> {
-    let stack = stack_for("NestJS", "").await?;
-    stack.amqp.declare_queue("nest", &[]).await?;
-    assert_eq!(
-        the_message(&stack, ORDER, "nest").await?.text(),
-        r#"{"pattern": "Placed", "data": {"total": 10.50, "note": "<é>"}}"#
-    );
-    Ok(())
-}
-
-#[tokio::test]
 async fn spring_gets_its_content_type_and_class() -> Result<()> {
     let message = the_message(&stack_for("Spring AMQP", "").await?, ORDER, QUEUE).await?;
     assert_eq!(
@@ -206,22 +202,121 @@ async fn spring_gets_its_content_type_and_class() -> Result<()> {
     Ok(())
 }
 
-#[tokio::test]
-async fn celery_gets_its_task_and_arguments() -> Result<()> {
-    let stack = stack_for("Celery", "").await?;
-    stack.amqp.declare_queue("celery", &[]).await?;
-    let message = the_message(&stack, ORDER, "celery").await?;
+/// Runs a framework's consumer, which creates its own queue, and checks what its handler is called with.
+async fn assert_handled(stack: &Stack, project: &Project, script: &str, queue: &str) -> Result<()> {
+    let mut command = project.command(script);
+    command.env("AMQP_URL", &stack.amqp_url);
+    let consumer = project.start(command)?;
+    eventually("its queue", async || {
+        stack.amqp.depth(queue).await.map(|_| true)
+    })
+    .await
+    .with_context(|| consumer.log())?;
+    stack.setup().await?;
+    stack.sql.run(ORDER).await?;
+    stack.once().await?;
+    let call: Value = serde_json::from_str(&prints(&consumer, "handled ").await?)?;
     assert_eq!(
-        message.text(),
-        r#"[[{"total": 10.50, "note": "<é>"}], {}, {}]"#
+        call,
+        json!({ "id": "1", "order": { "total": 10.5, "note": "<é>" } })
     );
-    assert_eq!(&*message.header("task").unwrap(), "tasks.Placed");
-    assert_eq!(&*message.header("id").unwrap(), "1");
-    let types = [
-        message.properties.content_type(),
-        message.properties.content_encoding(),
-    ]
-    .map(|text| text.as_ref().unwrap().as_str());
-    assert_eq!(types, ["application/json", "utf-8"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn nestjs_calls_its_event_handler() -> Result<()> {
+    let project = Project::node("tests/frameworks/nestjs")?;
+    let stack = stack_for("NestJS", "").await?;
+    assert_handled(&stack, &project, "service.mjs", "nest").await
+}
+
+#[tokio::test]
+async fn celery_runs_its_task() -> Result<()> {
+    let project = Project::python("tests/frameworks/celery")?;
+    let stack = stack_for("Celery", "").await?;
+    assert_handled(&stack, &project, "tasks.py", "celery").await
+}
+
+#[tokio::test]
+async fn masstransit_gets_its_envelope_once_its_consumer_has_made_the_exchange() -> Result<()> {
+    const ID: &str = "0198c0de-0000-7000-8000-000000000001";
+    let schema = format!(
+        "ALTER TABLE outbox DROP id, ADD id uuid PRIMARY KEY DEFAULT '{ID}',
+        ADD created_at timestamptz DEFAULT '2026-03-04 05:06:07.5Z'"
+    );
+    let stack = stack_for("MassTransit", &schema).await?;
+    let relay = stack.relay().await?;
+    stack.sql.run(ORDER).await?;
+    let early = "SELECT count(*) = 1 FROM postrider.dead_letters WHERE reason = 'exchange_missing'";
+    stack.sql.until(early).await?;
+
+    // A consumer binds its queue's exchange to the type's, and both are fanouts.
+    let channel = stack.amqp.channel().await?;
+    let type_exchange = "Shop.Contracts:Placed";
+    let durable = ExchangeDeclareOptions {
+        durable: true,
+        ..Default::default()
+    };
+    for name in [QUEUE, type_exchange] {
+        channel
+            .exchange_declare(
+                name.into(),
+                ExchangeKind::Fanout,
+                durable,
+                Default::default(),
+            )
+            .await?;
+    }
+    channel
+        .queue_bind(
+            QUEUE.into(),
+            QUEUE.into(),
+            "".into(),
+            Default::default(),
+            Default::default(),
+        )
+        .await?;
+    channel
+        .exchange_bind(
+            QUEUE.into(),
+            type_exchange.into(),
+            "".into(),
+            Default::default(),
+            Default::default(),
+        )
+        .await?;
+    relay.publishes(1).await?;
+
+    let [message] = &stack.amqp.drain(QUEUE).await?[..] else {
+        panic!("not one message")
+    };
+    assert_eq!(
+        message.properties.content_type().as_ref().unwrap().as_str(),
+        "application/vnd.masstransit+json"
+    );
+    assert_eq!(
+        serde_json::from_str::<Value>(message.text())?,
+        json!({
+            "messageId": ID,
+            "messageType": ["urn:message:Shop.Contracts:Placed"],
+            "sentTime": "2026-03-04T05:06:07.5Z",
+            "message": { "total": 10.5, "note": "<é>" },
+        })
+    );
+    Ok(())
+}
+
+#[tokio::test]
+async fn cap_gets_its_headers_and_the_bare_payload() -> Result<()> {
+    let stack = stack_for("CAP", "").await?;
+    stack
+        .amqp
+        .bind(QUEUE, "cap.default.router", "order.Placed")
+        .await?;
+    let message = the_message(&stack, ORDER, QUEUE).await?;
+    let headers =
+        ["cap-msg-id", "cap-msg-name", "cap-msg-type"].map(|name| message.header(name).unwrap());
+    assert_eq!(headers, ["1", "order.Placed", "Placed"]);
+    assert_eq!(message.text(), r#"{"total": 10.50, "note": "<é>"}"#);
     Ok(())
 }
