@@ -9,6 +9,7 @@ import { HandlerFailed, Inbox } from "./inbox.mjs";
 const PREFETCH_PER_HANDLER = 32;
 const LONGEST_RETRY_SECONDS = 60;
 const LOST_CONNECTION_SECONDS = 45;
+const WATCH_SECONDS = 5;
 // One return is what any restart causes. A message with two may be what ends the process.
 const RETURNS_OF_A_SUSPECT = 2;
 
@@ -51,6 +52,7 @@ export class Consumer {
     await channel.consume(queue, (message) => (message ? arrivals.emit("message", message) : end()));
     this.#hasSubscribed = true;
     console.info(`consuming ${queue}`);
+    this.#watch(channel, signal).catch((error) => subscription.abort(error));
 
     const lastOfKey = new Map();
     for await (const [message] of deliveries) {
@@ -73,6 +75,15 @@ export class Consumer {
           });
         lastOfKey.set(key, turn);
       }
+    }
+  }
+
+  // RabbitMQ 3.10 may tell no consumer when its queue is deleted and made again.
+  async #watch(channel, signal) {
+    for (;;) {
+      await sleep(WATCH_SECONDS * 1000, null, { signal });
+      const { consumerCount } = await channel.checkQueue(this.#settings.queue);
+      if (consumerCount === 0) throw new Error("the queue has lost this consumer");
     }
   }
 

@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 PREFETCH_PER_HANDLER = 32
 LONGEST_RETRY_SECONDS = 60
 LOST_CONNECTION_SECONDS = 45
+WATCH_SECONDS = 5
 # One return is what any restart causes. A message with two may be what ends the process.
 RETURNS_OF_A_SUSPECT = 2
 
@@ -58,15 +59,26 @@ class Consumer:
         log.info("consuming %s", self._queue)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._dispatch(channel, deliveries, tasks))
+            tasks.create_task(self._watch(channel))
             await ended.wait()
             raise ConnectionError("the subscription has ended")
+
+    async def _count_consumers(self, channel):
+        queue = await channel.get_queue(self._queue)
+        return queue.declaration_result.consumer_count
+
+    async def _watch(self, channel):
+        """RabbitMQ 3.10 may tell no consumer when its queue is deleted and made again."""
+        while True:
+            await asyncio.sleep(WATCH_SECONDS)
+            if await self._count_consumers(channel) == 0:
+                raise ConnectionError("the queue has lost this consumer")
 
     async def _wait_for_lost_connection(self, channel):
         """The broker may still hold messages for the lost connection, and later ones would overtake them."""
         deadline = time.monotonic() + LOST_CONNECTION_SECONDS
         while time.monotonic() < deadline:
-            queue = await channel.get_queue(self._queue)
-            if queue.declaration_result.consumer_count == 0:
+            if await self._count_consumers(channel) == 0:
                 return
             log.info("waiting for the broker to let go of the lost connection")
             await asyncio.sleep(1)
