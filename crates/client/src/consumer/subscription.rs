@@ -2,7 +2,6 @@
 
 use std::{
     collections::{HashMap, VecDeque},
-    convert::Infallible,
     time::{Duration, Instant},
 };
 
@@ -73,7 +72,7 @@ where
             set_prefetch().await.map_err(connection_lost)?;
         }
         tokio::select! {
-            never = &mut counting => match never {},
+            fault = &mut counting => return Err(fault),
             Some(finished) = running.next() => {
                 if let Some(next) = busy_keys.next_after(&finished?) {
                     running.push(processor.process(next));
@@ -128,15 +127,15 @@ async fn count_consumers(broker: &Broker, queue: &str) -> Option<u32> {
     Some(depth.consumers)
 }
 
-async fn keep_counting(
-    broker: &Broker,
-    queue: &str,
-    other_consumers: &mut Option<u32>,
-) -> Infallible {
+/// Ends once the queue has no consumer at all. RabbitMQ 3.10 may send no cancellation when a quorum queue
+/// is deleted and declared again at once.
+async fn keep_counting(broker: &Broker, queue: &str, other_consumers: &mut Option<u32>) -> Fault {
     loop {
         tokio::time::sleep(COUNT_INTERVAL).await;
-        if let Some(consumers) = count_consumers(broker, queue).await {
-            *other_consumers = Some(consumers.saturating_sub(1));
+        match count_consumers(broker, queue).await {
+            Some(0) => return Fault::new(FaultKind::Unknown, "the broker has lost the consumer"),
+            Some(consumers) => *other_consumers = Some(consumers - 1),
+            None => {}
         }
     }
 }
