@@ -2,7 +2,7 @@
 
 use lapin::{BasicProperties, types::AMQPValue, types::FieldTable};
 use postrider_delivery::{Names, Node, Settings};
-use postrider_event::{Destination, HeaderValue, Message, Properties, Sink};
+use postrider_event::{Destination, HeaderValue, Message, Properties, Protocol};
 use postrider_management::{Certainty, Management};
 use postrider_testkit::{Amqp, Proxy, RabbitMq, Result, Stack, eventually, free_port};
 use serde_json::{Value, json};
@@ -22,7 +22,7 @@ impl Vhost {
         let broker = RabbitMq::shared().await?;
         let name = broker.new_vhost()?;
         let settings = Settings {
-            nodes: Node::parse(&broker.add_user(&name, ["^$"; 3])?, Sink::Amqp)?,
+            nodes: Node::parse(&broker.add_user(&name, ["^$"; 3])?, Protocol::Amqp)?,
             exchanges: [("outbox".into(), None)].into(),
             ..Settings::default()
         };
@@ -188,7 +188,7 @@ async fn the_broker_is_recognised_through_a_proxy_and_again_after_a_cut() -> Res
     let proxy = Proxy::to(vhost.broker.port)?;
     let url = vhost.broker.add_user(&vhost.name, ["^$"; 3])?;
     let url = url.replace(&vhost.broker.port.to_string(), &proxy.port.to_string());
-    vhost.settings.nodes = Node::parse(&url, Sink::Amqp)?;
+    vhost.settings.nodes = Node::parse(&url, Protocol::Amqp)?;
     let management = vhost.management()?;
     management.read().await?;
     proxy.set_down(true);

@@ -9,7 +9,7 @@ use postrider_testkit::{
 use crate::{ALWAYS_FULL, BILLING, CLEAN, stack, streams::URL};
 
 /// Gives the relay this config, and waits until it counts one more reload with this result.
-async fn reload(stack: &Stack, relay: &Relay, config: &str, result: &str) -> Result<()> {
+pub(crate) async fn reload(stack: &Stack, relay: &Relay, config: &str, result: &str) -> Result<()> {
     let series = format!("postrider_config_reloads_total{{result=\"{result}\"}}");
     let before = relay.metric(&series)?;
     stack.configure(config)?;

@@ -6,8 +6,8 @@
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use anyhow::{Context, ensure};
-use postrider_delivery::{Delivery, Node, Report, Settings};
-use postrider_event::{Company, Message, Outcome, Publish, Sink, SinkState, Ticket};
+use postrider_delivery::{Brokers, Delivery, Node, Report, Settings};
+use postrider_event::{Company, Message, Outcome, Protocol, Publish, SinkState, Ticket};
 use postrider_testkit::{QUEUE, Result};
 
 use crate::{
@@ -167,6 +167,7 @@ async fn trickle_to_lapin(url: &str, messages: &[Message]) -> Result<Vec<usize>>
 
 fn to_publish((number, message): (usize, Message)) -> Publish {
     Publish {
+        broker: Default::default(),
         ticket: Ticket(number),
         message: Arc::new(message),
         sequence: Some(number as u64),
@@ -185,11 +186,11 @@ struct SinkPublisher {
 
 impl SinkPublisher {
     async fn connect(url: &str) -> Result<Self> {
-        let mut delivery = Delivery::start(&Arc::new(Settings {
-            nodes: Node::parse(url, Sink::Amqp)?,
+        let mut delivery = Delivery::start(&Brokers::new([Settings {
+            nodes: Node::parse(url, Protocol::Amqp)?,
             uses_amqp: true,
             ..Settings::default()
-        }));
+        }]));
         let first = delivery.report().await;
         let is_up = matches!(first, Some(Report::State(_, SinkState::Up)));
         ensure!(is_up, "the sink did not connect: {first:?}");

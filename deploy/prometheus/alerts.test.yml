@@ -465,3 +465,40 @@ tests:
             exp_annotations:
               summary: "Relay a can't use RabbitMQ's management API."
               runbook: docs/alerts.md#postridermanagementdown
+
+  - name: "BrokerDown: the leader loses one of two brokers, whose queues have the same name"
+    interval: 1m
+    input_series:
+      - series: 'postrider_build_info{job="postrider", instance="a", database="shop", slot="orders"}'
+        values: 1x40
+      - series: 'postrider_build_info{job="postrider", instance="b", database="shop", slot="orders"}'
+        values: 1x40
+      - series: 'postrider_state{job="postrider", instance="a", state="streaming"}'
+        values: 1x14 0x25
+      - series: 'postrider_broker_up{job="postrider", instance="a", broker="default"}'
+        values: 1x40
+      - series: 'postrider_broker_up{job="postrider", instance="a", broker="eu"}'
+        values: 1x14 0x25
+      - series: 'postrider_broker_up{job="postrider", instance="b", broker="eu"}'
+        values: NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN
+      - series: 'postrider_queue_consumers{job="postrider", instance="a", broker="default", queue="billing", role="main"}'
+        values: 1x14 0x25
+      - series: 'postrider_queue_consumers{job="postrider", instance="a", broker="eu", queue="billing", role="main"}'
+        values: 1x40
+    alert_rule_test:
+      - { alertname: PostriderBrokerDown, eval_time: 14m, exp_alerts: [] }
+      - { alertname: PostriderNoLeader, eval_time: 30m, exp_alerts: [] }
+      - alertname: PostriderBrokerDown
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: { severity: critical, database: shop, slot: orders, broker: eu }
+            exp_annotations:
+              summary: "Broker eu takes no messages of slot orders of shop."
+              runbook: docs/alerts.md#postriderbrokerdown
+      - alertname: PostriderQueueWithoutConsumer
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: { severity: warning, database: shop, slot: orders, broker: default, queue: billing }
+            exp_annotations:
+              summary: "Queue billing on default has no consumer."
+              runbook: docs/alerts.md#postriderqueuewithoutconsumer

@@ -23,12 +23,13 @@ groups:
           runbook: docs/alerts.md#postriderunreachable
 
       # A slot is remembered for a day, so this also fires when all of its relays are gone.
+      # A leader that has lost one of several brokers is `reconnecting`, and still sends to the others.
       - alert: PostriderNoLeader
         expr: |
           max by (database, slot) (last_over_time(postrider_build_info[1d]))
           unless
           max by (database, slot) (
-            (postrider_state{state=~"streaming|blocked"} == 1)
+            (postrider_state{state=~"streaming|blocked"} == 1 or postrider_broker_up == 1)
             * on (job, instance) group_left (database, slot) postrider_build_info
           )
         for: 2m
@@ -72,6 +73,20 @@ groups:
         annotations:
           summary: "Relay {{ $labels.instance }} can't reach Postgres or RabbitMQ."
           runbook: docs/alerts.md#postriderreconnecting
+
+      # Only a config with several brokers has the label. With one, the three alerts on states say the same.
+      - alert: PostriderBrokerDown
+        expr: |
+          max by (database, slot, broker) (
+            postrider_broker_up{broker!=""}
+            * on (job, instance) group_left (database, slot) postrider_build_info
+          ) == 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "Broker {{ $labels.broker }} takes no messages of slot {{ $labels.slot }} of {{ $labels.database }}."
+          runbook: docs/alerts.md#postriderbrokerdown
 
       - alert: PostriderEventsLate
         expr: |
@@ -184,7 +199,7 @@ groups:
 
       - alert: PostriderQueueNearlyFull
         expr: |
-          max by (database, slot, queue) (
+          max by (database, slot, broker, queue) (
             postrider_queue_fill_ratio
             * on (job, instance) group_left (database, slot) postrider_build_info
           ) >= 0.9
@@ -192,13 +207,13 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "Queue {{ $labels.queue }} is at or near the limit at which it refuses messages."
+          summary: "Queue {{ $labels.queue }}{{ with $labels.broker }} on {{ . }}{{ end }} is at or near the limit at which it refuses messages."
           runbook: docs/alerts.md#postriderqueuenearlyfull
 
       # NaN is not at least 0.
       - alert: PostriderQueueNotMeasured
         expr: |
-          max by (database, slot, queue) (
+          max by (database, slot, broker, queue) (
             (postrider_queue_messages{role="main"} >= bool 0)
             * on (job, instance) group_left (database, slot) postrider_build_info
           ) == 0
@@ -206,7 +221,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "No relay can measure queue {{ $labels.queue }}. It may be down."
+          summary: "No relay can measure queue {{ $labels.queue }}{{ with $labels.broker }} on {{ . }}{{ end }}. It may be down."
           runbook: docs/alerts.md#postriderqueuenotmeasured
 
       - alert: PostriderManagementDown
@@ -215,12 +230,12 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "Relay {{ $labels.instance }} can't use RabbitMQ's management API."
+          summary: "Relay {{ $labels.instance }} can't use RabbitMQ's management API{{ with $labels.broker }} on {{ . }}{{ end }}."
           runbook: docs/alerts.md#postridermanagementdown
 
       - alert: PostriderConsumerBacklog
         expr: |
-          max by (database, slot, queue) (
+          max by (database, slot, broker, queue) (
             postrider_queue_messages{role="main"}
             * on (job, instance) group_left (database, slot) postrider_build_info
           ) > 10000
@@ -228,12 +243,12 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "Queue {{ $labels.queue }} has {{ $value }} messages waiting."
+          summary: "Queue {{ $labels.queue }}{{ with $labels.broker }} on {{ . }}{{ end }} has {{ $value }} messages waiting."
           runbook: docs/alerts.md#postriderconsumerbacklog
 
       - alert: PostriderQueueWithoutConsumer
         expr: |
-          max by (database, slot, queue) (
+          max by (database, slot, broker, queue) (
             postrider_queue_consumers{role="main"}
             * on (job, instance) group_left (database, slot) postrider_build_info
           ) == 0
@@ -241,12 +256,12 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "Queue {{ $labels.queue }} has no consumer."
+          summary: "Queue {{ $labels.queue }}{{ with $labels.broker }} on {{ . }}{{ end }} has no consumer."
           runbook: docs/alerts.md#postriderqueuewithoutconsumer
 
       - alert: PostriderConsumerRejects
         expr: |
-          max by (database, slot, queue) (
+          max by (database, slot, broker, queue) (
             postrider_queue_messages{role="dead_letter"}
             * on (job, instance) group_left (database, slot) postrider_build_info
           ) > 0
@@ -254,5 +269,5 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "Queue {{ $labels.queue }} holds {{ $value }} rejected messages."
+          summary: "Queue {{ $labels.queue }}{{ with $labels.broker }} on {{ . }}{{ end }} holds {{ $value }} rejected messages."
           runbook: docs/alerts.md#postriderconsumerrejects

@@ -62,6 +62,7 @@ async fn every_config_key_is_in_the_reference() -> Result<()> {
         "",
         "[postgres]",
         "[rabbitmq]",
+        "[[broker]]",
         "[http]",
         "[relay]",
         "[[outbox]]",

@@ -2,7 +2,9 @@
 
 use std::{cell::RefCell, time::SystemTime};
 
-use postrider_event::{Fault, FaultKind, LetterId, Lsn, Position, Progress, Result, Save};
+use postrider_event::{
+    BrokerId, Fault, FaultKind, LetterId, Lsn, Position, Progress, Result, Save,
+};
 use postrider_outbox::{Moment, Plan, Xid};
 use postrider_postgres::{Connection, redact};
 use postrider_replication::{
@@ -228,6 +230,15 @@ impl Lease {
         self.update(connection, assignments, &[]).await
     }
 
+    /// Records the hash of this leader's routes. If it is a new one, all letters so far count as rerouted.
+    pub async fn save_routing(&self, connection: &Connection, routing: u64) -> Result<()> {
+        let assignments =
+            "routing = $3, rerouted_until = CASE WHEN routing = $3 THEN rerouted_until
+            ELSE (SELECT coalesce(max(id), 0) FROM postrider.dead_letters) END";
+        self.update(connection, assignments, &[(&(routing as i64), Type::INT8)])
+            .await
+    }
+
     /// Stores the column history outside a save.
     pub async fn save_column_history(
         &self,
@@ -303,14 +314,18 @@ impl Lease {
                 complete_until = timestamptz 'epoch' + $8 * interval '1 microsecond',
                 sending = $9, storage_snapshot = $10,
                 confirmed_sequence = $11, spooled_sequence = $12,
-                horizon = greatest(horizon, $13)
+                horizon = greatest(horizon, $13), broker_sequences = $14
             WHERE slot = $1 AND epoch = $2 RETURNING epoch";
         let progress = &save.progress;
         let lsn = PgLsn::from(progress.watermark.lsn.0);
         let ordinal = progress.watermark.ordinal as i64;
         let sequence = progress.sequence as i64;
-        let confirmed_sequence = progress.confirmed_sequence as i64;
-        let spooled_sequence = progress.spooled_sequence as i64;
+        let mut further_brokers = progress.streams.clone();
+        let of_default = further_brokers
+            .remove(&BrokerId::DEFAULT)
+            .unwrap_or_default();
+        let confirmed_sequence = of_default.confirmed as i64;
+        let spooled_sequence = of_default.spooled as i64;
         let settled = encode_ranges(&progress.settled);
         let partly_settled = Json(&progress.partly_settled);
         let horizon = self.horizons.borrow_mut().at(progress.watermark);
@@ -328,6 +343,7 @@ impl Lease {
             (&confirmed_sequence as _, Type::INT8),
             (&spooled_sequence as _, Type::INT8),
             (&horizon.map(Xid::stored) as _, Type::INT8),
+            (&Json(&further_brokers) as _, Type::JSONB),
         ];
         if connection.prepared_rows(sql, &parameters).await?.is_empty() {
             return Err(Fault::superseded());

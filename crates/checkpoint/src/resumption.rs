@@ -66,7 +66,7 @@ impl Place {
         };
         let progress = &mut place.progress;
         // Events get other publishing ids from here on, and a stream takes none below those in the spool.
-        progress.sequence = old.sequence.max(old.spooled_sequence);
+        progress.sequence = old.sequence.max(old.highest_spooled());
         // A settled range may reach from the old rows into the WAL, and would then cover the new rows.
         if has_moved || was_copying {
             progress.settled.clear();

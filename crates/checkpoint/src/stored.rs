@@ -6,7 +6,7 @@ use std::{
     time::{SystemTime, UNIX_EPOCH},
 };
 
-use postrider_event::{Fault, Lsn, Position, Progress, Result};
+use postrider_event::{BrokerId, Fault, Lsn, Position, Progress, Result, StreamMarks};
 use postrider_outbox::Xid;
 use postrider_postgres::{Connection, schema};
 use postrider_replication::{
@@ -119,6 +119,18 @@ fn in_words(complete_until: Option<SystemTime>, latest_possible: SystemTime) -> 
     }
 }
 
+/// The default broker's have columns of their own.
+fn stream_marks(row: &Row) -> BTreeMap<BrokerId, StreamMarks> {
+    let further = added_later(row, "broker_sequences").map(|Json(by_broker)| by_broker);
+    let mut streams: BTreeMap<_, _> = further.unwrap_or_default();
+    let of_default = StreamMarks {
+        confirmed: added_later::<i64>(row, "confirmed_sequence").unwrap_or(0) as u64,
+        spooled: added_later::<i64>(row, "spooled_sequence").unwrap_or(0) as u64,
+    };
+    streams.insert(BrokerId::DEFAULT, of_default);
+    streams
+}
+
 /// None if the row's JSON is damaged.
 fn progress(row: &Row) -> Option<Progress> {
     let complete_until: Option<SystemTime> = added_later(row, "complete_until");
@@ -130,8 +142,7 @@ fn progress(row: &Row) -> Option<Progress> {
             ordinal: row.get::<_, i64>("ordinal") as u64,
         },
         sequence: row.get::<_, i64>("sequence") as u64,
-        confirmed_sequence: added_later::<i64>(row, "confirmed_sequence").unwrap_or(0) as u64,
-        spooled_sequence: added_later::<i64>(row, "spooled_sequence").unwrap_or(0) as u64,
+        streams: stream_marks(row),
         clock_ids_until: added_later(row, "clock_ids_until").map_or(Lsn(u64::MAX), lsn),
         complete_until: since_1970.map(|elapsed| elapsed.as_micros() as i64),
         settled: decode_ranges(&row.get::<_, Vec<i64>>("settled")),

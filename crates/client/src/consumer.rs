@@ -11,7 +11,7 @@ mod subscription;
 use std::{convert::Infallible, time::Duration};
 
 use postrider_delivery::{Node, Pauses};
-use postrider_event::{Fault, FaultKind, Sink};
+use postrider_event::{Fault, FaultKind, Protocol};
 use tokio_postgres::{Client, Transaction};
 
 use self::{crashes::CrashNotes, processor::Processor, settings::Settings};
@@ -51,7 +51,7 @@ impl Consumer {
             return Err(Fault::new(FaultKind::Config, what).with_fix("Shorten it."));
         }
         let settings = Settings {
-            nodes: Node::parse(amqp_url, Sink::Amqp)?,
+            nodes: Node::parse(amqp_url, Protocol::Amqp)?,
             queue: queue.into(),
             name: queue.into(),
             concurrency: 8,

@@ -6,9 +6,10 @@ use std::{
     time::{Duration, UNIX_EPOCH},
 };
 
-use postrider_delivery::{Delivery, Node, Report, Settings};
+use postrider_delivery::{Brokers, Delivery, Node, Report, Settings};
 use postrider_event::{
-    Company, Fault, Message, Outcome, Position, Publish, Record, Relation, Sink, SinkState, Ticket,
+    BrokerId, Company, Fault, Message, Outcome, Position, Protocol, Publish, Record, Relation,
+    SinkState, Ticket,
 };
 use postrider_routing::{Binding, Router, TableConfig, Target};
 use tokio::sync::{mpsc, oneshot};
@@ -39,7 +40,7 @@ enum Request {
 /// It counts `postrider_half_outbox_sends_total{way="direct"|"stored"}` through the `metrics` crate.
 pub struct HalfOutbox {
     requests: mpsc::UnboundedSender<Request>,
-    settings: Arc<Settings>,
+    brokers: Brokers,
     router: Router,
     relation: Arc<Relation>,
     binding: Binding,
@@ -57,18 +58,18 @@ impl HalfOutbox {
             Target::Exchange(name, kind) => Some((name.clone(), kind.map(|kind| kind.name()))),
             _ => None,
         });
-        let settings = Arc::new(Settings {
-            nodes: Node::parse(amqp_url, Sink::Amqp)?,
+        let brokers = Brokers::new([Settings {
+            nodes: Node::parse(amqp_url, Protocol::Amqp)?,
             uses_amqp: true,
             exchanges: exchanges.collect(),
             ..Settings::default()
-        });
+        }]);
         let (requests, received) = mpsc::unbounded_channel();
-        tokio::spawn(serve_requests(Delivery::start(&settings), received));
+        tokio::spawn(serve_requests(Delivery::start(&brokers), received));
         let binding = Binding::new(relation.clone(), &TableConfig::default())?;
         Ok(Self {
             requests,
-            settings,
+            brokers,
             router,
             relation,
             binding,
@@ -145,7 +146,7 @@ impl HalfOutbox {
         let mut dispatches = Vec::new();
         self.router
             .route(&self.binding, &Arc::new(record), &mut dispatches);
-        self.settings.judge(&mut dispatches);
+        self.brokers.judge(&mut dispatches);
         let dispatch = dispatches.remove(0);
         let message = dispatch.message.map_err(|failure| failure.detail)?;
         let (answer, answered) = oneshot::channel();
@@ -179,6 +180,7 @@ async fn serve_requests(mut delivery: Delivery, mut requests: mpsc::UnboundedRec
                     waiting.insert(ticket, answer);
                     delivery.publish(std::iter::once(Publish {
                         ticket,
+                        broker: BrokerId::DEFAULT,
                         message,
                         sequence: None,
                         is_replay: true,

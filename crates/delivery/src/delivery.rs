@@ -1,8 +1,9 @@
 //! Starts the sinks, and hands each message to its own.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
-use postrider_event::{Destination, Publish, Result, Sink, StreamAhead};
+use futures_util::{StreamExt, stream::FuturesUnordered};
+use postrider_event::{Destination, Protocol, Publish, Result, Sink, StreamAhead};
 use tokio::{
     sync::{mpsc, oneshot},
     task::JoinSet,
@@ -10,6 +11,7 @@ use tokio::{
 
 use crate::{
     amqp::{self, broker::Broker},
+    brokers::Brokers,
     mailbox::{Mailbox, Report},
     settings::Settings,
     stream::{self, sink::Producer},
@@ -22,56 +24,66 @@ const CLOSE_TIMEOUT: Duration = Duration::from_millis(250);
 pub struct Delivery {
     inboxes: Vec<(Sink, mpsc::UnboundedSender<Vec<Publish>>)>,
     reports: mpsc::UnboundedReceiver<Report>,
-    stream_ahead: Option<oneshot::Receiver<StreamAhead>>,
+    streams_ahead: Vec<(Sink, oneshot::Receiver<StreamAhead>)>,
     tasks: JoinSet<()>,
 }
 
 impl Delivery {
     /// Starts the sinks that the settings call for, for messages without publishing ids.
-    pub fn start(settings: &Arc<Settings>) -> Self {
-        let unnamed = Producer {
+    pub fn start(brokers: &Brokers) -> Self {
+        Self::resume(brokers, |_| Producer {
             name: String::new(),
             known_until: u64::MAX,
             may_be_restored: false,
-        };
-        Self::resume(settings, unnamed)
+        })
     }
 
-    /// Starts the sinks for a leader.
-    pub fn resume(settings: &Arc<Settings>, producer: Producer) -> Self {
-        let (report_ahead, stream_ahead) = oneshot::channel();
+    /// Starts the sinks for a leader. `producer` is asked for each broker that has streams.
+    pub fn resume(brokers: &Brokers, producer: impl Fn(&Settings) -> Producer) -> Self {
         let (send_reports, reports) = mpsc::unbounded_channel();
-        let mut inboxes = Vec::new();
-        let mut open_mailbox = |sink| {
-            let (sender, inbox) = mpsc::unbounded_channel();
-            inboxes.push((sink, sender));
-            Mailbox::new(sink, inbox, send_reports.clone())
-        };
-        let mut tasks = JoinSet::new();
-        if settings.uses_amqp {
-            tasks.spawn(amqp::sink::run(settings.clone(), open_mailbox(Sink::Amqp)));
-        }
-        if !settings.streams.is_empty() {
-            let mailbox = open_mailbox(Sink::Stream);
-            let sink = stream::sink::run(settings.clone(), producer, report_ahead, mailbox);
-            tasks.spawn(sink);
-        }
-        Self {
-            inboxes,
+        let mut delivery = Self {
+            inboxes: Vec::new(),
             reports,
-            stream_ahead: Some(stream_ahead),
-            tasks,
+            streams_ahead: Vec::new(),
+            tasks: JoinSet::new(),
+        };
+        for settings in brokers.in_use() {
+            for sink in settings.sinks() {
+                let (sender, inbox) = mpsc::unbounded_channel();
+                delivery.inboxes.push((sink, sender));
+                let mailbox = Mailbox::new(sink, settings.clone(), inbox, send_reports.clone());
+                match sink.protocol {
+                    Protocol::Amqp => delivery
+                        .tasks
+                        .spawn(amqp::sink::run(settings.clone(), mailbox)),
+                    Protocol::Stream => {
+                        let (report_ahead, ahead) = oneshot::channel();
+                        delivery.streams_ahead.push((sink, ahead));
+                        let task = stream::sink::run(
+                            settings.clone(),
+                            producer(settings),
+                            report_ahead,
+                            mailbox,
+                        );
+                        delivery.tasks.spawn(task)
+                    }
+                };
+            }
         }
+        delivery
     }
 
-    /// Resolves if the stream sink has stopped before its first message.
-    pub fn stream_ahead(&mut self) -> impl Future<Output = StreamAhead> + use<> {
-        let receiver = self.stream_ahead.take();
-        async {
-            if let Some(receiver) = receiver
-                && let Ok(ahead) = receiver.await
-            {
-                return ahead;
+    /// Resolves if a stream sink has stopped before its first message.
+    pub fn stream_ahead(&mut self) -> impl Future<Output = (Sink, StreamAhead)> + use<> {
+        let receivers = std::mem::take(&mut self.streams_ahead).into_iter();
+        let mut answers: FuturesUnordered<_> = receivers
+            .map(|(sink, receiver)| async move { Some((sink, receiver.await.ok()?)) })
+            .collect();
+        async move {
+            while let Some(answer) = answers.next().await {
+                if let Some(ahead) = answer {
+                    return ahead;
+                }
             }
             std::future::pending().await
         }
@@ -84,23 +96,20 @@ impl Delivery {
 
     /// Hands messages to their sinks, which send them in this order.
     pub fn publish(&self, batch: impl Iterator<Item = Publish>) {
-        let mut for_exchanges = Vec::new();
-        let mut for_streams = Vec::new();
+        let mut batches: Vec<Vec<Publish>> = vec![Vec::new(); self.inboxes.len()];
         for publish in batch {
-            match publish.message.destination {
-                Destination::Exchange(_) => for_exchanges.push(publish),
-                Destination::Stream(_) => for_streams.push(publish),
+            let wanted = match publish.message.destination {
+                Destination::Exchange(_) => Sink::amqp(publish.broker),
+                Destination::Stream(_) => Sink::stream(publish.broker),
+            };
+            if let Some(place) = self.sinks().position(|sink| sink == wanted) {
+                batches[place].push(publish);
             }
         }
-        self.send_to(Sink::Amqp, for_exchanges);
-        self.send_to(Sink::Stream, for_streams);
-    }
-
-    fn send_to(&self, wanted: Sink, batch: Vec<Publish>) {
-        if !batch.is_empty()
-            && let Some((_, inbox)) = self.inboxes.iter().find(|(sink, _)| *sink == wanted)
-        {
-            let _ = inbox.send(batch);
+        for ((_, inbox), batch) in self.inboxes.iter().zip(batches) {
+            if !batch.is_empty() {
+                let _ = inbox.send(batch);
+            }
         }
     }
 
@@ -119,8 +128,14 @@ impl Delivery {
 }
 
 impl Settings {
-    /// Logs in and out again, over each protocol that is in use.
+    /// Logs in and out again, over each protocol that is in use. A fault says which broker it is about.
     pub async fn try_login(&self) -> Result<()> {
+        self.log_in_and_out()
+            .await
+            .map_err(|fault| self.blame(fault))
+    }
+
+    async fn log_in_and_out(&self) -> Result<()> {
         if self.uses_amqp {
             Broker::connect(&self.nodes).await?.close().await;
         }

@@ -1,10 +1,11 @@
 //! Publishes messages to RabbitMQ, and reports one outcome for each.
 //!
-//! [`Delivery`] runs a *sink* for each protocol in use: one for exchanges and one for streams. A
+//! [`Delivery`] runs a *sink* for each broker and protocol in use: exchanges, and streams. A
 //! sink outlasts any outage. It reconnects, and sends the messages that it has no answer for again,
 //! in their first order. So an outage yields no outcomes, only a [`Report`] of the sink's state.
 
 mod amqp;
+mod brokers;
 mod connect;
 mod delivery;
 mod limits;
@@ -25,6 +26,7 @@ pub use amqp::{
     resender::Resender,
     topology::QueueDepth,
 };
+pub use brokers::Brokers;
 pub use delivery::Delivery;
 pub use mailbox::Report;
 pub use names::Names;

@@ -1,6 +1,6 @@
 //! The limits that can be judged without asking the broker.
 
-use postrider_event::{Destination, Dispatch, Failure, Message, Reason, SHORT_TEXT_MAX};
+use postrider_event::{Destination, Failure, Message, Reason, SHORT_TEXT_MAX};
 
 use crate::settings::Settings;
 
@@ -51,18 +51,8 @@ pub(crate) fn too_large(what: &str, bytes: usize, limit: usize) -> Failure {
 }
 
 impl Settings {
-    /// Turns each message that can never be sent as it is into a failure.
-    pub fn judge(&self, dispatches: &mut [Dispatch]) {
-        for dispatch in dispatches {
-            if let Ok(message) = &dispatch.message
-                && let Err(failure) = self.check(message)
-            {
-                dispatch.message = Err(failure);
-            }
-        }
-    }
-
-    fn check(&self, message: &Message) -> Result<(), Failure> {
+    /// Fails if the message can never be sent as it is.
+    pub(crate) fn check(&self, message: &Message) -> Result<(), Failure> {
         if matches!(message.destination, Destination::Exchange(_)) && !self.uses_amqp {
             return Err(Failure::new(
                 Reason::Invalid,

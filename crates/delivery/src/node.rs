@@ -6,7 +6,7 @@ use std::{
 };
 
 use lapin::uri::AMQPUri;
-use postrider_event::{Fault, FaultKind, Result, Sink};
+use postrider_event::{Fault, FaultKind, Protocol, Result};
 use postrider_tls::{Roots, ServerUrl, TlsSettings, UrlSource, url_parts};
 
 /// A broker that is silent for twice this long is given up.
@@ -32,7 +32,7 @@ pub struct Node {
     /// Where each connection reads its login.
     source: UrlSource,
     /// The protocol that the source's URL is written for.
-    source_sink: Sink,
+    source_protocol: Protocol,
 }
 
 /// Who one connection logs in as. It has no `Debug`, for the password.
@@ -61,27 +61,27 @@ struct Scheme {
 }
 
 impl Scheme {
-    fn of(sink: Sink, transport: Transport) -> Self {
+    fn of(protocol: Protocol, transport: Transport) -> Self {
         let scheme = |name, default_port| Self { name, default_port };
-        match (sink, transport) {
-            (Sink::Amqp, Transport::Plain) => scheme("amqp", 5672),
-            (Sink::Amqp, Transport::Tls) => scheme("amqps", 5671),
-            (Sink::Stream, Transport::Plain) => scheme("rabbitmq-stream", 5552),
-            (Sink::Stream, Transport::Tls) => scheme("rabbitmq-stream+tls", 5551),
+        match (protocol, transport) {
+            (Protocol::Amqp, Transport::Plain) => scheme("amqp", 5672),
+            (Protocol::Amqp, Transport::Tls) => scheme("amqps", 5671),
+            (Protocol::Stream, Transport::Plain) => scheme("rabbitmq-stream", 5552),
+            (Protocol::Stream, Transport::Tls) => scheme("rabbitmq-stream+tls", 5551),
         }
     }
 }
 
 impl Node {
     /// Reads a URL with one host, or with several between commas. No error quotes it.
-    pub fn parse(url: &str, sink: Sink) -> Result<Vec<Self>> {
-        Self::from_source(&UrlSource::fixed(url), sink)
+    pub fn parse(url: &str, protocol: Protocol) -> Result<Vec<Self>> {
+        Self::from_source(&UrlSource::fixed(url), protocol)
     }
 
     /// As [`Self::parse`]. Each connection asks the source again for its login.
-    pub fn from_source(source: &UrlSource, sink: Sink) -> Result<Vec<Self>> {
-        parse_nodes(&source.read()?, source, sink).map_err(|problem| {
-            let Scheme { name, default_port } = Scheme::of(sink, Transport::Plain);
+    pub fn from_source(source: &UrlSource, protocol: Protocol) -> Result<Vec<Self>> {
+        parse_nodes(&source.read()?, source, protocol).map_err(|problem| {
+            let Scheme { name, default_port } = Scheme::of(protocol, Transport::Plain);
             let what = format!("the RabbitMQ URL is not valid: {problem}");
             Fault::new(FaultKind::Config, what).with_fix(format!(
                 "Write it as {name}://user:password@host:{default_port}/vhost, \
@@ -97,7 +97,7 @@ impl Node {
             None => Transport::Plain,
         };
         let mut node = self.clone();
-        node.uri.authority.port = Scheme::of(Sink::Stream, transport).default_port;
+        node.uri.authority.port = Scheme::of(Protocol::Stream, transport).default_port;
         node
     }
 
@@ -109,7 +109,7 @@ impl Node {
     /// The user and password as they are now. It may read files, so call it once for each connection.
     pub fn credentials(&self) -> Result<Login> {
         // A URL has at least one host, and all its hosts share the login.
-        let current = Self::from_source(&self.source, self.source_sink)?.swap_remove(0);
+        let current = Self::from_source(&self.source, self.source_protocol)?.swap_remove(0);
         let login = current.uri.authority.userinfo;
         Ok(Login {
             user: login.username,
@@ -132,9 +132,13 @@ impl Node {
     }
 }
 
-fn parse_nodes(server: &ServerUrl, source: &UrlSource, sink: Sink) -> Result<Vec<Node>, String> {
+fn parse_nodes(
+    server: &ServerUrl,
+    source: &UrlSource,
+    protocol: Protocol,
+) -> Result<Vec<Node>, String> {
     let (scheme, rest) = server.url.trim().split_once("://").unwrap_or_default();
-    let transport = parse_scheme(scheme, sink)?;
+    let transport = parse_scheme(scheme, protocol)?;
     let (authority, tail) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
     if tail.contains('@') {
         return Err("a `/`, `?` or `#` in the password must be percent-encoded".into());
@@ -149,13 +153,13 @@ fn parse_nodes(server: &ServerUrl, source: &UrlSource, sink: Sink) -> Result<Vec
 
     let mut nodes = Vec::new();
     for host in hosts.split(',') {
-        let address = with_port(host, Scheme::of(sink, transport).default_port);
+        let address = with_port(host, Scheme::of(protocol, transport).default_port);
         let mut uri = parse_uri(&format!("amqp://{credentials}{address}{tail}"))?;
         fill_in_login(&mut uri, credentials, server);
         nodes.push(Node {
             uri,
             source: source.clone(),
-            source_sink: sink,
+            source_protocol: protocol,
             tls: (transport == Transport::Tls).then(|| parameters.settings()),
             server_name: parameters.server_name.clone(),
         });
@@ -176,9 +180,9 @@ fn fill_in_login(uri: &mut AMQPUri, credentials: &str, server: &ServerUrl) {
     }
 }
 
-fn parse_scheme(scheme: &str, sink: Sink) -> Result<Transport, String> {
-    let plain = Scheme::of(sink, Transport::Plain).name;
-    let secure = Scheme::of(sink, Transport::Tls).name;
+fn parse_scheme(scheme: &str, protocol: Protocol) -> Result<Transport, String> {
+    let plain = Scheme::of(protocol, Transport::Plain).name;
+    let secure = Scheme::of(protocol, Transport::Tls).name;
     if scheme.eq_ignore_ascii_case(plain) {
         Ok(Transport::Plain)
     } else if scheme.eq_ignore_ascii_case(secure) {
@@ -283,7 +287,7 @@ mod tests {
     fn a_url_with_several_hosts_gives_a_node_for_each() {
         let nodes = Node::parse(
             "amqps://app:p%40ss@one,[::1],two:1/shop?verify=verify_none\n",
-            Sink::Amqp,
+            Protocol::Amqp,
         )
         .unwrap();
         assert_eq!(
@@ -304,7 +308,7 @@ mod tests {
             "amqp://u:hunter2@h:x",
             "amqp://u:hunter2@h?cacertfile=a",
         ] {
-            let fault = Node::parse(url, Sink::Amqp).err().unwrap();
+            let fault = Node::parse(url, Protocol::Amqp).err().unwrap();
             assert!(!fault.to_string().contains("hunter2"), "{fault}");
         }
     }

@@ -2,15 +2,19 @@
 
 use std::collections::BTreeMap;
 
-use postrider_event::Fault;
+use postrider_event::{BrokerName, Fault, Sink};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::{names::Names, node::Node};
 
-/// The brokers, and what is expected to exist on them.
+/// One broker, and what is expected to exist on it.
 #[derive(Clone, Default)]
 pub struct Settings {
+    /// What the config calls it.
+    pub name: BrokerName,
+    /// Whether the config has other brokers too.
+    pub is_one_of_several: bool,
     /// The AMQP listeners of the cluster's nodes.
     pub nodes: Vec<Node>,
     /// Whether any route or queue needs AMQP.
@@ -32,6 +36,44 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// Its name, wherever there are other brokers to tell it from.
+    pub fn label(&self) -> Option<&str> {
+        self.is_one_of_several.then(|| self.name.as_str())
+    }
+
+    /// Makes a text say which broker it is about.
+    pub fn labelled(&self, text: &str) -> String {
+        match self.label() {
+            Some(name) => format!("broker {name:?}: {text}"),
+            None => text.into(),
+        }
+    }
+
+    /// Makes a fault say which broker it is about.
+    pub fn blame(&self, fault: Fault) -> Fault {
+        Fault {
+            what: self.labelled(&fault.what),
+            ..fault
+        }
+    }
+
+    /// Where the config file has its settings.
+    pub fn section(&self) -> String {
+        if self.name.is_default() {
+            "[rabbitmq]".into()
+        } else {
+            format!("the [[broker]] {:?}", self.name.as_str())
+        }
+    }
+
+    /// The sinks that its routes and queues need.
+    pub fn sinks(&self) -> impl Iterator<Item = Sink> + use<> {
+        let broker = self.name.id();
+        let amqp = self.uses_amqp.then_some(Sink::amqp(broker));
+        let stream = (!self.streams.is_empty()).then_some(Sink::stream(broker));
+        amqp.into_iter().chain(stream)
+    }
+
     /// Every exchange that must exist, with its type. One that only a binding names is a topic one.
     pub(crate) fn required_exchanges(&self) -> BTreeMap<String, Option<&'static str>> {
         let mut exchanges = self.exchanges.clone();
@@ -71,6 +113,8 @@ impl StreamRoute {
 #[allow(missing_docs, reason = "see docs/configuration.md")]
 pub struct QueueConfig {
     pub name: String,
+    #[serde(default, skip_serializing_if = "BrokerName::is_default")]
+    pub broker: BrokerName,
     #[serde(default, rename = "type")]
     pub kind: QueueType,
     #[serde(default)]

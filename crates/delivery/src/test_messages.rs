@@ -44,6 +44,7 @@ pub(crate) fn full() -> Message {
 /// A live event's message, which has its key to itself.
 pub(crate) fn publish(ticket: usize, message: Message) -> Publish {
     Publish {
+        broker: Default::default(),
         ticket: Ticket(ticket),
         message: Arc::new(message),
         sequence: Some(ticket as u64),

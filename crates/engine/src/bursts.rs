@@ -38,9 +38,9 @@ struct Permit {
     verdicts: FxHashMap<DestinationId, bool>,
 }
 
+/// The bursts to one broker that can be read.
 #[derive(Default)]
 pub(crate) struct Bursts {
-    can_read: bool,
     number: BurstNumber,
     is_wanted: bool,
     next_question: Time,
@@ -49,17 +49,6 @@ pub(crate) struct Bursts {
 }
 
 impl Bursts {
-    pub(crate) fn new(can_read: bool) -> Self {
-        Self {
-            can_read,
-            ..Self::default()
-        }
-    }
-
-    pub(crate) fn are_possible(&self) -> bool {
-        self.can_read
-    }
-
     /// The burst that a message may join, if any. `lsn` is where its event commits.
     pub(crate) fn admit(
         &mut self,
@@ -154,7 +143,7 @@ mod tests {
     }
 
     fn with_reading_up_to(lsn: u64) -> Bursts {
-        let mut bursts = Bursts::new(true);
+        let mut bursts = Bursts::default();
         assert_eq!(admit(&mut bursts, 0, 0), None);
         assert!(bursts.poll_question(Lsn(lsn), Time::ZERO));
         bursts.handle_reading(Some(Arc::new(Safe)), Time::ZERO);

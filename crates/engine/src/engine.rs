@@ -9,8 +9,8 @@ mod tests;
 use std::{sync::Arc, time::Duration};
 
 use postrider_event::{
-    ChunkOutline, Dispatch, Fault, Lsn, Outcome, Position, Publish, Record, Sink, SinkState,
-    StreamAhead, Ticket,
+    BrokerId, ChunkOutline, Dispatch, Fault, Lsn, Outcome, Position, Publish, Record, Sink,
+    SinkState, StreamAhead, Ticket,
 };
 
 use crate::{
@@ -39,8 +39,8 @@ pub enum Command {
     Database(DatabaseRequest),
     /// Let Postgres forget every transaction that commits before this.
     Acknowledge(Lsn),
-    /// Read the broker's bindings and limits anew, and answer with [`Engine::handle_broker_reading`].
-    ReadBroker,
+    /// Read this broker's bindings and limits anew, and answer with [`Engine::handle_broker_reading`].
+    ReadBroker(BrokerId),
     /// Close the sinks, hand in their last outcomes, and then call [`Engine::handle_sinks_closed`].
     CloseSinks,
     /// The term is over. This is the last command.
@@ -199,12 +199,20 @@ impl Engine {
     /// sequence numbers that the checkpoint does not.
     pub fn handle_stream_ahead(&mut self, sink: Sink, ahead: StreamAhead) {
         self.window.sinks.remove(sink);
-        self.stop_publishing(End::StreamAhead(ahead));
+        self.stop_publishing(End::StreamAhead(sink.broker, ahead));
     }
 
     /// The answer to [`Command::ReadBroker`]. There is none if the broker could not be read.
-    pub fn handle_broker_reading(&mut self, reading: Option<Arc<dyn BrokerReading>>) {
-        self.window.bursts.handle_reading(reading, self.now());
+    pub fn handle_broker_reading(
+        &mut self,
+        broker: BrokerId,
+        reading: Option<Arc<dyn BrokerReading>>,
+    ) {
+        let now = self.now();
+        let bursts = self.window.bursts.get_mut(&broker);
+        bursts
+            .expect("only a question is answered")
+            .handle_reading(reading, now);
     }
 
     /// The answer to [`Command::CloseSinks`].
@@ -229,6 +237,7 @@ impl Engine {
             sinks: &self.window.sinks,
             request: self.request.as_ref(),
             is_at_max_held: self.window.is_at_max_held(),
+            is_held_up_by_old_letters: self.window.is_held_up_by_old_letters(),
             is_spool_full: self.window.spool.is_blocking(),
             refused_since: self.window.outgoing.refused.since(),
         };

@@ -3,10 +3,13 @@
 use std::sync::Arc;
 
 use postrider_event::{
-    DestinationId, Discipline, Dispatch, LetterId, Message, RouteId, ScheduledId,
+    BrokerId, DestinationId, Discipline, Dispatch, LetterId, Message, RouteId, ScheduledId, Ticket,
 };
+use slab::Slab;
 
-use crate::{lanes::Lane, ledger::EntryId, limits::Time, refused, spool::LoadedId};
+use crate::{
+    lanes::Lane, ledger::EntryId, limits::Time, outgoing::Addresses, refused, spool::LoadedId,
+};
 
 /// Where a message comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,6 +48,17 @@ pub(crate) struct Flight {
     pub arrived_at: Time,
     /// None while it waits in its line.
     pub sent_as: Option<Discipline>,
+}
+
+impl Addresses for Slab<Flight> {
+    fn broker(&self, ticket: Ticket) -> BrokerId {
+        self[ticket.0].dispatch.route.sink.broker
+    }
+
+    fn destination(&self, ticket: Ticket) -> DestinationId {
+        let flight = &self[ticket.0];
+        refused::destination_of(flight.message(), &flight.dispatch.route)
+    }
 }
 
 impl Flight {

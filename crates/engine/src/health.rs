@@ -42,8 +42,22 @@ pub(crate) struct Symptoms<'a> {
     pub sinks: &'a Sinks,
     pub request: Option<&'a Pending>,
     pub is_at_max_held: bool,
+    pub is_held_up_by_old_letters: bool,
     pub is_spool_full: bool,
     pub refused_since: Option<Time>,
+}
+
+/// The kind and the next step are those of the first fault that needs a person, if one does.
+fn combine(first: Fault, second: &Fault) -> Fault {
+    let what = format!("{}; {}", first.what, second.what);
+    if second.needs_a_person() && !first.needs_a_person() {
+        Fault {
+            what,
+            ..second.clone()
+        }
+    } else {
+        Fault { what, ..first }
+    }
 }
 
 impl Symptoms<'_> {
@@ -66,19 +80,33 @@ impl Symptoms<'_> {
         Health::Blocked(Fault::new(FaultKind::Pushback, what).with_fix(fix))
     }
 
+    /// None if every sink is up. One broker's trouble hides no other's, so the fault tells of them all.
+    fn health_of_sinks(&self) -> Option<Health> {
+        let mut is_connecting = false;
+        let mut is_blocked = false;
+        let mut combined: Option<Fault> = None;
+        for state in self.sinks.not_up() {
+            let Some(SinkState::Down(fault) | SinkState::Blocked(fault)) = state else {
+                is_connecting = true;
+                continue;
+            };
+            is_blocked |= fault.needs_a_person() || matches!(state, Some(SinkState::Blocked(_)));
+            combined = Some(match combined {
+                Some(earlier) => combine(earlier, fault),
+                None => fault.clone(),
+            });
+        }
+        match combined {
+            Some(fault) if is_blocked => Some(Health::Blocked(fault)),
+            Some(fault) => Some(Health::Reconnecting(fault)),
+            None => is_connecting.then_some(Health::Connecting),
+        }
+    }
+
     fn health_of_delivery(&self, now: Time, is_postgres_slow: bool) -> Health {
         let has_lasted = |since: Time| now > since + PATIENCE;
-        for state in self.sinks.states() {
-            match state {
-                None => return Health::Connecting,
-                Some(SinkState::Up) => {}
-                Some(SinkState::Down(fault)) if !fault.needs_a_person() => {
-                    return Health::Reconnecting(fault.clone());
-                }
-                Some(SinkState::Down(fault) | SinkState::Blocked(fault)) => {
-                    return Health::Blocked(fault.clone());
-                }
-            }
+        if let Some(health) = self.health_of_sinks() {
+            return health;
         }
         let blocked =
             |what, fix| Health::Blocked(Fault::new(FaultKind::Pushback, what).with_fix(fix));
@@ -86,6 +114,11 @@ impl Symptoms<'_> {
             blocked(
                 "`max_held` dead letters are holding keys",
                 "Replay or discard some: see `postrider dlq summary`.",
+            )
+        } else if self.is_held_up_by_old_letters {
+            blocked(
+                "events wait for dead letters from before a change of routes, and can't be spooled",
+                "Replay or discard those letters: see `postrider dlq summary`.",
             )
         } else if self.refused_since.is_some_and(has_lasted) {
             blocked(

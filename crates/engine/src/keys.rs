@@ -33,7 +33,7 @@ impl Keys {
             } else {
                 WaitsFor::ItsTurn
             };
-            let lane = lanes.of_stored(hold.key, &hold.route);
+            let lane = lanes.of_stored(hold.id, hold.key, &hold.route);
             keys.change_letters(lane, |letters| letters.push(Some(hold.id), waits_for));
         }
         keys
@@ -86,6 +86,12 @@ impl Keys {
         self.get(LineId::Main(key))?.letters()
     }
 
+    /// Whether the lane's events wait for letters from before a change of routes.
+    pub(crate) fn is_behind_old_letters(&self, lane: Lane, lanes: &Lanes) -> bool {
+        let awaited = lanes.awaited_by(lane);
+        awaited.is_some_and(|old| self.letters(old).is_some())
+    }
+
     /// The one way to change a key's stored letters, which keeps the indexes true.
     pub(crate) fn change_letters<T>(
         &mut self,
@@ -109,20 +115,23 @@ impl Keys {
         outcome
     }
 
-    pub(crate) fn may_have_loadable(&self, scope: Scope) -> bool {
-        // Lanes are sorted by their sinks, of which there are two.
-        let ends = self
-            .loadable
-            .first()
-            .into_iter()
-            .chain(self.loadable.last());
-        ends.into_iter().any(|lane| scope.includes(lane.sink))
+    pub(crate) fn may_have_loadable(&self, scope: &Scope) -> bool {
+        // Lanes are sorted by their sinks, so one lane of each sink is enough to look at.
+        let mut next = self.loadable.first();
+        while let Some(lane) = next {
+            if scope.includes(lane.sink) {
+                return true;
+            }
+            let later = (Bound::Excluded(Lane::last_of(lane.sink)), Bound::Unbounded);
+            next = self.loadable.range(later).next();
+        }
+        false
     }
 
     /// Up to `limit` letters whose turn has come, and at most `per_key` of one key.
     pub(crate) fn next_loadable(
         &mut self,
-        scope: Scope,
+        scope: &Scope,
         limit: usize,
         per_key: usize,
         is_busy: impl Fn(LetterId) -> bool,
@@ -181,6 +190,7 @@ mod tests {
             route: "a".into(),
             is_for_one_route: true,
             blocked: true,
+            rerouted_past: None,
         };
         let lanes = Lanes::new(crate::samples::routes(&["a"], |_, _| true), &[]);
         let mut keys = Keys::new(&[hold(1), hold(2), hold(3)], &lanes);

@@ -5,7 +5,9 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use postrider_event::{Delivered, Dispatch, Position, Progress, Record, RouteId};
+use postrider_event::{
+    BrokerId, Delivered, Dispatch, Position, Progress, Record, RouteId, StreamMarks,
+};
 
 use crate::numbering::Numbering;
 
@@ -48,8 +50,7 @@ pub(crate) struct Ledger {
     bytes: usize,
     version: u64,
     /// As in [`Progress`].
-    confirmed_sequence: u64,
-    spooled_sequence: u64,
+    streams: BTreeMap<BrokerId, StreamMarks>,
 }
 
 /// What an event and its messages take in memory.
@@ -75,8 +76,7 @@ impl Ledger {
             frontier: inherited.watermark,
             numbering: Numbering::resume(&inherited),
             last_committed_at: inherited.complete_until,
-            confirmed_sequence: inherited.confirmed_sequence,
-            spooled_sequence: inherited.spooled_sequence,
+            streams: inherited.streams.clone(),
             inherited,
             next_id: 0,
             open: BTreeMap::new(),
@@ -221,18 +221,27 @@ impl Ledger {
         open.find(|&known| known >= position) == Some(position)
     }
 
-    pub(crate) fn stream_confirmed(&mut self, sequence: u64) {
-        self.confirmed_sequence = self.confirmed_sequence.max(sequence);
+    pub(crate) fn stream_confirmed(&mut self, broker: BrokerId, sequence: u64) {
+        let marks = self.streams.entry(broker).or_default();
+        marks.confirmed = marks.confirmed.max(sequence);
     }
 
-    pub(crate) fn stream_spooled(&mut self, sequence: u64) {
-        self.spooled_sequence = self.spooled_sequence.max(sequence);
+    pub(crate) fn stream_spooled(&mut self, broker: BrokerId, sequence: u64) {
+        let marks = self.streams.entry(broker).or_default();
+        marks.spooled = marks.spooled.max(sequence);
+    }
+
+    /// Takes note that this broker's streams may get what earlier leaders have spooled for any other.
+    pub(crate) fn inherit_all_spooled(&mut self, broker: BrokerId) {
+        let highest = self.inherited.highest_spooled();
+        self.inherited.streams.entry(broker).or_default().spooled = highest;
+        self.stream_spooled(broker, highest);
     }
 
     /// Whether an earlier leader has spooled a later message for a stream. A change of routes can bring
     /// that about, and the stream would then drop a message that came with this number.
-    pub(crate) fn is_overtaken(&self, sequence: u64) -> bool {
-        sequence <= self.inherited.spooled_sequence
+    pub(crate) fn is_overtaken(&self, broker: BrokerId, sequence: u64) -> bool {
+        sequence <= self.inherited.marks(broker).spooled
     }
 
     pub(crate) fn progress(&self) -> Progress {
@@ -240,8 +249,7 @@ impl Ledger {
             watermark: self.frontier,
             sequence: self.numbering.last(),
             complete_until: self.last_committed_at,
-            confirmed_sequence: self.confirmed_sequence,
-            spooled_sequence: self.spooled_sequence,
+            streams: self.streams.clone(),
             clock_ids_until: self.inherited.clock_ids_until,
             ..Progress::default()
         };

@@ -7,7 +7,7 @@
 
 use std::ops::ControlFlow;
 
-use postrider_event::{Lsn, Position, Progress};
+use postrider_event::{BrokerId, Lsn, Position, Progress};
 use xxhash_rust::xxh3::xxh3_64;
 
 /// One restore in half this many goes unnoticed, and the numbers last for about 10¹³ events.
@@ -47,14 +47,15 @@ impl Numbering {
     }
 }
 
-/// The highest id that a stream may remember without that needing an explanation: no message that is yet to
-/// be sent has a lower one, or else the stream has confirmed it. `first_spooled` is the lowest in the spool.
-pub fn highest_known_id(progress: &Progress, first_spooled: Option<u64>) -> u64 {
+/// The highest id that a stream of this broker may remember without that needing an explanation: no message
+/// that is yet to be sent has a lower one, or else the broker has confirmed it. `first_spooled` is the lowest
+/// that is spooled for the broker.
+pub fn highest_known_id(progress: &Progress, broker: BrokerId, first_spooled: Option<u64>) -> u64 {
     match first_spooled {
         None => progress.sequence,
         Some(first) => {
             let before_spool = progress.sequence.min(first.saturating_sub(1));
-            before_spool.max(progress.confirmed_sequence)
+            before_spool.max(progress.marks(broker).confirmed)
         }
     }
 }
@@ -137,6 +138,21 @@ mod tests {
         assert_eq!(
             [search(5), search(6)],
             [ControlFlow::Break(true), ControlFlow::Break(false)]
+        );
+    }
+
+    #[test]
+    fn what_one_broker_has_confirmed_explains_no_id_of_another() {
+        let mut progress = Progress {
+            sequence: 90,
+            ..Progress::default()
+        };
+        let healthy = progress.streams.entry(BrokerId::DEFAULT).or_default();
+        healthy.confirmed = 80;
+        let known = |broker| highest_known_id(&progress, broker, Some(11));
+        assert_eq!(
+            [BrokerId::DEFAULT, crate::samples::broker("eu")].map(known),
+            [80, 10]
         );
     }
 

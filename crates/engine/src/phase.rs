@@ -7,7 +7,7 @@
 //!
 //! From any phase, the term ends at once if nothing more can be saved.
 
-use postrider_event::{Fault, Lsn, StreamAhead};
+use postrider_event::{BrokerId, Fault, Lsn, StreamAhead};
 
 use crate::limits::Time;
 
@@ -32,7 +32,7 @@ pub enum End {
     Reopen(Lsn),
     /// A stream is past the checkpoint, or may be, and was sent nothing. Find out with an
     /// [`IdSearch`](crate::IdSearch) whether the database was restored, and start over.
-    StreamAhead(StreamAhead),
+    StreamAhead(BrokerId, StreamAhead),
 }
 
 /// What the leader is doing.

@@ -45,9 +45,9 @@ const OWN_HEADERS: [&str; 4] = [
     TRACEPARENT_HEADER,
 ];
 
-/// Hashes what the broker routes a message by. A collision only makes two destinations share their pace.
+/// Hashes the broker, and what it routes a message by. A collision only makes two destinations share their pace.
 pub(crate) fn destination_of(message: &Message, route: &RoutePolicy) -> DestinationId {
-    let mut hash = xxh3_64(message.routing_key.as_bytes());
+    let mut hash = xxh3_64(message.routing_key.as_bytes()) ^ route.sink.broker.salt();
     if let Address::Exchange(name) = &message.destination {
         hash = xxh3_64_with_seed(name.as_bytes(), hash);
     }

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use postrider_event::{Fetch, Letter, LetterId, Revision, RouteId, Scope, Verdict};
+use postrider_event::{Fetch, Letter, LetterId, Revision, RouteId, Scope, Sink, Verdict};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::{
     keys::Keys,
     lanes::Lane,
     limits::{Limits, Time},
+    usage::Usage,
 };
 
 /// How long to wait for the budget to be half free, before fetching for what room there is.
@@ -19,6 +20,8 @@ pub(crate) struct Replay {
     pub letter: Letter,
     /// The lane that waits for it.
     pub lane: Option<Lane>,
+    /// The sinks of its messages.
+    pub sinks: Vec<Sink>,
     pub bytes: usize,
     /// How many of its messages have yet to be confirmed or to fail.
     pub unfinished: usize,
@@ -106,19 +109,41 @@ impl Replays {
         self.due_at = Some(self.due_at.map_or(at, |known| known.min(at)));
     }
 
+    /// What counts against the budget for letters. Each sink that is down may keep one budget of its own, since
+    /// nothing can call its letters back, and they must not stop those of other sinks.
+    fn usage(&self, scope: &Scope, limits: &Limits) -> Usage {
+        let mut usage = Usage {
+            messages: self.loaded.len(),
+            bytes: self.bytes,
+        };
+        if let Scope::Except(down) = scope {
+            let mut stranded = Usage::default();
+            for replay in self.loaded.values() {
+                if replay.sinks.iter().any(|sink| down.contains(sink)) {
+                    stranded += Usage::one(replay.bytes);
+                }
+            }
+            if stranded.messages <= limits.loaded_letters() * down.len() {
+                usage -= stranded;
+            }
+        }
+        usage
+    }
+
     /// When the next fetch is due, if there is room for one.
-    pub(crate) fn fetch_due(&self, scope: Scope, keys: &Keys, limits: &Limits) -> Option<Time> {
-        let is_full = self.loaded.len() >= limits.loaded_letters()
-            || self.bytes >= limits.loaded_bytes()
+    pub(crate) fn fetch_due(&self, scope: &Scope, keys: &Keys, limits: &Limits) -> Option<Time> {
+        let used = self.usage(scope, limits);
+        let is_full = used.messages >= limits.loaded_letters()
+            || used.bytes >= limits.loaded_bytes()
             || self.changed.len() > 2 * limits.loaded_letters();
         if is_full {
             return None;
         }
         let has_work =
-            (scope == Scope::All && self.has_passed_over) || keys.may_have_loadable(scope);
+            (*scope == Scope::All && self.has_passed_over) || keys.may_have_loadable(scope);
         let wanted = if has_work { Time::ZERO } else { self.due_at? };
-        let is_crowded = self.loaded.len() * 2 > limits.loaded_letters()
-            || self.bytes * 2 > limits.loaded_bytes();
+        let is_crowded =
+            used.messages * 2 > limits.loaded_letters() || used.bytes * 2 > limits.loaded_bytes();
         Some(if is_crowded {
             wanted.max(self.last_fetch + FETCH_PATIENCE)
         } else {
@@ -134,15 +159,16 @@ impl Replays {
         limits: &Limits,
         now: Time,
     ) -> Option<Fetch> {
-        if self.fetch_due(scope, keys, limits)? > now {
+        if self.fetch_due(&scope, keys, limits)? > now {
             return None;
         }
-        let room = limits.loaded_letters() - self.loaded.len();
+        let used = self.usage(&scope, limits);
+        let room = limits.loaded_letters() - used.messages;
         let is_catching_up = scope == Scope::All && self.has_passed_over;
         let is_due = self.due_at.take_if(|at| *at <= now).is_some() || is_catching_up;
         self.has_passed_over = scope != Scope::All && (is_due || self.has_passed_over);
         let for_keys = if is_due { room / 2 } else { room };
-        self.asked_for = keys.next_loadable(scope, for_keys, limits.loaded_per_key(), |id| {
+        self.asked_for = keys.next_loadable(&scope, for_keys, limits.loaded_per_key(), |id| {
             self.is_busy(id)
         });
         if self.asked_for.is_empty() && !is_due {
@@ -157,8 +183,9 @@ impl Replays {
                 0
             },
             busy: self.loaded.keys().chain(&self.changed).copied().collect(),
-            bytes: limits.loaded_bytes() - self.bytes,
+            bytes: limits.loaded_bytes() - used.bytes,
             scope,
+            homes: Vec::new(),
         })
     }
 

@@ -6,7 +6,8 @@
 use std::sync::Arc;
 
 use postrider_event::{
-    Dispatch, Failure, Progress, Reason, RouteId, RoutePolicy, RouteTraits, Sink, SpooledMessage,
+    Dispatch, Failure, Progress, Protocol, Reason, RouteHome, RouteId, RoutePolicy, RouteTraits,
+    Sink, SpooledMessage,
 };
 
 /// Routes that wait for each other on a key. It is named after the place of the first of them.
@@ -64,6 +65,11 @@ impl Routes {
         names
     }
 
+    /// Whether these two wait for each other on a key.
+    pub fn are_grouped(&self, a: &RoutePolicy, b: &RoutePolicy) -> bool {
+        self.group_of(a) == self.group_of(b)
+    }
+
     /// An event without a route goes with the first one.
     pub(crate) fn group_of(&self, route: &RoutePolicy) -> Group {
         self.groups.get(route.index).copied().unwrap_or(Group(0))
@@ -93,7 +99,7 @@ impl Routes {
     }
 
     fn are_copies(&self, a: &Dispatch, b: &Dispatch) -> bool {
-        a.is_unrouted() && b.is_unrouted() && self.group_of(&a.route) == self.group_of(&b.route)
+        a.is_unrouted() && b.is_unrouted() && self.are_grouped(&a.route, &b.route)
     }
 
     /// Takes out the other copies of this dispatch's failure in its group, since one letter can stand for
@@ -130,19 +136,55 @@ impl Routes {
         }
     }
 
-    /// The route that the stored one has become, if it was at most edited.
+    /// The route with this destination, if no other broker has one too.
+    fn only_one_with(&self, destination: u64) -> Option<&Arc<RoutePolicy>> {
+        let has_it = |route: &&Arc<RoutePolicy>| {
+            route.id.traits().and_then(|traits| traits.destination) == Some(destination)
+        };
+        let mut routes = self.configured.iter().filter(has_it);
+        routes.next().filter(|_| routes.next().is_none())
+    }
+
+    /// The route that the stored one has become, if it was at most edited or moved to another broker.
     pub fn successor(&self, stored: &RouteId) -> Option<&Arc<RoutePolicy>> {
         self.unchanged(stored).or_else(|| {
-            let then = stored.traits()?.destination?;
-            self.with_traits(|now| now.destination == Some(then))
+            let then = stored.traits()?;
+            let destination = then.destination?;
+            self.with_traits(|now| now.sink == then.sink && now.destination == Some(destination))
+                .or_else(|| self.only_one_with(destination))
         })
     }
 
+    /// Where stored routes lead that may have moved to another broker.
+    pub(crate) fn homes(&self) -> Vec<RouteHome> {
+        let home = |route: &Arc<RoutePolicy>| {
+            let destination = route.id.traits()?.destination?;
+            let sink = self.only_one_with(destination)?.sink;
+            Some(RouteHome { destination, sink })
+        };
+        self.configured.iter().filter_map(home).collect()
+    }
+
+    /// The sink that the route had when it was stored.
     pub(crate) fn sink(&self, stored: &RouteId) -> Option<Sink> {
         match stored.traits() {
             Some(traits) => Some(traits.sink),
             None => self.unchanged(stored).map(|route| route.sink),
         }
+    }
+
+    /// Today's routes for the `others`, which have the event of a stored message for the route `own`.
+    pub(crate) fn served(&self, own: &RouteId, others: &[RouteId]) -> Vec<&Arc<RoutePolicy>> {
+        let certainly_own = self.unchanged(own).filter(|_| own.traits().is_some());
+        let serving = |other: &RouteId| match self.unchanged(other) {
+            Some(route) if other.traits().is_some() => Some(route),
+            // A match by name or by destination is a guess, which must not cost the letter its own route.
+            _ => self.successor(other).filter(|&route| {
+                let has_moved = route.sink.broker != other.sink().broker;
+                Some(route) != certainly_own && !(has_moved && Some(route) == self.successor(own))
+            }),
+        };
+        others.iter().filter_map(serving).collect()
     }
 
     /// Puts today's ids into saved progress. A route that has changed no longer counts as settled.
@@ -166,8 +208,17 @@ impl Routes {
         dispatches: &[Dispatch],
     ) -> Vec<Dispatch> {
         let of_route = |id: &RouteId| dispatches.iter().find(|dispatch| dispatch.route.id == *id);
-        let own =
-            of_route(&message.route).or_else(|| of_route(&self.successor(&message.route)?.id));
+        // A route that has left the config must not pass for its twin on another broker, which has the event.
+        let is_served = |route: &Arc<RoutePolicy>| {
+            route.sink != message.route.sink()
+                && self
+                    .served(&message.route, &message.other_routes)
+                    .contains(&route)
+        };
+        let own = of_route(&message.route).or_else(|| {
+            let successor = self.successor(&message.route)?;
+            of_route(&successor.id).filter(|_| !is_served(successor))
+        });
         if let Some(own) = own.filter(|_| !message.is_unrouted) {
             return vec![own.clone()];
         }
@@ -179,7 +230,8 @@ impl Routes {
             && let Some(own) = self.successor(&message.route)
         {
             only.route = own.clone();
-            only.key = message.key;
+            let stored_on = message.route.sink().broker;
+            only.key = message.key.map(|key| key.moved(stored_on, own.sink.broker));
         }
         owed
     }
@@ -194,25 +246,18 @@ impl Routes {
         others: &[RouteId],
         dispatches: Vec<Dispatch>,
     ) -> Vec<Dispatch> {
-        let certainly_own = self.unchanged(own).filter(|_| own.traits().is_some());
-        let serving = |other: &RouteId| match self.unchanged(other) {
-            Some(route) if other.traits().is_some() => Some(route),
-            // A match by name or by destination is a guess, which must not cost the letter its own route.
-            _ => self
-                .successor(other)
-                .filter(|&route| Some(route) != certainly_own),
-        };
-        let served: Vec<_> = others.iter().filter_map(serving).collect();
-        // An event that could not be routed has one letter in each sink, which stands for all its routes.
-        let mut other_sinks = others.iter().filter_map(|other| self.sink(other));
-        let only_sink = self
-            .sink(own)
-            .filter(|&sink| other_sinks.any(|other| other != sink));
+        let served = self.served(own, others);
+        // An event that could not be routed may have one letter for each protocol, which stands for all its routes.
+        let protocol_of =
+            |route: &RouteId| -> Option<Protocol> { Some(self.sink(route)?.protocol) };
+        let mut other_protocols = others.iter().filter_map(protocol_of);
+        let only_protocol =
+            protocol_of(own).filter(|&protocol| other_protocols.any(|other| other != protocol));
 
         let is_owed = |Dispatch { route, .. }: &Dispatch| {
-            let is_in_sink =
-                *route == self.unmatched || only_sink.is_none_or(|sink| route.sink == sink);
-            is_in_sink && !served.contains(&route)
+            let has_protocol = *route == self.unmatched
+                || only_protocol.is_none_or(|protocol| route.sink.protocol == protocol);
+            has_protocol && !served.contains(&route)
         };
         let (owed, rest): (Vec<_>, Vec<_>) = dispatches.into_iter().partition(is_owed);
         if !owed.is_empty() {
@@ -233,7 +278,7 @@ mod tests {
     use super::*;
 
     fn route(name: &str, messages: u64, destination: Option<u64>) -> Arc<RoutePolicy> {
-        let sink = Sink::Amqp;
+        let sink = Sink::AMQP;
         Arc::new(RoutePolicy {
             name: name.into(),
             id: RouteId::new(
@@ -274,6 +319,42 @@ mod tests {
         Arc::make_mut(&mut routes.configured[1]).is_independent = true;
         let routes = Routes::new(routes.configured, routes.unmatched, |_, _| true);
         assert_eq!(routes.group_names(), [&["a", "c", "d"][..], &["b"]]);
+    }
+
+    #[test]
+    fn a_route_is_followed_to_another_broker_unless_that_is_in_doubt() {
+        let stored = crate::samples::twins_on(&["old"]).configured[0].id.clone();
+        let follow = |brokers: &[&str]| {
+            let today = crate::samples::twins_on(brokers);
+            today.successor(&stored).map(|route| route.name.clone())
+        };
+        assert_eq!(follow(&["new"]).as_deref(), Some("new"));
+        assert_eq!(follow(&["new", "old"]).as_deref(), Some("old"));
+        assert_eq!(follow(&["new", "other"]), None);
+    }
+
+    #[test]
+    fn what_was_spooled_for_a_removed_route_is_not_repeated_to_its_twin() {
+        let [old, new] = [0, 1].map(|index| {
+            crate::samples::twins_on(&["old", "new"]).configured[index]
+                .id
+                .clone()
+        });
+        let today = crate::samples::twins_on(&["new"]);
+        let message = SpooledMessage {
+            record: crate::samples::record(Default::default()),
+            route: old,
+            other_routes: vec![new],
+            key: None,
+            sequence: None,
+            is_unrouted: false,
+        };
+        let dispatch = Dispatch {
+            route: today.configured[0].clone(),
+            ..crate::samples::dispatch("new", None)
+        };
+        let owed = today.owed_for_spooled(&message, &[dispatch]);
+        assert!(matches!(&owed[0].message, Err(failure) if failure.reason == Reason::NoRoute));
     }
 
     #[test]

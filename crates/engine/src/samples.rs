@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use postrider_event::{
-    Destination, Dispatch, KeyId, Message, Position, Record, Relation, RoutePolicy, Tuple,
+    BrokerId, BrokerName, Destination, Dispatch, KeyId, Message, Position, Record, Relation,
+    RouteId, RoutePolicy, RouteTraits, Sink, Tuple,
 };
 
 use crate::routes::Routes;
@@ -23,6 +24,31 @@ pub(crate) fn record(position: Position) -> Arc<Record> {
         xid: None,
         tuple,
     })
+}
+
+pub(crate) fn broker(name: &str) -> BrokerId {
+    name.parse::<BrokerName>().unwrap().id()
+}
+
+/// Routes that differ in nothing but their brokers.
+pub(crate) fn twins_on(brokers: &[&str]) -> Routes {
+    let twin = |(index, name): (usize, &&str)| {
+        let sink = Sink::amqp(broker(name));
+        let traits = RouteTraits {
+            sink,
+            messages: sink.broker.salt(),
+            destination: Some(1),
+        };
+        Arc::new(RoutePolicy {
+            name: (*name).into(),
+            id: RouteId::new(name, traits),
+            index,
+            sink,
+            ..RoutePolicy::default()
+        })
+    };
+    let configured = brokers.iter().enumerate().map(twin).collect();
+    Routes::new(configured, route(""), |_, _| true)
 }
 
 pub(crate) fn route(name: &str) -> Arc<RoutePolicy> {

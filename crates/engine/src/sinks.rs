@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use postrider_event::{Scope, Sink, SinkState};
+use postrider_event::{BrokerId, Scope, Sink, SinkState};
 
 use crate::limits::Time;
 
@@ -24,8 +24,17 @@ impl Entry {
     fn is_silent(&self, now: Time) -> bool {
         self.unanswered > 0 && now >= self.last_heard + SILENCE_LIMIT
     }
+
+    fn is_in_trouble(&self, now: Time) -> bool {
+        match self.state {
+            None => now >= FIRST_CONNECTION_LIMIT,
+            Some(SinkState::Up) => self.is_silent(now),
+            Some(SinkState::Blocked(_) | SinkState::Down(_)) => true,
+        }
+    }
 }
 
+/// Those of one broker are neighbours.
 pub(crate) struct Sinks(Vec<Entry>);
 
 impl Sinks {
@@ -77,23 +86,40 @@ impl Sinks {
         self.0.iter().map(|entry| entry.unanswered).sum()
     }
 
-    pub(crate) fn unanswered_by(&self, sink: Sink) -> usize {
-        let own = self.0.iter().filter(|entry| entry.sink == sink);
-        own.map(|entry| entry.unanswered).sum()
+    /// Whether no sink that works owes more answers than this one.
+    pub(crate) fn is_slowest(&self, sink: Sink, now: Time) -> bool {
+        let own = self.0.iter().find(|entry| entry.sink == sink);
+        let owed = own.map_or(0, |entry| entry.unanswered);
+        let mut working = self.0.iter().filter(|entry| !entry.is_in_trouble(now));
+        working.all(|entry| entry.unanswered <= owed)
     }
 
-    pub(crate) fn states(&self) -> impl Iterator<Item = Option<&SinkState>> {
-        self.0.iter().map(|entry| entry.state.as_ref())
+    pub(crate) fn all(&self) -> Vec<Sink> {
+        self.0.iter().map(|entry| entry.sink).collect()
+    }
+
+    pub(crate) fn has_broker_other_than(&self, broker: BrokerId) -> bool {
+        self.0.iter().any(|entry| entry.sink.broker != broker)
+    }
+
+    /// For each broker that is not up, the state of its first sink that is not. None stands for a first connection.
+    pub(crate) fn not_up(&self) -> impl Iterator<Item = Option<&SinkState>> {
+        let brokers = self.0.chunk_by(|a, b| a.sink.broker == b.sink.broker);
+        brokers.filter_map(|entries| {
+            let mut states = entries.iter().map(|entry| entry.state.as_ref());
+            states.find(|&state| state != Some(&SinkState::Up))
+        })
     }
 
     /// The sinks that are up.
     pub(crate) fn scope(&self) -> Scope {
-        let is_up = |entry: &&Entry| entry.state == Some(SinkState::Up);
-        if self.0.iter().all(|entry| is_up(&entry)) {
-            return Scope::All;
+        let is_not_up = |entry: &&Entry| entry.state != Some(SinkState::Up);
+        let not_up = self.0.iter().filter(is_not_up).map(|entry| entry.sink);
+        match not_up.clone().count() {
+            0 => Scope::All,
+            count if count == self.0.len() => Scope::OnlyDiscards,
+            _ => Scope::Except(not_up.collect()),
         }
-        let up = self.0.iter().find(is_up);
-        up.map_or(Scope::OnlyDiscards, |entry| Scope::Only(entry.sink))
     }
 
     /// Whether it is worth giving the sink more. One that is blocked or silent may still serve some of its queues.
@@ -107,14 +133,12 @@ impl Sinks {
 
     /// Whether a message that the sink has may never be answered.
     pub(crate) fn is_in_trouble(&self, sink: Sink, now: Time) -> bool {
-        let is_in_trouble = |entry: &Entry| match entry.state {
-            None => now >= FIRST_CONNECTION_LIMIT,
-            Some(SinkState::Up) => entry.is_silent(now),
-            Some(SinkState::Blocked(_) | SinkState::Down(_)) => true,
-        };
-        self.0
-            .iter()
-            .any(|entry| entry.sink == sink && is_in_trouble(entry))
+        let mut entries = self.0.iter();
+        entries.any(|entry| entry.sink == sink && entry.is_in_trouble(now))
+    }
+
+    pub(crate) fn is_any_in_trouble(&self, now: Time) -> bool {
+        self.0.iter().any(|entry| entry.is_in_trouble(now))
     }
 
     /// Whether a sink that is not known to be in trouble still owes an answer.

@@ -1,6 +1,6 @@
 //! What an engine is told when it starts.
 
-use postrider_event::{Hold, Lsn, Progress, Sink};
+use postrider_event::{BrokerId, Hold, Lsn, Progress, Sink};
 
 use crate::{limits::Limits, routes::Routes};
 
@@ -45,8 +45,8 @@ pub struct Start {
     pub routes: Routes,
     /// Changes whenever the same event might become different messages.
     pub routing: u64,
-    /// Whether the driver can answer [`Command::ReadBroker`](crate::Command::ReadBroker).
-    pub can_read_broker: bool,
+    /// The brokers for which the driver can answer [`Command::ReadBroker`](crate::Command::ReadBroker).
+    pub readable_brokers: Vec<BrokerId>,
     /// The sinks that are running.
     pub sinks: Vec<Sink>,
     /// The saved progress.

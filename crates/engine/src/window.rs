@@ -18,9 +18,12 @@ mod scheduled;
 mod spooling;
 mod stuck;
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+};
 
-use postrider_event::{Cause, LetterId, Record, RouteId, Save, Scope, Sink, Ticket};
+use postrider_event::{BrokerId, Cause, LetterId, Record, RouteId, Save, Scope, Sink, Ticket};
 use rustc_hash::FxHashSet;
 use slab::Slab;
 
@@ -68,8 +71,8 @@ pub(crate) struct Window {
     arrivals: u64,
     pub ledger: Ledger,
     pub keys: Keys,
-    /// [`Discipline::Fifo`] messages wait here, and not with their keys.
-    fifo_line: VecDeque<Ticket>,
+    /// [`Discipline::Fifo`] messages wait here with all others of their sink, and not with their keys.
+    fifo_lines: BTreeMap<Sink, VecDeque<Ticket>>,
     /// For each route, the last sequence number that went to its stream.
     last_sequences: Vec<u64>,
     /// Lanes whose next message waits for letters to leave: their own, or any at `max_held`.
@@ -80,7 +83,8 @@ pub(crate) struct Window {
     pub schedule: Schedule,
     lookout: Lookout,
     pub wal_pressure: WalPressure,
-    pub bursts: Bursts,
+    /// For each broker that can be read.
+    pub bursts: BTreeMap<BrokerId, Bursts>,
     pub outgoing: Outgoing,
     pub sinks: Sinks,
     pub unsaved: Unsaved,
@@ -90,17 +94,22 @@ pub(crate) struct Window {
 /// What the spool needs to know of the window, apart from the spool itself.
 struct Surroundings<'a> {
     keys: &'a Keys,
+    lanes: &'a Lanes,
     sinks: &'a Sinks,
     limits: &'a Limits,
 }
 
 impl Readiness for Surroundings<'_> {
+    fn sinks(&self) -> Vec<Sink> {
+        self.sinks.all()
+    }
+
     fn is_connected(&self, sink: Sink) -> bool {
         self.sinks.is_connected(sink)
     }
 
     fn has_letters(&self, lane: Lane) -> bool {
-        self.keys.letters(lane).is_some()
+        self.keys.letters(lane).is_some() || self.keys.is_behind_old_letters(lane, self.lanes)
     }
 
     fn unanswered(&self, lane: Lane) -> usize {
@@ -124,6 +133,7 @@ impl Window {
             start.limits.max_spool_bytes = 0;
         }
         let lanes = Lanes::new(start.routes, &start.holds);
+        let readable = start.readable_brokers.iter();
         Self {
             now: Time::ZERO,
             limits: start.limits,
@@ -133,7 +143,7 @@ impl Window {
             arrivals: 0,
             ledger: Ledger::new(start.progress),
             keys: Keys::new(&start.holds, &lanes),
-            fifo_line: VecDeque::new(),
+            fifo_lines: BTreeMap::new(),
             last_sequences: vec![0; lanes.routes.configured.len()],
             lanes,
             awaiting_letters: FxHashSet::default(),
@@ -143,7 +153,9 @@ impl Window {
             schedule: Schedule::new(&start.limits),
             lookout: Lookout::default(),
             wal_pressure: WalPressure::default(),
-            bursts: Bursts::new(start.can_read_broker),
+            bursts: readable
+                .map(|&broker| (broker, Bursts::default()))
+                .collect(),
             outgoing: Outgoing::new(start.limits.first_of_burst()),
             sinks: Sinks::new(&start.sinks),
             unsaved: Unsaved::default(),
@@ -154,6 +166,7 @@ impl Window {
     fn with_spool<T>(&mut self, work: impl FnOnce(&mut Spool, &Surroundings<'_>) -> T) -> T {
         let surroundings = Surroundings {
             keys: &self.keys,
+            lanes: &self.lanes,
             sinks: &self.sinks,
             limits: &self.limits,
         };
@@ -188,7 +201,7 @@ impl Window {
         self.flights.is_empty()
             && self.replays.is_idle(self.now)
             && (self.source == Source::Scan || self.schedule.is_idle())
-            && !self.keys.may_have_loadable(Scope::All)
+            && !self.keys.may_have_loadable(&Scope::All)
             && !self.with_spool(|spool, world| spool.has_sendable(world))
     }
 
@@ -199,6 +212,12 @@ impl Window {
     pub(crate) fn is_at_max_held(&self) -> bool {
         self.keys.letter_count() >= self.limits.most_holds()
             && (!self.awaiting_letters.is_empty() || self.spool.has_line_for(Cause::MaxHeld, None))
+    }
+
+    /// Whether messages that wait for old letters have filled the window for good.
+    pub(crate) fn is_held_up_by_old_letters(&self) -> bool {
+        let is_behind = |&lane: &Lane| self.keys.is_behind_old_letters(lane, &self.lanes);
+        self.spool.is_full() && !self.has_room() && self.awaiting_letters.iter().any(is_behind)
     }
 
     fn record(&self, flight: &Flight) -> &Arc<Record> {
@@ -297,6 +316,9 @@ impl Window {
             if let Some(key) = key {
                 self.keys.change_letters(key, LetterLine::change_saved);
                 self.spool.wake(key);
+                for lane in self.lanes.behind(key) {
+                    self.spool.wake(lane);
+                }
             }
         }
         self.spool.saved();

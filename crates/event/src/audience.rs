@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::RouteId;
+use crate::{BrokerName, RouteId};
 
 /// The default is everyone. Dead letters store it, so that a replay reaches nobody else.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -14,4 +14,7 @@ pub struct Audience {
     /// Only this queue.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub queue: Option<String>,
+    /// The broker of that queue.
+    #[serde(skip_serializing_if = "BrokerName::is_default")]
+    pub broker: BrokerName,
 }

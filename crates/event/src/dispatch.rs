@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::{Message, RouteId, Sink};
+use crate::{BrokerId, Message, Protocol, RouteId, Sink};
 
 /// Identifies the messages that must keep their order: those of one aggregate and key, in one sink.
 ///
@@ -17,11 +17,17 @@ pub struct KeyId(pub u64);
 impl KeyId {
     /// The id of a key in one sink.
     pub fn of(sink: Sink, aggregate: &[u8], key: &[u8]) -> Self {
-        let seed = match sink {
-            Sink::Amqp => 0,
-            Sink::Stream => 1,
+        let seed = match sink.protocol {
+            Protocol::Amqp => 0,
+            Protocol::Stream => 1,
         };
-        Self(xxh3_64_with_seed(key, xxh3_64_with_seed(aggregate, seed)))
+        let hash = xxh3_64_with_seed(key, xxh3_64_with_seed(aggregate, seed));
+        Self(hash ^ sink.broker.salt())
+    }
+
+    /// The id that the same key has on another broker.
+    pub fn moved(self, from: BrokerId, to: BrokerId) -> Self {
+        Self(self.0 ^ from.salt() ^ to.salt())
     }
 }
 
@@ -58,7 +64,7 @@ pub struct RoutePolicy {
     pub id: RouteId,
     /// The route's place in the config, or one past the last if no route matched.
     pub index: usize,
-    /// Its protocol.
+    /// Its broker and protocol.
     pub sink: Sink,
     /// How strictly it keeps a key's order.
     pub ordering: Ordering,
@@ -91,10 +97,10 @@ pub enum Discipline {
 impl RoutePolicy {
     /// What keeps its messages in order.
     pub fn discipline(&self) -> Discipline {
-        match (self.sink, self.ordering) {
-            (Sink::Stream, _) => Discipline::Fifo,
-            (Sink::Amqp, Ordering::Key) => Discipline::OneAtATime,
-            (Sink::Amqp, Ordering::Pipelined) => Discipline::Pipelined,
+        match (self.sink.protocol, self.ordering) {
+            (Protocol::Stream, _) => Discipline::Fifo,
+            (Protocol::Amqp, Ordering::Key) => Discipline::OneAtATime,
+            (Protocol::Amqp, Ordering::Pipelined) => Discipline::Pipelined,
         }
     }
 }
@@ -214,18 +220,26 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_key_has_another_id_on_each_broker_and_can_be_followed_there() {
+        let [eu, us] = [1, 2].map(BrokerId);
+        let on = |broker| KeyId::of(Sink::amqp(broker), b"order", b"42");
+        assert_ne!(on(eu), on(us));
+        assert_eq!(on(eu).moved(eu, us), on(us));
+    }
+
+    #[test]
     fn key_ids_keep_the_values_that_dead_letters_store() {
         assert_eq!(
-            KeyId::of(Sink::Amqp, b"order", b"42"),
+            KeyId::of(Sink::AMQP, b"order", b"42"),
             KeyId(9_230_421_106_384_216_511)
         );
         assert_eq!(
-            KeyId::of(Sink::Stream, b"order", b"42"),
+            KeyId::of(Sink::STREAM, b"order", b"42"),
             KeyId(8_013_611_947_320_613_555)
         );
         assert_ne!(
-            KeyId::of(Sink::Amqp, b"order4", b"2"),
-            KeyId::of(Sink::Amqp, b"order", b"42")
+            KeyId::of(Sink::AMQP, b"order4", b"2"),
+            KeyId::of(Sink::AMQP, b"order", b"42")
         );
     }
 }

@@ -151,6 +151,8 @@ pub struct Hold {
     pub is_for_one_route: bool,
     /// Whether it waits for more than the letters before it.
     pub blocked: bool,
+    /// None unless the routes have changed since it was stored. It then lists those that have its event.
+    pub rerouted_past: Option<Vec<RouteId>>,
 }
 
 /// Which letters the leader wants to look at.
@@ -166,25 +168,40 @@ pub struct Fetch {
     pub bytes: usize,
     /// Which of the letters that are due it wants.
     pub scope: Scope,
+    /// A letter counts for the sink that its route has here, or else for the one that the route had.
+    pub homes: Vec<RouteHome>,
+}
+
+/// Where the route with one [`destination`](crate::RouteTraits::destination) sends today.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RouteHome {
+    /// What the route is recognised by.
+    pub destination: u64,
+    /// Its sink.
+    pub sink: Sink,
 }
 
 /// Which letters may be sent. While its sink takes nothing, a letter stays where operators can still edit it.
 /// It can always be discarded.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Scope {
     /// Those of any sink.
     #[default]
     All,
-    /// Those of this sink.
-    Only(Sink),
+    /// All but those of these sinks.
+    Except(Vec<Sink>),
     /// None.
     OnlyDiscards,
 }
 
 impl Scope {
     /// Whether letters of this sink may be sent.
-    pub fn includes(self, sink: Sink) -> bool {
-        self == Self::All || self == Self::Only(sink)
+    pub fn includes(&self, sink: Sink) -> bool {
+        match self {
+            Self::All => true,
+            Self::Except(sinks) => !sinks.contains(&sink),
+            Self::OnlyDiscards => false,
+        }
     }
 }
 

@@ -7,6 +7,7 @@
 //! a [`Fetch`] of stored [`Letter`]s, and the [`Chunk`]s of the spool.
 
 mod audience;
+mod broker;
 mod dispatch;
 mod event;
 mod fault;
@@ -24,6 +25,7 @@ mod spool;
 mod tuple;
 
 pub use audience::Audience;
+pub use broker::{BrokerId, BrokerName};
 pub use bytestring::ByteString as Text;
 pub use dispatch::{
     BurstNumber, Discipline, Dispatch, Extent, Failure, KeyId, Ordering, Reason, RoutePolicy,
@@ -33,19 +35,19 @@ pub use event::{Event, EventLabels};
 pub use fault::{Fault, FaultKind, Result, Retry};
 pub use letter::{
     Change, Due, Fetch, Fetched, Hold, Letter, LetterId, LetterState, NewLetter, Request, Revision,
-    Scope, Verdict,
+    RouteHome, Scope, Verdict,
 };
 pub use message::{
     Destination, HeaderValue, KEY_HEADER, Message, Properties, SHORT_TEXT_MAX, TRACEPARENT_HEADER,
 };
 pub use position::{Lsn, Position};
-pub use progress::{Delivered, Progress, Save};
+pub use progress::{Delivered, Progress, Save, StreamMarks};
 pub use publish::{Company, Outcome, Publish, SinkState, StreamAhead, Ticket};
 pub use read_failure::{ReadFailure, UNDECODABLE};
 pub use record::{Column, ColumnKind, DAMAGED, EMITTED, Record, Relation};
 pub use route_id::{RouteId, RouteTraits};
 pub use schedule::{DueEvents, ScheduleChanges, SchedulePlace, Scheduled, ScheduledId, WantedDue};
-pub use sink::Sink;
+pub use sink::{Protocol, Sink};
 pub use spool::{
     CHUNK_MESSAGES, Cause, Chunk, ChunkId, ChunkOutline, DestinationId, LineNumber, Mask,
     SpooledMessage, WantedChunks, places,

@@ -18,7 +18,7 @@ pub const TRACEPARENT_HEADER: &str = "traceparent";
 pub enum Destination {
     /// An AMQP exchange.
     Exchange(Text),
-    /// The stream or super stream of the stream route with this number, counted from 0.
+    /// The stream or super stream of the broker's stream route with this number, counted from 0.
     Stream(usize),
 }
 

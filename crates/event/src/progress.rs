@@ -1,11 +1,22 @@
 //! What a checkpoint stores.
 
-use std::{ops::Range, sync::Arc};
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
+
+use serde::{Deserialize, Serialize};
 
 use crate::{
-    Change, Chunk, ChunkId, LetterId, Lsn, Mask, NewLetter, Position, Record, Revision, RouteId,
-    ScheduleChanges,
+    BrokerId, Change, Chunk, ChunkId, LetterId, Lsn, Mask, NewLetter, Position, Record, Revision,
+    RouteId, ScheduleChanges,
 };
+
+/// How far one broker's streams have got.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StreamMarks {
+    /// The highest sequence number that one of them has confirmed.
+    pub confirmed: u64,
+    /// The highest sequence number that has been spooled for one of them.
+    pub spooled: u64,
+}
 
 /// Which events are settled: confirmed by the broker, spooled, scheduled, or kept as dead letters.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -14,10 +25,8 @@ pub struct Progress {
     pub watermark: Position,
     /// The last sequence number given out before the watermark.
     pub sequence: u64,
-    /// The highest sequence number that a stream has confirmed.
-    pub confirmed_sequence: u64,
-    /// The highest sequence number that has been spooled for a stream.
-    pub spooled_sequence: u64,
+    /// Each broker has its own, since one may be far ahead while another is down.
+    pub streams: BTreeMap<BrokerId, StreamMarks>,
     /// Events that commit before this are numbered as the first release numbered them.
     pub clock_ids_until: Lsn,
     /// When the last event before the watermark committed, in microseconds since 1970.
@@ -29,6 +38,17 @@ pub struct Progress {
 }
 
 impl Progress {
+    /// How far this broker's streams have got.
+    pub fn marks(&self, broker: BrokerId) -> StreamMarks {
+        self.streams.get(&broker).copied().unwrap_or_default()
+    }
+
+    /// The highest sequence number that has been spooled for any stream.
+    pub fn highest_spooled(&self) -> u64 {
+        let spooled = self.streams.values().map(|marks| marks.spooled);
+        spooled.max().unwrap_or_default()
+    }
+
     /// Whether nothing is left to do for the event at this position.
     pub fn is_settled(&self, position: Position) -> bool {
         let next = self.settled.partition_point(|range| range.end <= position);

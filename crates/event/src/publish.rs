@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{BurstNumber, Failure, Fault, Message};
+use crate::{BrokerId, BurstNumber, Failure, Fault, Message};
 
 /// Names a message between its [`Publish`] and its [`Outcome`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -13,6 +13,8 @@ pub struct Ticket(pub usize);
 pub struct Publish {
     /// Comes back with the outcome.
     pub ticket: Ticket,
+    /// The broker that it goes to.
+    pub broker: BrokerId,
     /// The message.
     pub message: Arc<Message>,
     /// The id by which a stream drops repeats. Replays have none.

@@ -17,19 +17,19 @@ pub struct RouteId(Arc<str>);
 /// What a route is recognised by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RouteTraits {
-    /// Its protocol.
+    /// Its broker and protocol.
     pub sink: Sink,
     /// A hash of all that shapes its messages.
     pub messages: u64,
-    /// A hash of what stays the same when it is edited: where it publishes to, and any name that it was
-    /// given. None if another route has the same.
+    /// A hash of what stays the same when it is edited or moved to another broker: its exchange or stream,
+    /// and any name that it was given. None if another route of its broker has the same.
     pub destination: Option<u64>,
 }
 
 impl RouteId {
     /// The id of the route with this name and these traits.
     pub fn new(name: &str, traits: RouteTraits) -> Self {
-        let sink = traits.sink.name();
+        let sink = traits.sink;
         let destination = traits
             .destination
             .map_or("-".into(), |hash| format!("{hash:016x}"));
@@ -44,6 +44,11 @@ impl RouteId {
     /// The name that the route had when this was stored.
     pub fn name(&self) -> &str {
         self.parts().map_or(&self.0, |(name, _)| name)
+    }
+
+    /// The sink that the route had. A bare name is taken for one to the default broker's exchanges.
+    pub fn sink(&self) -> Sink {
+        self.traits().map_or(Sink::AMQP, |traits| traits.sink)
     }
 
     /// None for a bare name.
@@ -82,7 +87,7 @@ mod tests {
     fn an_id_gives_back_its_name_and_traits() {
         for destination in [None, Some(0), Some(u64::MAX)] {
             let traits = RouteTraits {
-                sink: Sink::Stream,
+                sink: Sink::STREAM,
                 messages: 7,
                 destination,
             };

@@ -15,7 +15,7 @@ use clap::{
     Args, Parser, Subcommand, ValueEnum,
     builder::{PossibleValuesParser, TypedValueParser},
 };
-use postrider_event::{LetterId, LetterState, Reason};
+use postrider_event::{BrokerName, LetterId, LetterState, Reason};
 use postrider_store::existing::ExistingRows;
 
 pub(crate) use self::{backfill::Backfill, explain::Explain, passwords::PasswordFiles, tail::Tail};
@@ -280,6 +280,9 @@ pub(crate) enum Dlq {
         /// The dead-letter queue
         #[arg(long)]
         queue: String,
+        /// The broker of that queue, where the config leaves a choice
+        #[arg(long, value_name = "NAME")]
+        broker: Option<BrokerName>,
     },
     /// Drop dead letters for good, and release what they held
     Discard {

@@ -46,7 +46,7 @@ pub(crate) struct Config {
     on_hole: OnHole,
     pub outboxes: Vec<OutboxConfig>,
     pub router: Arc<Router>,
-    pub delivery: Arc<postrider_delivery::Settings>,
+    pub delivery: Arc<postrider_delivery::Brokers>,
     pub limits: Limits,
     pub listen: SocketAddr,
     /// Whether the user chose `listen`.
@@ -107,7 +107,7 @@ impl Config {
         };
         Ok(Self {
             postgres: postgres_target(global, &file.postgres, servers)?,
-            delivery: Arc::new(delivery::settings(global, &file, &router, servers)?),
+            delivery: Arc::new(delivery::brokers(global, &file, &router, servers)?),
             slot,
             publication,
             on_hole: file.postgres.on_hole,
@@ -168,19 +168,11 @@ impl Config {
         })
     }
 
-    /// For a command that needs the broker.
+    /// For a command that needs the brokers.
     pub(crate) fn require_broker(&self) -> Result<()> {
-        let nodes = if self.delivery.uses_amqp {
-            &self.delivery.nodes
-        } else {
-            &self.delivery.stream_nodes
-        };
-        if nodes.is_empty() {
-            let fix = "Pass --amqp URL, set POSTRIDER_AMQP, \
-                or set `url` under [rabbitmq] in the --config file.";
-            return Err(Fault::new(FaultKind::Config, "no broker is given").with_fix(fix));
-        }
-        Ok(())
+        self.delivery
+            .in_use()
+            .try_for_each(|settings| delivery::require_url(settings))
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use postrider_delivery::Brokers;
 use postrider_event::{Column, ColumnKind, Destination, Dispatch, Relation, Tuple};
 use serde::Serialize;
 use serde_json::{Value, json, value::RawValue};
@@ -63,7 +64,15 @@ pub(crate) fn guess_columns(row: &JsonRow) -> Vec<Column> {
 }
 
 /// A message as `route` prints it, or the reason that there is none.
-pub(crate) fn dispatch_json(dispatch: &Dispatch, delivery: &postrider_delivery::Settings) -> Value {
+pub(crate) fn dispatch_json(dispatch: &Dispatch, delivery: &Brokers) -> Value {
+    let mut shown = message_json(dispatch, delivery);
+    if let Some(name) = delivery.label_of(&dispatch.route) {
+        shown["broker"] = json!(name);
+    }
+    shown
+}
+
+fn message_json(dispatch: &Dispatch, delivery: &Brokers) -> Value {
     let route = &dispatch.route.name;
     let message = match &dispatch.message {
         Ok(message) => message,
@@ -102,7 +111,9 @@ pub(crate) fn dispatch_json(dispatch: &Dispatch, delivery: &postrider_delivery::
     });
     match &message.destination {
         Destination::Exchange(name) => shown["exchange"] = json!(name),
-        Destination::Stream(number) => shown["stream"] = json!(delivery.streams[*number].name),
+        Destination::Stream(number) => {
+            shown["stream"] = json!(delivery.stream_name(dispatch.route.sink.broker, *number))
+        }
     }
     match str::from_utf8(&message.body) {
         Ok(text) => shown["body"] = json!(text),

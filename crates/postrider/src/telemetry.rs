@@ -1,12 +1,14 @@
 //! What a running relay shows of itself.
 
 mod advice;
+mod broker_monitor;
 pub(crate) mod logs;
 mod monitor;
 pub(crate) mod one_look;
 pub(crate) mod problems;
 mod prometheus;
 mod queues;
+mod seen;
 pub(crate) mod traces;
 mod waiting_metrics;
 
@@ -20,12 +22,7 @@ use postrider_postgres::Target;
 use postrider_relay::{State, StatusBoard};
 use serde_json::json;
 
-use self::{
-    advice::Commands,
-    monitor::{ApiState, Monitor},
-    problems::Diagnosis,
-    queues::Role,
-};
+use self::{advice::Commands, monitor::Monitor, problems::Diagnosis, queues::Role, seen::ApiState};
 use crate::config::Config;
 
 /// What a reload replaces.
@@ -84,9 +81,10 @@ impl Telemetry {
     pub(crate) fn metrics(&self) -> String {
         let Configured { config, monitor } = self.configured().clone();
         let seen = monitor.read();
-        let lasting = prometheus::render(&self.prometheus, &self.board.read(), &seen);
+        let status = self.board.read();
+        let lasting = prometheus::render(&self.prometheus, &status, &seen);
         let of_config = prometheus::render_config(&config, &self.database);
-        lasting + &of_config + &waiting_metrics::render(&config, &seen)
+        lasting + &of_config + &waiting_metrics::render(&config, &status, &seen)
     }
 
     pub(crate) fn status(&self) -> serde_json::Value {
@@ -105,9 +103,10 @@ impl Telemetry {
                 } => ("stream", name),
                 postrider_routing::Target::Stream { name, .. } => ("super_stream", name),
             };
-            json!({ "name": route.name, "kind": kind, "target": name })
+            let broker = config.delivery.label_of(route);
+            json!({ "name": route.name, "broker": broker, "kind": kind, "target": name })
         });
-        let queues = seen.queues.iter().map(|queue| {
+        let queues = seen.queues().map(|queue| {
             let mut described = json!(queue);
             described["dead_letter_queue"] = json!(queue.role == Role::DeadLetter);
             described["fill"] = json!(queue.fill());
@@ -125,12 +124,10 @@ impl Telemetry {
             .iter()
             .flat_map(|server| &server.dead_letter_groups);
         let advice = letter_groups.map(|group| commands.advise(group));
-        let management = match seen.management {
-            ApiState::NotConfigured => "not_configured",
-            ApiState::NotReadYet => "starting",
-            ApiState::Up => "up",
-            ApiState::Failing(_) => "failing",
-        };
+        let brokers = seen.brokers.iter().map(|broker| {
+            let management = broker.management.name();
+            json!({ "name": broker.label, "up": status.is_up(broker.id), "management": management })
+        });
         json!({
             "state": status.state.name(),
             "reason": status.reason.as_ref().map(|fault| &fault.what),
@@ -154,7 +151,8 @@ impl Telemetry {
             "server": seen.server,
             "dead_letter_advice": advice.collect::<Vec<_>>(),
             "spool_limit_bytes": config.limits.max_spool_bytes,
-            "management": management,
+            "management": ApiState::worst(&seen.brokers),
+            "brokers": brokers.collect::<Vec<_>>(),
             "routes": routes.collect::<Vec<_>>(),
             "queues": queues.collect::<Vec<_>>(),
         })

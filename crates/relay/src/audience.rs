@@ -14,7 +14,8 @@ const BACKFILL_HEADER: &str = "event-backfill";
 pub(crate) fn select(audience: &Audience, routes: &Routes, dispatches: &mut Vec<Dispatch>) {
     if audience.queue.is_some() {
         dispatches.retain(|dispatch| {
-            dispatch.route.sink == Sink::Amqp && dispatch.route != routes.unmatched
+            dispatch.route.sink == Sink::amqp(audience.broker.id())
+                && dispatch.route != routes.unmatched
         });
     }
     if audience.routes.is_empty() {
@@ -82,7 +83,7 @@ mod tests {
         let routes = Routes::new(configured.collect(), route((3, "")), |_, _| true);
         let audience = Audience {
             routes: vec!["b".into()],
-            queue: None,
+            ..Audience::default()
         };
         let mut dispatches = vec![Dispatch {
             route: routes.configured[place].clone(),

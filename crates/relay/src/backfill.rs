@@ -12,7 +12,7 @@ use futures_util::TryStreamExt;
 use postrider_checkpoint::Checkpoint;
 use postrider_delivery::Delivery;
 use postrider_engine::{End, Engine, Goal, Source, Start};
-use postrider_event::{Audience, Position, Record, Result};
+use postrider_event::{Audience, BrokerName, Position, Record, Result};
 use postrider_outbox::{AfterPublish, Outbox, Plan};
 use postrider_postgres::Connection;
 use postrider_store::backfill::{self as stored, Backfill, Selection};
@@ -39,8 +39,22 @@ pub struct BackfillRequest {
     pub routes: Vec<String>,
     /// The only queue to send to.
     pub queue: Option<String>,
+    /// The broker of that queue, where the config leaves a choice.
+    pub broker: Option<BrokerName>,
     /// The most messages in a second.
     pub rate: Option<NonZeroU32>,
+}
+
+impl BackfillRequest {
+    async fn recipients<'a>(&self, config: &'a RelayConfig) -> Result<Recipients<'a>> {
+        Recipients::find(
+            config,
+            &self.routes,
+            self.queue.as_deref(),
+            self.broker.as_ref(),
+        )
+        .await
+    }
 }
 
 /// What one command did, or would do.
@@ -64,8 +78,9 @@ pub async fn backfill(
     request: &BackfillRequest,
     board: &StatusBoard,
 ) -> Result<Backfilled> {
-    config.delivery.try_login().await?;
-    let recipients = Recipients::find(config, &request.routes, request.queue.as_deref()).await?;
+    let recipients = request.recipients(config).await?;
+    let brokers = config.delivery.only(|broker| recipients.are_on(broker));
+    brokers.try_logins().await?;
     let connection = config.source.postgres.connect().await?;
     connection.prefer_indexes().await?;
     let dispatcher = dispatcher(config, plan, &connection).await?;
@@ -86,7 +101,7 @@ pub async fn backfill(
     let saver = connection.sibling().await?;
     saver.prefer_indexes().await?;
     let database = Database::new(saver, plan, Role::Backfill(&backfill)).await?;
-    let delivery = Delivery::start(&config.delivery);
+    let delivery = Delivery::start(&brokers);
     let view = BrokerView::new(config)?;
     let engine = Engine::new(Start {
         limits: config.limits,
@@ -94,7 +109,7 @@ pub async fn backfill(
         goal: Goal::EndOfSource,
         routes: config.routes(),
         routing: config.routing_hash,
-        can_read_broker: view.is_possible(),
+        readable_brokers: view.readable(),
         sinks: delivery.sinks().collect(),
         progress: backfill.progress.clone(),
         holds: Vec::new(),
@@ -141,8 +156,7 @@ pub async fn preview_backfill(
     plan: &Plan,
     request: &BackfillRequest,
 ) -> Result<Backfilled> {
-    let queue = request.queue.as_deref();
-    let mut recipients = Recipients::find(config, &request.routes, queue).await?;
+    let mut recipients = request.recipients(config).await?;
     let connection = config.source.postgres.connect().await?;
     let mut dispatcher = dispatcher(config, plan, &connection).await?;
     let position = Position::before(connection.end_of_wal().await?);

@@ -13,7 +13,7 @@ pub struct RelayConfig {
     /// Changes whenever the same event might become different messages.
     pub routing_hash: u64,
     /// The brokers.
-    pub delivery: Arc<postrider_delivery::Settings>,
+    pub delivery: Arc<postrider_delivery::Brokers>,
     /// The bounds.
     pub limits: Limits,
     /// What a first run does with rows that already exist.

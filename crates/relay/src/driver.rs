@@ -1,18 +1,20 @@
 //! Moves batches between the engine and the world, as the engine's calling contract prescribes.
 
-use std::{pin::pin, rc::Rc, sync::Arc};
+use std::{pin::pin, rc::Rc};
 
-use futures_util::future::{FutureExt, LocalBoxFuture, OptionFuture};
+use futures_util::{
+    StreamExt,
+    future::{FutureExt, LocalBoxFuture, OptionFuture},
+    stream::FuturesUnordered,
+};
 use postrider_checkpoint::SaveDetails;
 use postrider_delivery::{Delivery, Report};
-use postrider_engine::{
-    BrokerReading, Command, DatabaseFailure, DatabaseRequest, End, Engine, Health, Time,
-};
-use postrider_event::{Position, Sink, SinkState, StreamAhead};
+use postrider_engine::{Command, DatabaseFailure, DatabaseRequest, End, Engine, Health, Time};
+use postrider_event::{Position, Sink, StreamAhead};
 use tokio::time::Instant;
 
 use crate::{
-    broker_view::BrokerView,
+    broker_view::{Answer, BrokerView},
     database::{Database, Done, Job},
     dispatcher::Dispatcher,
     feed::Feed,
@@ -46,8 +48,8 @@ struct Driver<'a, F> {
     started: Instant,
     /// The try of a request to Postgres that is under way.
     job: Option<LocalBoxFuture<'a, Result<Done, DatabaseFailure>>>,
-    /// The reading of the broker that is under way.
-    reading: Option<LocalBoxFuture<'static, Option<Arc<dyn BrokerReading>>>>,
+    /// The readings of brokers that are under way.
+    readings: FuturesUnordered<LocalBoxFuture<'static, Answer>>,
     /// What goes with the save that has yet to succeed, so that each try writes the same.
     details: Option<Rc<SaveDetails>>,
     saved: Option<Position>,
@@ -67,13 +69,14 @@ pub(crate) async fn drive<F: Feed>(
         world,
         started: Instant::now(),
         job: None,
-        reading: None,
+        readings: FuturesUnordered::new(),
         details: None,
         saved: None,
         reported_at: Time::ZERO,
         reported_phase: "",
     };
     let end = driver.run(stop, reconfigure).await;
+    driver.world.board.write().sinks.clear();
     Ending {
         end,
         frontier: driver.engine.frontier(),
@@ -85,10 +88,10 @@ pub(crate) async fn drive<F: Feed>(
 enum Wake {
     Stop,
     Reconfigure,
-    Reading(Option<Arc<dyn BrokerReading>>),
+    Reading(Answer),
     Database(Result<Done, DatabaseFailure>),
     Sink(Report),
-    StreamAhead(StreamAhead),
+    StreamAhead(Sink, StreamAhead),
     /// The feed has more, or a deadline has come.
     Other,
 }
@@ -119,24 +122,23 @@ impl<F: Feed> Driver<'_, F> {
                 biased;
                 () = &mut stop => Wake::Stop,
                 Some(outcome) = OptionFuture::from(self.job.as_mut()) => Wake::Database(outcome),
-                Some(reading) = OptionFuture::from(self.reading.as_mut()) => Wake::Reading(reading),
+                Some(answer) = self.readings.next(), if !self.readings.is_empty() => Wake::Reading(answer),
                 () = &mut reconfigure => Wake::Reconfigure,
                 Some(report) = delivery.report() => Wake::Sink(report),
                 () = feed.receive(), if self.engine.is_reading() && feed.is_empty() => Wake::Other,
-                ahead = &mut stream_ahead => Wake::StreamAhead(ahead),
+                (sink, ahead) = &mut stream_ahead => Wake::StreamAhead(sink, ahead),
                 () = &mut timer => Wake::Other,
             };
             self.engine.set_time(self.started.elapsed());
             match wake {
                 Wake::Stop => self.engine.handle_stop(),
                 Wake::Reconfigure => self.engine.handle_reconfiguration(),
-                Wake::Reading(reading) => {
-                    self.reading = None;
-                    self.engine.handle_broker_reading(reading);
-                }
+                Wake::Reading(answer) => self
+                    .engine
+                    .handle_broker_reading(answer.broker, answer.reading),
                 Wake::Database(outcome) => self.take_outcome(outcome),
                 Wake::Sink(report) => self.take_report(report),
-                Wake::StreamAhead(ahead) => self.engine.handle_stream_ahead(Sink::Stream, ahead),
+                Wake::StreamAhead(sink, ahead) => self.engine.handle_stream_ahead(sink, ahead),
                 Wake::Other => {}
             }
         }
@@ -156,7 +158,7 @@ impl<F: Feed> Driver<'_, F> {
                     self.job = Some(Box::pin(self.world.database.try_once(job)));
                 }
                 Command::Acknowledge(lsn) => self.world.feed.acknowledge(lsn),
-                Command::ReadBroker => self.reading = Some(self.world.view.read()),
+                Command::ReadBroker(broker) => self.readings.push(self.world.view.read(broker)),
                 Command::CloseSinks => self.close_sinks().await,
                 Command::End(end) => return Some(end),
             }
@@ -238,9 +240,8 @@ impl<F: Feed> Driver<'_, F> {
         match report {
             Report::Outcomes(outcomes) => self.world.instruments.settle(&mut self.engine, outcomes),
             Report::State(sink, state) => {
-                if let (Sink::Amqp, SinkState::Down(_)) = (sink, &state) {
-                    self.world.view.distrust();
-                }
+                self.world.view.handle_sink_state(sink, &state);
+                self.world.board.write().sinks.insert(sink, state.clone());
                 self.engine.handle_sink_state(sink, state);
             }
         }

@@ -86,7 +86,15 @@ impl Instruments {
         let by_reason = Reason::ALL
             .into_iter()
             .flat_map(|reason| [parked(reason), retries(reason)]);
-        let by_server = ["postgres", "rabbitmq", "rabbitmq_stream"].map(reconnects);
+        // With several brokers, each sink registers a series that names its own.
+        let has_labels = config
+            .delivery
+            .in_use()
+            .any(|settings| settings.is_one_of_several);
+        let unlabelled = ["rabbitmq", "rabbitmq_stream"]
+            .into_iter()
+            .filter(|_| !has_labels);
+        let by_server = unlabelled.chain(["postgres"]).map(reconnects);
         for counter in by_reason.chain(by_server).chain(Cause::ALL.map(spooled)) {
             counter.increment(0);
         }

@@ -1,5 +1,6 @@
-//! Tries a new config against both servers, while the relay goes on with its old one.
+//! Tries a new config against the servers, while the relay goes on with its old one.
 
+use futures_util::future::try_join_all;
 use postrider_admin::{Purpose, can_run};
 use postrider_checkpoint::Checkpoint;
 use postrider_delivery::{Broker, Settings};
@@ -13,12 +14,15 @@ use crate::{config::RelayConfig, dispatcher::Dispatcher, takeover::STEP_DEADLINE
 pub async fn try_config(config: &RelayConfig) -> Result<()> {
     let database = Box::pin(try_database(config));
     within(STEP_DEADLINE, "trying the new config", database).await?;
-    let broker = Box::pin(try_broker(&config.delivery));
-    match within(STEP_DEADLINE, "trying the new config", broker).await {
-        // An outage says nothing against the config, and a reload may be meant to ease it.
-        Err(fault) if !fault.needs_a_person() => Ok(()),
-        outcome => outcome,
-    }
+    let trials = config.delivery.in_use().map(async |settings| {
+        let broker = Box::pin(try_broker(settings));
+        match within(STEP_DEADLINE, "trying the new config", broker).await {
+            Err(fault) if fault.needs_a_person() => Err(fault),
+            // An outage says nothing against the config, and a reload may be meant to ease it.
+            Err(_) | Ok(()) => Ok(()),
+        }
+    });
+    try_join_all(trials).await.map(|_| ())
 }
 
 async fn try_database(config: &RelayConfig) -> Result<()> {
@@ -39,9 +43,16 @@ async fn try_database(config: &RelayConfig) -> Result<()> {
 async fn try_broker(settings: &Settings) -> Result<()> {
     settings.try_login().await?;
     if settings.uses_amqp {
-        let broker = Broker::connect(&settings.nodes).await?;
-        broker.declare(settings).await?;
-        broker.close().await;
+        declare(settings)
+            .await
+            .map_err(|fault| settings.blame(fault))?;
     }
+    Ok(())
+}
+
+async fn declare(settings: &Settings) -> Result<()> {
+    let broker = Broker::connect(&settings.nodes).await?;
+    broker.declare(settings).await?;
+    broker.close().await;
     Ok(())
 }

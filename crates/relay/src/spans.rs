@@ -11,7 +11,7 @@ use opentelemetry_sdk::{
     propagation::TraceContextPropagator,
     trace::{SdkTracer, Span},
 };
-use postrider_delivery::Settings;
+use postrider_delivery::Brokers;
 use postrider_event::{
     Destination, HeaderValue, Message, Outcome, Publish, TRACEPARENT_HEADER, Text, Ticket,
 };
@@ -19,7 +19,7 @@ use rustc_hash::FxHashMap;
 
 pub(crate) struct Spans {
     tracer: SdkTracer,
-    delivery: Arc<Settings>,
+    delivery: Arc<Brokers>,
     open: FxHashMap<Ticket, Span>,
 }
 
@@ -36,7 +36,7 @@ impl Extractor for Headers<'_> {
 }
 
 impl Spans {
-    pub(crate) fn new(tracer: SdkTracer, delivery: Arc<Settings>) -> Self {
+    pub(crate) fn new(tracer: SdkTracer, delivery: Arc<Brokers>) -> Self {
         Self {
             tracer,
             delivery,
@@ -61,7 +61,7 @@ impl Spans {
         let destination = match &message.destination {
             Destination::Exchange(name) if name.is_empty() => "amq.default",
             Destination::Exchange(name) => name,
-            Destination::Stream(number) => &*self.delivery.streams[*number].name,
+            Destination::Stream(number) => self.delivery.stream_name(publish.broker, *number),
         };
         span.update_name(format!("send {destination}"));
         let texts = [

@@ -1,12 +1,13 @@
 //! What the relay is doing, for whoever asks.
 
 use std::{
+    collections::BTreeMap,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
 pub use postrider_admin::State;
-use postrider_event::Fault;
+use postrider_event::{BrokerId, Fault, Sink, SinkState};
 use tokio::sync::Notify;
 
 /// How far a drain has got: in rows while existing rows are sent, and then in bytes of WAL.
@@ -31,6 +32,8 @@ pub struct Status {
     pub since: Option<SystemTime>,
     /// Since when it has been neither streaming nor a standby.
     pub stalled_since: Option<SystemTime>,
+    /// What each sink of the term under way has last reported.
+    pub sinks: BTreeMap<Sink, SinkState>,
     /// Messages that are read and not settled.
     pub window_messages: usize,
     /// The bytes of rows and messages in memory.
@@ -63,6 +66,13 @@ impl Status {
             .and_then(|since| since.elapsed().ok())
             .unwrap_or_default()
             .as_secs_f64()
+    }
+
+    /// Whether the broker takes messages. None unless this relay leads and has tried it.
+    pub fn is_up(&self, broker: BrokerId) -> Option<bool> {
+        let own = self.sinks.iter().filter(|(sink, _)| sink.broker == broker);
+        own.map(|(_, state)| *state == SinkState::Up)
+            .reduce(|a, b| a && b)
     }
 
     fn is(&self, state: State, reason: Option<&Fault>) -> bool {

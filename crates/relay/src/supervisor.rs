@@ -1,5 +1,7 @@
 //! Outlasts outages: takes the slot, leads, and starts over.
 
+use futures_util::{StreamExt, stream::FuturesUnordered};
+use postrider_delivery::Brokers;
 use postrider_engine::{Mode, Restart, Restarts, Stall};
 use postrider_event::{Fault, FaultKind, Result};
 use tokio::{sync::watch, time::Instant};
@@ -27,11 +29,9 @@ pub async fn run(
     let mut leader = Leader::new(config, mode, board, stop.clone())?;
 
     // A wrong broker password should not leave a new slot behind, retaining WAL.
-    if let Some(Err(fault)) = stop.or(config.delivery.try_login()).await
-        && restarts.is_fatal(&fault)
-    {
-        return Err(fault);
-    }
+    stop.or(try_logins(&config.delivery, restarts))
+        .await
+        .transpose()?;
     loop {
         let began = Instant::now();
         let next = match stop.or(Box::pin(candidate.take_slot(restarts))).await {
@@ -56,7 +56,7 @@ pub async fn run(
             }
             Err(fault) => fault,
         };
-        leader.forget_recognised_id();
+        leader.forget_recognised_ids();
         match restarts.handle_fault(&fault, began.elapsed()) {
             Restart::Never => return Err(fault),
             Restart::AtOnce => tracing::warn!("{fault}"),
@@ -66,6 +66,26 @@ pub async fn run(
             }
         }
     }
+}
+
+/// Fails if the relay should exit. One that runs for ever does so only if every broker refuses it, and waits for
+/// no second answer, so that one broker can't keep it from serving the others.
+async fn try_logins(brokers: &Brokers, restarts: &Restarts) -> Result<()> {
+    if restarts.mode() == Mode::Once {
+        return brokers.try_logins().await;
+    }
+    let mut logins: FuturesUnordered<_> = brokers
+        .in_use()
+        .map(|settings| settings.try_login())
+        .collect();
+    let mut outcome = Ok(());
+    while let Some(login) = logins.next().await {
+        match login {
+            Err(fault) if restarts.is_fatal(&fault) => outcome = Err(fault),
+            Err(_) | Ok(()) => return Ok(()),
+        }
+    }
+    outcome
 }
 
 fn show_stall(board: &StatusBoard, stall: Stall, fault: &Fault) {

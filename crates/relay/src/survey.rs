@@ -5,22 +5,23 @@ use std::ops::ControlFlow;
 use postrider_admin::survey::read;
 use postrider_checkpoint::{Checkpoint, Phase};
 use postrider_engine::{IdSearch, highest_known_id};
-use postrider_event::{ReadFailure, Result};
+use postrider_event::{BrokerId, ReadFailure, Result, Sink};
 use postrider_outbox::Plan;
 use postrider_postgres::Connection;
 use postrider_replication::{Item, LargeRow};
 use postrider_store::{existing, spool};
 
-/// Whether this sequence number is that of an event in the slot, in the spool or among the existing rows, or
+/// Whether this sequence number, which a stream of the broker remembers, is that of an event in the slot, in the spool or among the existing rows, or
 /// needs no explanation any more.
 pub(crate) async fn has_event_numbered(
     connection: &Connection,
     plan: &Plan,
+    broker: BrokerId,
     wanted: u64,
 ) -> Result<bool> {
     let checkpoint = Checkpoint::require(connection, &plan.slot).await?;
-    let first_spooled = spool::first_sequence(connection, &plan.slot).await?;
-    if wanted <= highest_known_id(&checkpoint.progress, first_spooled)
+    let first_spooled = spool::first_sequence(connection, &plan.slot, Sink::stream(broker)).await?;
+    if wanted <= highest_known_id(&checkpoint.progress, broker, first_spooled)
         || spool::has_sequence(connection, &plan.slot, wanted).await?
     {
         return Ok(true);

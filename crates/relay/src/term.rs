@@ -1,12 +1,16 @@
 //! One term as leader: from fencing off the last one, to carrying out what the engine ends with.
 
+use std::collections::BTreeMap;
+
 use postrider_admin::{Purpose, adopt_new_tables, can_run};
 use postrider_checkpoint::Lease;
-use postrider_delivery::{Delivery, Producer};
+use postrider_delivery::{Delivery, Producer, Settings};
 use postrider_engine::{
     End, Engine, Goal, Mode, Restarts, Routes, Source, Start, highest_known_id,
 };
-use postrider_event::{Fault, FaultKind, Hold, Lsn, Relation, Result, RouteId, StreamAhead};
+use postrider_event::{
+    BrokerId, Fault, FaultKind, Hold, Lsn, Relation, Result, RouteId, Sink, StreamAhead,
+};
 use postrider_outbox::{AfterPublish, Plan};
 use postrider_postgres::{Connection, within};
 use postrider_replication::{slot, storage::overlooks_attach};
@@ -46,8 +50,8 @@ pub(crate) struct Leader<'a> {
     view: BrokerView<'a>,
     /// With `--once`, the end of the WAL when the first term began.
     until: Option<Lsn>,
-    /// A publishing id that the last term found to belong to an event in the slot.
-    recognised_id: Option<u64>,
+    /// The publishing ids that the last terms found to belong to events in the slot. Each term finds at most one.
+    recognised_ids: BTreeMap<BrokerId, u64>,
 }
 
 /// What a new leader reads before it begins.
@@ -55,8 +59,8 @@ struct Inheritance {
     lease: Lease,
     holds: Vec<Hold>,
     existing_rows: u64,
-    /// The lowest publishing id in the spool.
-    first_spooled: Option<u64>,
+    /// For each broker, the lowest publishing id in the spool.
+    first_spooled: BTreeMap<BrokerId, u64>,
     emitted: Relation,
     end_of_wal: Lsn,
 }
@@ -76,13 +80,13 @@ impl<'a> Leader<'a> {
             stop,
             instruments: Instruments::new(config, board),
             until: None,
-            recognised_id: None,
+            recognised_ids: BTreeMap::new(),
         })
     }
 
     /// After any fault, the database may come back from a restored disk.
-    pub(crate) fn forget_recognised_id(&mut self) {
-        self.recognised_id = None;
+    pub(crate) fn forget_recognised_ids(&mut self) {
+        self.recognised_ids.clear();
     }
 
     /// Relays the slot that was just taken.
@@ -124,7 +128,9 @@ impl<'a> Leader<'a> {
             self.until.get_or_insert(inheritance.end_of_wal);
         }
 
-        let producer = self.producer(lease, inheritance.first_spooled, reader.timeline);
+        let producer = |broker: &Settings| {
+            self.producer(broker, lease, &inheritance.first_spooled, reader.timeline)
+        };
         let delivery = Delivery::resume(&config.delivery, producer);
         let routes = self.view.routes().await;
         let mut engine = self.engine(
@@ -162,7 +168,7 @@ impl<'a> Leader<'a> {
         let began = Instant::now();
         let reconfigure = async {
             tokio::select! {
-                () = self.view.regrouping(&routes, self.board) => {}
+                () = self.view.regrouping(&routes) => {}
                 () = self.stop.clone().wished(Wish::Reload) => {}
             }
         };
@@ -191,16 +197,29 @@ impl<'a> Leader<'a> {
             .await
     }
 
-    fn producer(&mut self, lease: &Lease, first_spooled: Option<u64>, timeline: u32) -> Producer {
+    fn producer(
+        &self,
+        broker: &Settings,
+        lease: &Lease,
+        first_spooled: &BTreeMap<BrokerId, u64>,
+        timeline: u32,
+    ) -> Producer {
         let checkpoint = &lease.checkpoint;
-        let recognised_id = self.recognised_id.take().unwrap_or_default();
+        // Any change to these makes streams take events again, rather than drop them as repeats.
+        let mut name = format!(
+            "postrider/{}/{}/{timeline}/{:016x}",
+            checkpoint.slot, checkpoint.incarnation, self.config.routing_hash
+        );
+        if !broker.name.is_default() {
+            // Two sections may lead to the same stream, which must not take one's messages for the other's.
+            name += &format!("/{}", Sink::stream(broker.name.id()));
+        }
+        let id = broker.name.id();
+        let known = highest_known_id(&checkpoint.progress, id, first_spooled.get(&id).copied());
+        let recognised = self.recognised_ids.get(&id).copied().unwrap_or_default();
         Producer {
-            // Any change to these makes streams take events again, rather than drop them as repeats.
-            name: format!(
-                "postrider/{}/{}/{timeline}/{:016x}",
-                checkpoint.slot, checkpoint.incarnation, self.config.routing_hash
-            ),
-            known_until: highest_known_id(&checkpoint.progress, first_spooled).max(recognised_id),
+            name,
+            known_until: known.max(recognised),
             may_be_restored: checkpoint.was_restarted,
         }
     }
@@ -222,7 +241,7 @@ impl<'a> Leader<'a> {
             goal: self.until.map_or(Goal::Forever, Goal::Until),
             routes,
             routing: self.config.routing_hash,
-            can_read_broker: self.view.is_possible(),
+            readable_brokers: self.view.readable(),
             sinks: delivery.sinks().collect(),
             progress: checkpoint.progress.clone(),
             holds,
@@ -241,6 +260,9 @@ impl<'a> Leader<'a> {
         circumstances: Circumstances,
     ) -> Result<Next> {
         let stop = self.stop.clone();
+        if !matches!(end, End::StreamAhead(..)) {
+            self.forget_recognised_ids();
+        }
         let done = match end {
             End::Finished => return Ok(Next::Exit),
             End::Reconfigure => return Ok(Next::StartOver),
@@ -261,8 +283,8 @@ impl<'a> Leader<'a> {
                 stop.or(slot::skip_to(connection, &plan.slot, lsn)).await
             }
             End::Reopen(lsn) => stop.or(slot::skip_to(connection, &plan.slot, lsn)).await,
-            End::StreamAhead(ahead) => {
-                stop.or(self.reconcile_stream(ahead, connection, plan, lease))
+            End::StreamAhead(broker, ahead) => {
+                stop.or(self.reconcile_stream(broker, ahead, connection, plan, lease))
                     .await
             }
         };
@@ -276,32 +298,46 @@ impl<'a> Leader<'a> {
     /// last, the events that it has were erased from the database, and it would drop new ones in their place.
     async fn reconcile_stream(
         &mut self,
+        broker: BrokerId,
         ahead: StreamAhead,
         connection: &Connection,
         plan: &Plan,
         lease: &Lease,
     ) -> Result<()> {
+        let label = self
+            .config
+            .delivery
+            .get(broker)
+            .and_then(|settings| settings.label());
         let StreamAhead::At(id) = ahead else {
             tracing::warn!(
+                broker = label,
                 "Postgres was restarted, so streams get again what was not checkpointed; give the RabbitMQ user read permission on them to avoid that"
             );
-            return step("saving the checkpoint", lease.renew(connection)).await;
+            return self.renew(connection, lease).await;
         };
-        match survey::has_event_numbered(connection, plan, id).await {
+        match survey::has_event_numbered(connection, plan, broker, id).await {
             Ok(true) => {
-                self.recognised_id = Some(id);
+                self.recognised_ids.insert(broker, id);
                 Ok(())
             }
             Ok(false) => {
                 tracing::warn!(
+                    broker = label,
                     "a stream has events that the database lacks, as after a restore; it gets all from the checkpoint on"
                 );
-                step("saving the checkpoint", lease.renew(connection)).await
+                self.renew(connection, lease).await
             }
             // A standby has taken the slot, and looks for itself.
             Err(fault) if fault.kind == FaultKind::SlotInUse => Ok(()),
             Err(fault) => Err(fault),
         }
+    }
+
+    /// Gives every broker's producers new names, under which no id is known yet.
+    async fn renew(&mut self, connection: &Connection, lease: &Lease) -> Result<()> {
+        self.forget_recognised_ids();
+        step("saving the checkpoint", lease.renew(connection)).await
     }
 }
 
@@ -318,6 +354,7 @@ async fn take_over(
         // The last leader could change the checkpoint until it was fenced off.
         can_run(connection, plan, Purpose::Act).await?;
         adopt_new_tables(connection, plan, &lease).await?;
+        lease.save_routing(connection, config.routing_hash).await?;
         if let Some(history) = dispatcher.take_changed_history() {
             lease.save_column_history(connection, &history).await?;
         }
@@ -335,11 +372,13 @@ async fn take_over(
     }
 
     let read = async {
-        let first_spooled = if config.delivery.streams.is_empty() {
-            None
-        } else {
-            spool::first_sequence(connection, slot).await?
-        };
+        let mut first_spooled = BTreeMap::new();
+        let in_use = config.delivery.in_use();
+        for settings in in_use.filter(|settings| !settings.streams.is_empty()) {
+            let broker = settings.name.id();
+            let first = spool::first_sequence(connection, slot, Sink::stream(broker)).await?;
+            first_spooled.extend(first.map(|id| (broker, id)));
+        }
         Ok(Inheritance {
             lease,
             holds: leader::holds(connection, slot).await?,

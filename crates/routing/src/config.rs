@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use postrider_event::{Ordering, Unroutable};
+use postrider_event::{BrokerName, Ordering, Unroutable};
 use serde::{Deserialize, Serialize};
 
 /// A `[[route]]`.
@@ -14,6 +14,9 @@ pub struct RouteConfig {
     pub when: Option<String>,
     #[serde(default, rename = "continue")]
     pub continues: bool,
+    /// The default is left out of the routing hash, which thus stays as it is without further brokers.
+    #[serde(default, skip_serializing_if = "BrokerName::is_default")]
+    pub broker: BrokerName,
     pub exchange: Option<String>,
     pub exchange_type: Option<ExchangeType>,
     pub declare: Option<bool>,

@@ -3,8 +3,8 @@
 use std::{borrow::Cow, str::FromStr, sync::Arc};
 
 use postrider_event::{
-    Column, ColumnKind, Destination, Failure, KEY_HEADER, Message, Properties, Reason, Record,
-    Relation, Text, Tuple,
+    BrokerName, Column, ColumnKind, Destination, Failure, KEY_HEADER, Message, Properties, Reason,
+    Record, Relation, Text, Tuple,
 };
 
 use crate::{binding::Binding, headers};
@@ -12,7 +12,8 @@ use crate::{binding::Binding, headers};
 /// The `table` and the route of imported messages.
 pub const IMPORTED: &str = "postrider.import";
 
-const COLUMNS: [(&str, ColumnKind); 13] = [
+const COLUMNS: [(&str, ColumnKind); 14] = [
+    ("broker", ColumnKind::Text),
     ("queue", ColumnKind::Text),
     ("message_id", ColumnKind::Text),
     ("app_id", ColumnKind::Text),
@@ -50,8 +51,8 @@ pub fn relation(body_is_text: bool) -> Arc<Relation> {
     })
 }
 
-/// The values of a message that `queue` rejected, and whether its body is text.
-pub fn tuple(queue: &str, message: &Message) -> (Tuple, bool) {
+/// The values of a message that a queue of `broker` rejected, and whether its body is text.
+pub fn tuple(broker: &BrokerName, queue: &str, message: &Message) -> (Tuple, bool) {
     let given = &message.properties;
     let headers = headers_as_json(message);
     let priority = given.priority.map(|priority| priority.to_string());
@@ -62,6 +63,7 @@ pub fn tuple(queue: &str, message: &Message) -> (Tuple, bool) {
         None => Cow::Owned(format!("\\x{}", const_hex::encode(&message.body))),
     };
     let values: [Option<&str>; COLUMNS.len()] = [
+        Some(broker.as_str()),
         Some(queue),
         Some(&given.message_id),
         Some(&given.app_id),
@@ -85,6 +87,13 @@ fn headers_as_json(message: &Message) -> String {
         object.insert(name.to_string(), serde_json::json!(value));
     }
     serde_json::Value::Object(object).to_string()
+}
+
+/// The broker of the queue that rejected it. A letter that names none is from the default broker.
+pub(crate) fn broker(record: &Record) -> Result<BrokerName, Failure> {
+    let name = column_text(record, "broker").map(str::parse).transpose();
+    name.map(Option::unwrap_or_default)
+        .map_err(|problem| Failure::new(Reason::Invalid, format!("column broker: {problem}")))
 }
 
 /// The message as it was, addressed to the one queue that rejected it.

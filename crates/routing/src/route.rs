@@ -82,7 +82,7 @@ impl Subject<'_> {
 }
 
 impl Route {
-    /// `earlier_streams` is how many stream routes come before this one.
+    /// `earlier_streams` is how many stream routes of its broker come before this one.
     pub(crate) fn compile(
         config: &RouteConfig,
         name: &str,
@@ -113,8 +113,8 @@ impl Route {
             id: name.into(),
             index,
             sink: match address {
-                Address::Exchange(_) => Sink::Amqp,
-                Address::Stream(_) => Sink::Stream,
+                Address::Exchange(_) => Sink::amqp(config.broker.id()),
+                Address::Stream(_) => Sink::stream(config.broker.id()),
             },
             ordering: config.ordering.unwrap_or_default(),
             unroutable: config.unroutable.unwrap_or_default(),

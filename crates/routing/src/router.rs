@@ -6,8 +6,8 @@ use std::{cell::OnceCell, sync::Arc};
 
 use minijinja::Environment;
 use postrider_event::{
-    Dispatch, Extent, Failure, Fault, KeyId, Message, Reason, Record, Relation, Result, RouteId,
-    RoutePolicy, Sink, Text,
+    BrokerId, Dispatch, Extent, Failure, Fault, KeyId, Message, Reason, Record, Relation, Result,
+    RouteId, RoutePolicy, Sink, Text,
 };
 
 use crate::{
@@ -24,7 +24,6 @@ pub struct Router {
     /// The same routes as written, to compare their conditions.
     conditions: Vec<Option<String>>,
     unmatched: Arc<RoutePolicy>,
-    imported: Arc<RoutePolicy>,
     contracts: Vec<Contract>,
     environment: Environment<'static>,
 }
@@ -49,7 +48,7 @@ impl Router {
                 .unwrap_or_else(|| format!("route-{}", index + 1));
             let streams = routes
                 .iter()
-                .filter(|route| route.policy.sink == Sink::Stream)
+                .filter(|route| route.policy.sink == Sink::stream(config.broker.id()))
                 .count();
             let compiled =
                 if name.is_empty() || routes.iter().any(|route| route.policy.name == name) {
@@ -68,22 +67,16 @@ impl Router {
             routes.push(route);
         }
         let unmatched = RoutePolicy {
+            id: identity::of_stand_in("", routes[0].policy.sink),
             index: routes.len(),
             sink: routes[0].policy.sink,
             ..RoutePolicy::default()
         };
-        let imported = Arc::new(RoutePolicy {
-            name: IMPORTED.into(),
-            id: IMPORTED.into(),
-            sink: Sink::Amqp,
-            ..unmatched.clone()
-        });
         let conditions = configs.iter().map(|config| config.when.clone()).collect();
         Ok(Self {
             routes,
             conditions,
             unmatched: Arc::new(unmatched),
-            imported,
             contracts: Vec::new(),
             environment,
         })
@@ -119,6 +112,18 @@ impl Router {
     /// Stands for the route of an event that has none.
     pub fn unmatched(&self) -> &Arc<RoutePolicy> {
         &self.unmatched
+    }
+
+    /// Stands for the route of the messages that were imported from this broker.
+    pub fn imported(&self, broker: BrokerId) -> Arc<RoutePolicy> {
+        let sink = Sink::amqp(broker);
+        Arc::new(RoutePolicy {
+            name: IMPORTED.into(),
+            id: identity::of_stand_in(IMPORTED, sink),
+            index: self.routes.len(),
+            sink,
+            ..RoutePolicy::default()
+        })
     }
 
     /// The routes that no event can reach, each with the earlier route that takes its events.
@@ -183,10 +188,13 @@ impl Router {
             });
         };
         if record.relation.table == IMPORTED {
-            dispatch(
-                &self.imported,
-                imported::message(binding, record).map(Arc::new),
-            );
+            match imported::broker(record) {
+                Ok(broker) => dispatch(
+                    &self.imported(broker.id()),
+                    imported::message(binding, record).map(Arc::new),
+                ),
+                Err(failure) => dispatch(&self.imported(BrokerId::DEFAULT), Err(failure)),
+            }
             return None;
         }
         let position = &Text::from(record.position.to_sortable());
@@ -259,8 +267,10 @@ fn fail_everywhere(
     failure: &Failure,
     mut dispatch: impl FnMut(&Arc<RoutePolicy>, Result<Arc<Message>, Failure>),
 ) {
-    for sink in Sink::ALL {
-        if let Some(route) = routes.iter().find(|route| route.policy.sink == sink) {
+    let mut sinks = Vec::new();
+    for route in routes {
+        if !sinks.contains(&route.policy.sink) {
+            sinks.push(route.policy.sink);
             let for_all = Failure {
                 extent: Extent::LaterRoutes,
                 ..failure.clone()

@@ -23,6 +23,7 @@ static SETTINGS: LazyLock<Arc<Settings>> = LazyLock::new(|| {
     Arc::new(Settings {
         queues: vec![QueueConfig {
             name: "queue".into(),
+            broker: Default::default(),
             kind: Default::default(),
             arguments: Default::default(),
             bindings: vec![binding],

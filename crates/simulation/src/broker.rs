@@ -1,10 +1,10 @@
-//! A model RabbitMQ: what it does with each message.
+//! The model brokers: what they do with each message.
 
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
 use postrider_engine::BrokerReading;
-use postrider_event::{Message, Sink};
+use postrider_event::{BrokerId, Message, Sink};
 
 use crate::{
     label::Label,
@@ -39,6 +39,7 @@ pub(crate) enum Reaction {
 /// Stands for a stream producer's name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Producer {
+    pub broker: BrokerId,
     pub config: usize,
     pub incarnation: u32,
 }
@@ -50,7 +51,7 @@ pub(crate) struct Broker {
     pub changed_after: BTreeMap<Target, usize>,
     /// The sinks that can't connect.
     pub down: Vec<Sink>,
-    last_ids: BTreeMap<Producer, u64>,
+    last_ids: BTreeMap<(Producer, Target), u64>,
 }
 
 /// The exchanges that were not healthy when the broker was read.
@@ -93,17 +94,21 @@ impl Broker {
         }
     }
 
+    /// The highest publishing id that any stream has from this producer.
     pub(crate) fn last_id(&self, producer: Producer) -> u64 {
-        self.last_ids.get(&producer).copied().unwrap_or_default()
+        let own = self
+            .last_ids
+            .iter()
+            .filter(|((known, _), _)| *known == producer);
+        own.map(|(_, &id)| id).max().unwrap_or_default()
     }
 
     /// Whether the stream stores a message with this publishing id. It confirms the others too.
-    pub(crate) fn append(&mut self, producer: Producer, id: Option<u64>) -> bool {
+    pub(crate) fn append(&mut self, producer: Producer, stream: Target, id: Option<u64>) -> bool {
         let Some(id) = id else { return true };
-        let is_new = id > self.last_id(producer);
-        if is_new {
-            self.last_ids.insert(producer, id);
-        }
+        let last = self.last_ids.entry((producer, stream)).or_default();
+        let is_new = id > *last;
+        *last = id.max(*last);
         is_new
     }
 }

@@ -1,13 +1,17 @@
 //! One term: a driver for the real engine, whose every step the schedule can delay.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
 
 use postrider_engine::{
     Command, DatabaseFailure, DatabaseRequest, End, Engine, Goal, Health, Limits, Probed, Source,
     Start, Time,
 };
 use postrider_event::{
-    Chunk, Dispatch, DueEvents, Fault, FaultKind, LetterId, Lsn, ReadFailure, Record, Save, Sink,
+    BrokerId, Chunk, Dispatch, DueEvents, Record, Fault, FaultKind, LetterId, Lsn, Protocol, ReadFailure, Save, Sink,
 };
 
 use crate::{
@@ -36,19 +40,20 @@ pub(crate) enum Step {
 }
 
 impl Step {
-    pub(crate) const ALL: [Self; 11] = [
-        Self::Management,
-        Self::Read,
-        Self::Database,
-        Self::Sink(SinkStep::Connect(Sink::Amqp)),
-        Self::Sink(SinkStep::Connect(Sink::Stream)),
-        Self::Sink(SinkStep::Send),
-        Self::Sink(SinkStep::ReachBroker(Sink::Amqp)),
-        Self::Sink(SinkStep::ReachBroker(Sink::Stream)),
-        Self::Sink(SinkStep::Hear(Sink::Amqp)),
-        Self::Sink(SinkStep::Hear(Sink::Stream)),
-        Self::Sink(SinkStep::Report),
-    ];
+    /// Those that a leader with these sinks can take.
+    pub(crate) fn all(sinks: &[Sink]) -> Vec<Self> {
+        let mut steps = vec![Self::Management, Self::Read, Self::Database];
+        for &sink in sinks {
+            steps.push(Self::Sink(SinkStep::Connect(sink)));
+            if sink.protocol == Protocol::Amqp {
+                steps.push(Self::Sink(SinkStep::Send(sink)));
+            }
+            steps.push(Self::Sink(SinkStep::ReachBroker(sink)));
+            steps.push(Self::Sink(SinkStep::Hear(sink)));
+        }
+        steps.push(Self::Sink(SinkStep::Report));
+        steps
+    }
 }
 
 enum Answer {
@@ -79,8 +84,6 @@ pub(crate) struct Launch {
     /// Stands for the bindings, which say which routes may share a queue.
     pub bindings: u64,
     pub can_read_broker: bool,
-    /// A publishing id that the last term found in the slot.
-    pub recognised_id: u64,
 }
 
 pub(crate) struct Leader {
@@ -93,8 +96,8 @@ pub(crate) struct Leader {
     engine: Engine,
     sinks: Sinks,
     exchange: Exchange,
-    /// The reading that is on its way to the engine.
-    reading: Option<Reading>,
+    /// The readings that are on their way to the engine.
+    readings: VecDeque<(BrokerId, Reading)>,
     failing_since: Option<Time>,
     began: Time,
     next_item: usize,
@@ -103,19 +106,47 @@ pub(crate) struct Leader {
 }
 
 impl Leader {
-    pub(crate) fn take_over(launch: Launch, world: &mut World) -> Self {
-        let holds = world.postgres.take_over();
+    /// `recognised_ids` are the publishing ids that the last terms found in the slot.
+    pub(crate) fn take_over(
+        launch: Launch,
+        recognised_ids: &BTreeMap<BrokerId, u64>,
+        world: &mut World,
+    ) -> Self {
+        let holds = world.postgres.take_over(launch.config);
         let postgres = &world.postgres;
         let epoch = postgres.epoch;
         world.trace(format_args!(
             "leader {epoch}: begins with {:?}, {:?}, {:?}",
-            launch.config.targets, launch.goal, postgres.progress
+            Vec::from_iter(
+                launch
+                    .config
+                    .each_route()
+                    .map(|(target, route)| (target, route.id.as_str()))
+            ),
+            launch.goal,
+            postgres.progress
         ));
-        let producer = Producer {
-            config: launch.config.number,
-            incarnation: postgres.incarnation,
-        };
-        let known_until = postgres.highest_known_id().max(launch.recognised_id);
+        let sinks = launch.config.sinks();
+        let mut amqp = BTreeMap::new();
+        let mut streams = BTreeMap::new();
+        for &sink in &sinks {
+            if sink.protocol == Protocol::Amqp {
+                amqp.insert(sink, AmqpSink::new(epoch));
+                continue;
+            }
+            let producer = Producer {
+                broker: sink.broker,
+                config: launch.config.number,
+                incarnation: postgres.incarnation,
+            };
+            let recognised = recognised_ids
+                .get(&sink.broker)
+                .copied()
+                .unwrap_or_default();
+            let known_until = postgres.highest_known_id(sink.broker).max(recognised);
+            streams.insert(sink, StreamSink::new(epoch, producer, known_until));
+        }
+        let readable = amqp.keys().filter(|_| launch.can_read_broker);
         let mut engine = Engine::new(Start {
             limits: launch.limits,
             source: Source::Slot {
@@ -129,8 +160,8 @@ impl Leader {
             goal: launch.goal,
             routes: launch.config.grouped(launch.bindings),
             routing: launch.config.number as u64,
-            can_read_broker: launch.can_read_broker,
-            sinks: vec![Sink::Amqp, Sink::Stream],
+            readable_brokers: readable.map(|sink| sink.broker).collect(),
+            sinks,
             progress: postgres.progress.clone(),
             holds,
             lists_delivered: true,
@@ -139,7 +170,6 @@ impl Leader {
         for chunk in postgres.spool.outlines() {
             engine.handle_stored_chunk(&chunk);
         }
-        let stream = StreamSink::new(epoch, producer, known_until);
         let mut leader = Self {
             epoch,
             launch,
@@ -147,9 +177,9 @@ impl Leader {
             is_doomed: false,
             is_stopping: false,
             engine,
-            sinks: Sinks::new(AmqpSink::new(epoch), stream),
+            sinks: Sinks::new(amqp, streams),
             exchange: Exchange::Idle,
-            reading: None,
+            readings: VecDeque::new(),
             failing_since: None,
             began: world.now,
             next_item: world.wal.resume_at(postgres.acknowledged),
@@ -229,7 +259,7 @@ impl Leader {
                 world.postgres.acknowledge(lsn);
             }
             Command::Acknowledge(_) => {}
-            Command::ReadBroker => self.reading = Some(world.broker.read()),
+            Command::ReadBroker(broker) => self.readings.push_back((broker, world.broker.read())),
             Command::CloseSinks => {
                 self.sinks.close(&mut self.engine, world);
                 self.engine.handle_sinks_closed();
@@ -244,7 +274,8 @@ impl Leader {
         let routes = Target::ALL.len();
         // Each sink has two windows for what it loads, and one for what it could not give back.
         let from_spool = if world.postgres.has_spooled {
-            6 * (limits.window_events + 2 * routes) + 4 * 3 * routes
+            let sinks = self.launch.config.sinks().len();
+            3 * sinks * (limits.window_events + 4 * routes)
         } else {
             0
         };
@@ -281,12 +312,12 @@ impl Leader {
     }
 
     fn hand_over_reading(&mut self, world: &mut World) -> bool {
-        let Some(reading) = self.reading.take() else {
+        let Some((broker, reading)) = self.readings.pop_front() else {
             return false;
         };
         let has_failed = world.one_in(10);
         self.engine
-            .handle_broker_reading((!has_failed).then(|| Arc::new(reading) as _));
+            .handle_broker_reading(broker, (!has_failed).then(|| Arc::new(reading) as _));
         true
     }
 
@@ -475,18 +506,22 @@ impl Leader {
     /// Allows one repeat of each message that has arrived and that the database does not know of. That
     /// is the cost of a term that ends without its last save.
     pub(crate) fn allow_unsaved_repeats(&self, world: &mut World) {
-        let mut exposed = 0;
+        let mut exposed: BTreeMap<Option<Sink>, usize> = BTreeMap::new();
         for &label in &self.sinks.arrivals {
             let has_publishing_id =
-                label.target == Target::Log && !self.sinks.without_id.contains(&label);
+                label.target.is_stream() && !self.sinks.without_id.contains(&label);
             if !has_publishing_id && !self.is_saved(label, world) {
                 world.audit.allow_repeat(label.event, label.target);
-                exposed += usize::from(label.replayed.is_none() && label.target != Target::Log);
+                *exposed
+                    .entry(self.launch.config.sink_of(label.target))
+                    .or_default() +=
+                    usize::from(label.replayed.is_none() && !label.target.is_stream());
             }
         }
+        let exposed = exposed.into_values().max().unwrap_or_default();
         assert!(
             exposed <= self.launch.limits.window_events * 3 / 2,
-            "P3: a crash repeats {exposed} messages"
+            "P3: a crash repeats {exposed} messages of one broker"
         );
     }
 

@@ -7,8 +7,8 @@ use std::{
 
 use postrider_engine::{Probe, Probed, Standbys, Time, Whereabouts, highest_known_id};
 use postrider_event::{
-    Change, Due, Fault, FaultKind, Fetch, Hold, Letter, LetterId, LetterState, Lsn, NewLetter,
-    Progress, Request, Revision, Save, Verdict,
+    BrokerId, Change, Due, Fault, FaultKind, Fetch, Hold, Letter, LetterId, LetterState, Lsn,
+    NewLetter, Progress, Request, Revision, Save, Verdict,
 };
 
 use crate::{
@@ -70,11 +70,17 @@ pub(crate) struct Postgres {
     pub watermarks: Vec<Lsn>,
     sending: BTreeSet<LetterId>,
     last_id: LetterId,
+    /// The config of the last leader, and the last letter from before it.
+    routing: Option<usize>,
+    rerouted_until: LetterId,
 }
 
 impl Postgres {
     /// Raises the epoch, and returns the letters that hold keys.
-    pub(crate) fn take_over(&mut self) -> Vec<Hold> {
+    pub(crate) fn take_over(&mut self, config: &Config) -> Vec<Hold> {
+        if self.routing.replace(config.number) != Some(config.number) {
+            self.rerouted_until = self.last_id;
+        }
         self.epoch += 1;
         self.is_slot_active = true;
         self.sending.clear();
@@ -89,13 +95,21 @@ impl Postgres {
                 route: row.letter.route.clone(),
                 is_for_one_route: row.is_for_one_route,
                 blocked: row.state != LetterState::Held,
+                rerouted_past: self
+                    .is_rerouted(id)
+                    .then(|| row.letter.other_routes.clone()),
             })
         })
     }
 
-    /// The highest publishing id that needs no explanation.
-    pub(crate) fn highest_known_id(&self) -> u64 {
-        highest_known_id(&self.progress, self.spool.sequences().min())
+    /// Whether the routes have changed since this letter was stored.
+    pub(crate) fn is_rerouted(&self, id: LetterId) -> bool {
+        id <= self.rerouted_until
+    }
+
+    /// The highest publishing id of this broker that needs no explanation.
+    pub(crate) fn highest_known_id(&self, broker: BrokerId) -> u64 {
+        highest_known_id(&self.progress, broker, self.spool.first_sequence(broker))
     }
 
     pub(crate) fn whereabouts(&self, id: LetterId) -> Whereabouts {
@@ -198,8 +212,15 @@ impl Postgres {
     fn choose(&self, fetch: &Fetch, now: Time) -> BTreeSet<LetterId> {
         let mut due = BTreeSet::new();
         for (&id, row) in &self.rows {
-            let sink = row.letter.route.traits().map(|route| route.sink);
-            let is_wanted = fetch.scope.includes(sink.unwrap_or_default())
+            let route = &row.letter.route;
+            let destination = route.traits().and_then(|traits| traits.destination);
+            let home = fetch
+                .homes
+                .iter()
+                .find(|home| Some(home.destination) == destination);
+            let is_wanted = fetch
+                .scope
+                .includes(home.map_or(route.sink(), |home| home.sink))
                 || row.letter.request == Some(Request::Discard);
             if let Some(at) = row.due_at.filter(|&at| at <= now)
                 && is_wanted

@@ -4,12 +4,35 @@ use std::sync::{Arc, LazyLock};
 
 use fastrand::Rng;
 use postrider_engine::Routes;
-use postrider_event::{Ordering, RouteId, RoutePolicy, Sink, Unroutable};
+use postrider_event::{BrokerName, Ordering, Protocol, RouteId, RoutePolicy, Sink, Unroutable};
 use postrider_routing::{PropertiesConfig, RouteConfig, Router};
 
-const CONFIG_COUNT: usize = 32;
+/// The first half of the configs have only the default broker.
+const CONFIG_COUNT: usize = 64;
 
-/// Where a route sends events. It stays the same however the config changes.
+static SECOND_BROKER: LazyLock<BrokerName> =
+    LazyLock::new(|| "second".parse().expect("the name is valid"));
+
+/// The sinks of both brokers.
+pub(crate) fn all_sinks() -> [Sink; 4] {
+    let second = SECOND_BROKER.id();
+    [
+        Sink::AMQP,
+        Sink::STREAM,
+        Sink::amqp(second),
+        Sink::stream(second),
+    ]
+}
+
+/// How many brokers a schedule's configs may have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Brokers {
+    One,
+    /// A change of routes may move any of them to the other broker.
+    UpToTwo,
+}
+
+/// Where a route sends events. It stays the same however the config changes, also on another broker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Target {
     /// An exchange with the default settings.
@@ -20,16 +43,19 @@ pub(crate) enum Target {
     Clicks,
     /// A stream.
     Log,
+    /// Another stream.
+    Archive,
     /// An exchange that only some configs have, so that nothing is promised to it.
     Optional,
 }
 
 impl Target {
-    pub(crate) const ALL: [Self; 5] = [
+    pub(crate) const ALL: [Self; 6] = [
         Self::Orders,
         Self::Ledger,
         Self::Clicks,
         Self::Log,
+        Self::Archive,
         Self::Optional,
     ];
 
@@ -39,15 +65,20 @@ impl Target {
             Self::Ledger => "ledger",
             Self::Clicks => "clicks",
             Self::Log => "log",
+            Self::Archive => "archive",
             Self::Optional => "optional",
         }
     }
 
-    pub(crate) fn sink(self) -> Sink {
+    pub(crate) fn protocol(self) -> Protocol {
         match self {
-            Self::Log => Sink::Stream,
-            _ => Sink::Amqp,
+            Self::Log | Self::Archive => Protocol::Stream,
+            _ => Protocol::Amqp,
         }
+    }
+
+    pub(crate) fn is_stream(self) -> bool {
+        self.protocol() == Protocol::Stream
     }
 
     /// The route has no name, which is the hardest case for recognising it later.
@@ -55,8 +86,8 @@ impl Target {
         let name = Some(self.name().to_owned());
         RouteConfig {
             continues: true,
-            exchange: name.clone().filter(|_| self.sink() == Sink::Amqp),
-            stream: name.filter(|_| self.sink() == Sink::Stream),
+            exchange: name.clone().filter(|_| !self.is_stream()),
+            stream: name.filter(|_| self.is_stream()),
             unroutable: (self == Self::Ledger).then_some(Unroutable::Hold),
             ordering: (self == Self::Clicks).then_some(Ordering::Pipelined),
             properties: PropertiesConfig {
@@ -88,10 +119,14 @@ impl Config {
         let mut targets = Target::ALL.to_vec();
         targets.retain(|&target| target != Target::Optional || random.bool());
         random.shuffle(&mut targets);
-        let written: Vec<_> = targets
-            .iter()
-            .map(|target| target.route(random.u8(..4) == 0))
-            .collect();
+        let mut written = Vec::new();
+        for target in &targets {
+            let mut route = target.route(random.u8(..4) == 0);
+            if number >= CONFIG_COUNT / 2 && random.bool() {
+                route.broker = SECOND_BROKER.clone();
+            }
+            written.push(route);
+        }
         let router = Router::new(&written).expect("the routes are valid");
         Self {
             number,
@@ -101,8 +136,21 @@ impl Config {
         }
     }
 
-    pub(crate) fn any(random: &mut Rng) -> &'static Self {
-        &CONFIGS[random.usize(..CONFIG_COUNT)]
+    pub(crate) fn any(brokers: Brokers, random: &mut Rng) -> &'static Self {
+        match brokers {
+            Brokers::One => &CONFIGS[random.usize(..CONFIG_COUNT / 2)],
+            Brokers::UpToTwo => &CONFIGS[random.usize(CONFIG_COUNT * 3 / 8..CONFIG_COUNT)],
+        }
+    }
+
+    /// The sinks that its routes use.
+    pub(crate) fn sinks(&self) -> Vec<Sink> {
+        let is_used = |sink: &Sink| self.routes.iter().any(|route| route.sink == *sink);
+        all_sinks().into_iter().filter(is_used).collect()
+    }
+
+    pub(crate) fn sink_of(&self, target: Target) -> Option<Sink> {
+        Some(self.route_of(target)?.sink)
     }
 
     pub(crate) fn each_route(&self) -> impl Iterator<Item = (Target, &Arc<RoutePolicy>)> {
@@ -114,14 +162,15 @@ impl Config {
         Some(target)
     }
 
-    /// Its routes, of which those may share a queue that the bindings of this number put together.
+    /// Its routes, of which those may share a queue that the bindings of this number put together. As in
+    /// the relay, bindings don't set a broker's streams apart.
     pub(crate) fn grouped(&self, bindings: u64) -> Routes {
         let side = |route: &RoutePolicy| {
             let target = self.targets[route.index] as u64;
             Rng::with_seed(bindings ^ target << 32).u64(..=bindings % 4)
         };
         Routes::new(self.routes.clone(), self.unmatched.clone(), |a, b| {
-            side(a) == side(b)
+            a.sink.protocol == Protocol::Stream || side(a) == side(b)
         })
     }
 

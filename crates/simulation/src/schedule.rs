@@ -1,16 +1,16 @@
 //! One schedule: random steps and faults, and then a calm in which everything must drain.
 
-use std::{ops::ControlFlow, time::Duration};
+use std::{collections::BTreeMap, ops::ControlFlow, time::Duration};
 
 use postrider_engine::{End, Goal, IdSearch, Limits, Time};
-use postrider_event::{FaultKind, Lsn, Position, Sink, StreamAhead};
+use postrider_event::{BrokerId, FaultKind, Lsn, Position, StreamAhead};
 
 use crate::{
     broker::Condition,
     leader::{Launch, Leader, Step},
     operator,
     postgres::Standby,
-    routes::{Config, Target},
+    routes::{Brokers, Config, Target, all_sinks},
     starvation::first_starved,
     wal::Item,
     world::{Tracing, World},
@@ -64,6 +64,9 @@ struct Schedule {
     former_leader: Option<Leader>,
     /// The config of the last term.
     last_config: &'static Config,
+    brokers: Brokers,
+    /// The publishing ids that the last terms found in the slot.
+    recognised_ids: BTreeMap<BrokerId, u64>,
 }
 
 impl Schedule {
@@ -77,7 +80,8 @@ impl Schedule {
             max_spool_bytes: [0, 4000, u64::MAX, u64::MAX][random.usize(..4)],
             retry_delay: Duration::from_millis(50),
         };
-        let config = Config::any(random);
+        let brokers = [Brokers::One, Brokers::UpToTwo][random.usize(..2)];
+        let config = Config::any(brokers, random);
         let bindings = random.u64(..);
         let can_read_broker = random.bool();
         let mut troubles = vec![
@@ -116,12 +120,13 @@ impl Schedule {
                 goal: Goal::Forever,
                 bindings,
                 can_read_broker,
-                recognised_id: 0,
             },
             troubles,
             leader: None,
             former_leader: None,
             last_config: config,
+            brokers,
+            recognised_ids: BTreeMap::new(),
         }
     }
 
@@ -138,7 +143,8 @@ impl Schedule {
                 }
             }
             _ => {
-                let step = Step::ALL[world.random.usize(..Step::ALL.len())];
+                let steps = Step::all(&self.last_config.sinks());
+                let step = steps[world.random.usize(..steps.len())];
                 if self.former_leader.is_some() && world.one_in(3) {
                     self.step_former_leader(step);
                 } else {
@@ -184,7 +190,7 @@ impl Schedule {
                 self.begin_term();
             }
             Trouble::ChangedRoutes => {
-                self.launch.config = Config::any(&mut world.random);
+                self.launch.config = Config::any(self.brokers, &mut world.random);
                 leader.stop(world);
             }
             Trouble::ChangedBindings => {
@@ -192,14 +198,18 @@ impl Schedule {
                 leader.reconfigure(world);
             }
             Trouble::LostBrokerConnection => {
-                let sink = [Sink::Amqp, Sink::Stream][world.random.usize(..2)];
-                leader.lose_broker(sink, world);
+                let sinks = leader.launch.config.sinks();
+                leader.lose_broker(sinks[world.random.usize(..sinks.len())], world);
             }
             Trouble::BrokerOutage => {
-                world.broker.down = Sink::ALL.to_vec();
+                world.broker.down = all_sinks().to_vec();
                 world.broker.down.retain(|_| world.random.u8(..3) == 0);
-                leader.lose_broker(Sink::Amqp, world);
-                leader.lose_broker(Sink::Stream, world);
+                // The connections of a broker that stays up are lost only now and then.
+                for sink in all_sinks() {
+                    if world.broker.down.contains(&sink) || world.one_in(2) {
+                        leader.lose_broker(sink, world);
+                    }
+                }
             }
             Trouble::ExchangeCondition => change_an_exchange(world),
             Trouble::LostDatabaseConnection => leader.lose_database(world),
@@ -222,6 +232,7 @@ impl Schedule {
     fn depose(&mut self) -> Option<Leader> {
         let leader = self.leader.take()?;
         leader.allow_unsaved_repeats(&mut self.world);
+        self.recognised_ids.clear();
         self.world.postgres.is_slot_active = false;
         Some(leader)
     }
@@ -233,15 +244,15 @@ impl Schedule {
             world.postgres.has_hole = false;
             world.postgres.gap_until = world.wal.end;
             world.postgres.incarnation += 1;
-            self.launch.recognised_id = 0;
-            allow_repeats_of_unsettled(&[Target::Log], world);
+            self.recognised_ids.clear();
+            allow_repeats_of_unsettled(&[Target::Log, Target::Archive], world);
         }
         if self.launch.config.number != self.last_config.number {
             // An edited route sends again what it had settled, and a stream's producer gets a new name.
             allow_repeats_of_unsettled(&Target::ALL, world);
             allow_repeats_of_partly_replayed(world);
             world.audit.has_new_routes = true;
-            self.launch.recognised_id = 0;
+            self.recognised_ids.clear();
             self.last_config = self.launch.config;
         }
         let is_once = !self.troubles.is_empty() && world.one_in(8);
@@ -253,8 +264,7 @@ impl Schedule {
             },
             ..self.launch
         };
-        self.launch.recognised_id = 0;
-        self.leader = Some(Leader::take_over(launch, world));
+        self.leader = Some(Leader::take_over(launch, &self.recognised_ids, world));
     }
 
     /// Returns whether anything happened.
@@ -285,6 +295,9 @@ impl Schedule {
         world.trace(format_args!("leader {}: ends with {end:?}", leader.epoch));
         world.postgres.is_slot_active = false;
         let watermark = world.postgres.progress.watermark;
+        if !matches!(end, End::StreamAhead(..)) {
+            self.recognised_ids.clear();
+        }
         match (end, leader.launch.goal) {
             (End::Finished, _) if leader.is_stopping => {}
             (End::Reconfigure, _) => {}
@@ -304,12 +317,12 @@ impl Schedule {
             (End::Hole(_), _) => world.postgres.has_hole = true,
             (End::Reopen(lsn), _) => world.postgres.acknowledge(lsn),
             (End::Skip(lsn), _) => skip_to(lsn, world),
-            (End::StreamAhead(StreamAhead::At(id)), _) => {
+            (End::StreamAhead(broker, StreamAhead::At(id)), _) => {
                 assert!(
-                    has_event_numbered(id, world),
+                    has_event_numbered(broker, id, world),
                     "P3: a stream's id {id} is not recognised"
                 );
-                self.launch.recognised_id = id;
+                self.recognised_ids.insert(broker, id);
             }
             (end, _) => panic!("P3: the term ends with {end:?}, which it should have outlasted"),
         }
@@ -372,7 +385,7 @@ impl Schedule {
     fn settle_down(&mut self) -> Time {
         for _ in 0..CALM_ROUNDS {
             let mut has_news = false;
-            for step in Step::ALL {
+            for step in Step::all(&all_sinks()) {
                 has_news |= self.step_leader(step);
             }
             if let Some(leader) = self.leader.as_ref().filter(|_| !has_news) {
@@ -503,9 +516,11 @@ fn skip_to(lsn: Lsn, world: &mut World) {
 }
 
 /// The model database is never restored, so every id that a stream has must be found.
-fn has_event_numbered(id: u64, world: &World) -> bool {
+fn has_event_numbered(broker: BrokerId, id: u64, world: &World) -> bool {
     let postgres = &world.postgres;
-    if id <= postgres.highest_known_id() || postgres.spool.sequences().any(|other| other == id) {
+    if id <= postgres.highest_known_id(broker)
+        || postgres.spool.sequences().any(|other| other == id)
+    {
         return true;
     }
     let Some(mut search) = IdSearch::start(&postgres.progress, id) else {

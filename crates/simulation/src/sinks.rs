@@ -1,10 +1,10 @@
-//! A leader's two sinks, and what passes between them and its engine.
+//! A leader's sinks, and what passes between them and its engine.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use postrider_engine::Engine;
 use postrider_event::{
-    Company, Fault, FaultKind, Outcome, Publish, Reason, Sink, SinkState, Ticket,
+    Company, Fault, FaultKind, Outcome, Protocol, Publish, Reason, Sink, SinkState, Ticket,
 };
 
 use crate::{
@@ -20,7 +20,7 @@ use crate::{
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum SinkStep {
     Connect(Sink),
-    Send,
+    Send(Sink),
     ReachBroker(Sink),
     Hear(Sink),
     /// The engine gets the outcomes that the sinks have.
@@ -35,10 +35,9 @@ enum Connection {
 }
 
 pub(crate) struct Sinks {
-    amqp: AmqpSink,
-    stream: StreamSink,
-    amqp_connection: Connection,
-    stream_connection: Connection,
+    amqp: BTreeMap<Sink, AmqpSink>,
+    streams: BTreeMap<Sink, StreamSink>,
+    connections: BTreeMap<Sink, Connection>,
     unanswered: BTreeMap<Ticket, Label>,
     /// Those that the engine has yet to get.
     outcomes: Vec<(Ticket, Outcome)>,
@@ -50,12 +49,12 @@ pub(crate) struct Sinks {
 }
 
 impl Sinks {
-    pub(crate) fn new(amqp: AmqpSink, stream: StreamSink) -> Self {
+    pub(crate) fn new(amqp: BTreeMap<Sink, AmqpSink>, streams: BTreeMap<Sink, StreamSink>) -> Self {
+        let sinks = amqp.keys().chain(streams.keys());
         Self {
+            connections: sinks.map(|&sink| (sink, Connection::Down)).collect(),
             amqp,
-            stream,
-            amqp_connection: Connection::Down,
-            stream_connection: Connection::Down,
+            streams,
             unanswered: BTreeMap::new(),
             outcomes: Vec::new(),
             nack_budget: NackBudget::default(),
@@ -64,11 +63,17 @@ impl Sinks {
         }
     }
 
+    /// A sink that the config does not use is never anything but closed.
     fn connection(&mut self, sink: Sink) -> &mut Connection {
-        match sink {
-            Sink::Amqp => &mut self.amqp_connection,
-            Sink::Stream => &mut self.stream_connection,
-        }
+        self.connections.entry(sink).or_insert(Connection::Closed)
+    }
+
+    fn amqp(&mut self, sink: Sink) -> &mut AmqpSink {
+        self.amqp.get_mut(&sink).expect("the sink is running")
+    }
+
+    fn stream(&mut self, sink: Sink) -> &mut StreamSink {
+        self.streams.get_mut(&sink).expect("the sink is running")
     }
 
     pub(crate) fn push(&mut self, publish: Publish, world: &mut World) {
@@ -77,38 +82,42 @@ impl Sinks {
         if let Company::Burst(_) = publish.company {
             world.audit.in_bursts.insert(label);
         }
-        if label.target == Target::Log && publish.sequence.is_none() {
+        if label.target.is_stream() && publish.sequence.is_none() {
             check_may_lack_id(label, world);
             self.without_id.insert(label);
         }
         let earlier = self.unanswered.insert(publish.ticket, label);
         assert!(earlier.is_none(), "{label} has a ticket that is in use");
-        match label.target.sink() {
-            Sink::Amqp => self.amqp.push(publish),
-            Sink::Stream => self.stream.push(publish),
+        match label.target.protocol() {
+            Protocol::Amqp => self.amqp(Sink::amqp(publish.broker)).push(publish),
+            Protocol::Stream => self.stream(Sink::stream(publish.broker)).push(publish),
         }
     }
 
     /// Returns whether anything happened.
     pub(crate) fn step(&mut self, step: SinkStep, engine: &mut Engine, world: &mut World) -> bool {
-        let activity = match step {
+        let sink = match step {
             SinkStep::Report => return self.report(engine, world),
             SinkStep::Connect(sink) => return self.connect(sink, engine, world),
-            SinkStep::Send if self.amqp_connection == Connection::Up => self.amqp.send(world),
-            SinkStep::ReachBroker(Sink::Amqp) => self.amqp.reach_broker(world),
-            SinkStep::Hear(Sink::Amqp) => self.amqp.hear(world),
-            SinkStep::ReachBroker(Sink::Stream) if self.stream_connection == Connection::Up => {
-                self.stream.reach_broker(world)
-            }
-            SinkStep::Hear(Sink::Stream) => self.stream.hear(),
-            SinkStep::Send | SinkStep::ReachBroker(_) => Activity::None,
+            SinkStep::Send(sink) | SinkStep::ReachBroker(sink) | SinkStep::Hear(sink) => sink,
+        };
+        if *self.connection(sink) != Connection::Up {
+            return false;
+        }
+        let activity = match (step, sink.protocol) {
+            (SinkStep::Send(_), Protocol::Amqp) => self.amqp(sink).send(world),
+            (SinkStep::ReachBroker(_), Protocol::Amqp) => self.amqp(sink).reach_broker(world),
+            (SinkStep::Hear(_), Protocol::Amqp) => self.amqp(sink).hear(world),
+            (SinkStep::ReachBroker(_), Protocol::Stream) => self.stream(sink).reach_broker(world),
+            (SinkStep::Hear(_), Protocol::Stream) => self.stream(sink).hear(),
+            _ => Activity::None,
         };
         self.collect_outcomes(world);
         match activity {
             Activity::Arrival(label) => {
                 self.arrivals.insert(label);
             }
-            Activity::ConnectionLost => self.disconnect(Sink::Amqp, engine, world),
+            Activity::ConnectionLost => self.disconnect(sink, engine, world),
             Activity::None | Activity::Some => {}
         }
         activity != Activity::None
@@ -118,15 +127,15 @@ impl Sinks {
         if world.broker.down.contains(&sink) || *self.connection(sink) != Connection::Down {
             return false;
         }
-        if sink == Sink::Stream
-            && let Err(ahead) = self.stream.connect(world)
+        if sink.protocol == Protocol::Stream
+            && let Err(ahead) = self.stream(sink).connect(world)
         {
-            self.stream_connection = Connection::Closed;
+            *self.connection(sink) = Connection::Closed;
             engine.handle_stream_ahead(sink, ahead);
             return true;
         }
-        if sink == Sink::Amqp {
-            self.amqp.connect();
+        if sink.protocol == Protocol::Amqp {
+            self.amqp(sink).connect();
         }
         *self.connection(sink) = Connection::Up;
         engine.handle_sink_state(sink, SinkState::Up);
@@ -139,25 +148,35 @@ impl Sinks {
         }
         world.trace(format_args!("broker: the {sink:?} connection is lost"));
         *self.connection(sink) = Connection::Down;
-        match sink {
-            Sink::Amqp => self.amqp.disconnect(world),
-            Sink::Stream => self.stream.disconnect(world),
-        }
+        self.lose_all_under_way(sink, world);
         let fault = Fault::new(FaultKind::ConnectionLost, "lost");
         engine.handle_sink_state(sink, SinkState::Down(fault));
     }
 
-    /// Closes both for good, and hands in their last outcomes.
+    fn lose_all_under_way(&mut self, sink: Sink, world: &mut World) {
+        match sink.protocol {
+            Protocol::Amqp => self.amqp(sink).disconnect(world),
+            Protocol::Stream => self.stream(sink).disconnect(world),
+        }
+    }
+
+    /// Closes all for good, and hands in their last outcomes.
     pub(crate) fn close(&mut self, engine: &mut Engine, world: &mut World) {
-        self.amqp.disconnect(world);
-        self.stream.disconnect(world);
-        self.amqp_connection = Connection::Closed;
-        self.stream_connection = Connection::Closed;
+        let running: Vec<Sink> = self
+            .amqp
+            .keys()
+            .chain(self.streams.keys())
+            .copied()
+            .collect();
+        for sink in running {
+            self.lose_all_under_way(sink, world);
+            *self.connection(sink) = Connection::Closed;
+        }
         self.report(engine, world);
     }
 
     fn collect_outcomes(&mut self, world: &mut World) {
-        for (ticket, outcome) in self.amqp.take_outcomes() {
+        for (ticket, outcome) in self.amqp.values_mut().flat_map(AmqpSink::take_outcomes) {
             // The resender can fail a message without the broker, which a pipelined route may then pass.
             let label = self.unanswered[&ticket];
             if label.target == Target::Clicks && outcome != Outcome::Confirmed {
@@ -165,7 +184,11 @@ impl Sinks {
             }
             self.outcomes.push((ticket, outcome));
         }
-        self.outcomes.extend(self.stream.take_outcomes());
+        self.outcomes.extend(
+            self.streams
+                .values_mut()
+                .flat_map(StreamSink::take_outcomes),
+        );
     }
 
     fn report(&mut self, engine: &mut Engine, world: &mut World) -> bool {

@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use postrider_event::{Chunk, ChunkId, ChunkOutline, Save, SpooledMessage, WantedChunks, places};
+use postrider_event::{
+    BrokerId, Chunk, ChunkId, ChunkOutline, Save, Sink, SpooledMessage, WantedChunks, places,
+};
 
 use crate::{
     label::EventNumber,
@@ -97,6 +99,15 @@ impl Spool {
 
     pub(crate) fn keeps(&self, event: EventNumber, target: Target) -> bool {
         self.kept.contains(&(event, target))
+    }
+
+    pub(crate) fn first_sequence(&self, broker: BrokerId) -> Option<u64> {
+        let own = self
+            .rows
+            .values()
+            .filter(|row| row.chunk.sink == Sink::stream(broker));
+        let messages = own.flat_map(|row| &row.chunk.messages);
+        messages.filter_map(|message| message.sequence).min()
     }
 
     pub(crate) fn sequences(&self) -> impl Iterator<Item = u64> {

@@ -53,9 +53,9 @@ impl Judge<'_> {
 
     fn is_behind_stuck(&self, event: EventNumber, target: Target) -> bool {
         let ahead: Vec<_> = self.world.wal.may_be_ahead_of(event).collect();
-        let mut earlier = self
-            .of_same_key(event)
-            .filter(|other| ahead.contains(other));
+        // Routes that come from two brokers to one have had no order between them.
+        let may_be_ahead = |other: &EventNumber| ahead.contains(other) || self.world.audit.has_new_routes;
+        let mut earlier = self.of_same_key(event).filter(may_be_ahead);
         earlier.any(|earlier| {
             let mut targets = self.world.wal.events[earlier].targets.iter();
             targets.any(|&other| {
@@ -70,7 +70,13 @@ impl Judge<'_> {
         let mut letters = self.world.postgres.rows.values();
         letters.any(|row| {
             let own = self.config.target_of(&row.letter.route);
-            keys.contains(&row.event) && own.is_none_or(|own| self.may_wait_for(event, target, own))
+            let may_hold = if self.world.postgres.is_rerouted(row.letter.revision.id) {
+                // Today's routes may send a letter from before they changed to any broker.
+                row.letter.route.sink().protocol == target.protocol()
+            } else {
+                own.is_none_or(|own| self.may_wait_for(event, target, own))
+            };
+            keys.contains(&row.event) && may_hold
         })
     }
 
@@ -80,7 +86,8 @@ impl Judge<'_> {
             |number: EventNumber| self.world.wal.events[number].flaw == Some(Flaw::Unreadable);
         let is_undivided =
             || self.world.audit.has_new_routes || self.of_same_key(event).any(is_unreadable);
-        self.group(target) == self.group(other) || target.sink() == other.sink() && is_undivided()
+        self.group(target) == self.group(other)
+            || self.config.sink_of(target) == self.config.sink_of(other) && is_undivided()
     }
 
     /// Whether this message is still to be sent, and can't get through.
@@ -91,7 +98,10 @@ impl Judge<'_> {
             condition,
             None | Some(Condition::Healthy | Condition::NearlyFull)
         );
-        let is_down = world.broker.down.contains(&target.sink());
+        let is_down = self
+            .config
+            .sink_of(target)
+            .is_some_and(|sink| world.broker.down.contains(&sink));
         // One that has arrived may still be owed, if a crash has hidden that.
         let is_owed = !world.audit.is_done(event, target)
             || world.postgres.spool.keeps(event, target)

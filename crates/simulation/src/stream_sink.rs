@@ -52,7 +52,10 @@ impl StreamSink {
         };
         self.received += 1;
         let label = Label::of(&publish.message);
-        if !world.broker.append(self.producer, publish.sequence) {
+        if !world
+            .broker
+            .append(self.producer, label.target, publish.sequence)
+        {
             world.trace(format_args!("broker: drops {label} as a repeat"));
             return Activity::Some;
         }

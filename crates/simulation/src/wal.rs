@@ -6,8 +6,8 @@ use bytes::Bytes;
 use fastrand::Rng;
 use postrider_engine::Time;
 use postrider_event::{
-    Destination, Dispatch, Extent, Failure, KeyId, Lsn, Message, Position, Properties, Reason,
-    Record, Relation, RouteId, RoutePolicy, Sink, Text, Tuple,
+    Destination, Dispatch, Extent, Failure, KeyId, Lsn, Message, Position, Properties, Protocol,
+    Reason, Record, Relation, RouteId, RoutePolicy, Text, Tuple,
 };
 
 use crate::{
@@ -70,7 +70,9 @@ impl Event {
         };
         let mut targets = self.targets.clone();
         targets.retain(|&target| match self.flaw {
-            Some(Flaw::Unreadable) => target.sink() == own.sink() && !is_served(target),
+            Some(Flaw::Unreadable) => {
+                config.sink_of(target) == config.sink_of(own) && !is_served(target)
+            }
             _ => target == own,
         });
         targets
@@ -146,11 +148,11 @@ impl Wal {
 
     fn new_event(&self, position: Position, random: &mut Rng) -> Event {
         let mut targets = Target::ALL.to_vec();
-        let certain = Target::ALL[random.usize(..4)];
+        let certain = Target::ALL[random.usize(..5)];
         targets.retain(|&target| target == certain || random.u8(..3) == 0);
-        let flaws = match certain.sink() {
-            Sink::Amqp => [Flaw::TooLarge(certain), Flaw::CrashesBroker(certain)],
-            Sink::Stream => [Flaw::Template(certain); 2],
+        let flaws = match certain.protocol() {
+            Protocol::Amqp => [Flaw::TooLarge(certain), Flaw::CrashesBroker(certain)],
+            Protocol::Stream => [Flaw::Template(certain); 2],
         };
         let flaws = [flaws, [Flaw::Unreadable, Flaw::Template(certain)]].concat();
         let has_flaw = random.u32(..self.flaw_rarity) == 0;
@@ -213,7 +215,7 @@ impl Wal {
         if flaw == Some(Flaw::Unreadable) {
             // The first route of each sink stands for all of that sink's.
             let first_of = |sink| config.routes.iter().find(|route| route.sink == sink);
-            let firsts = [Sink::Amqp, Sink::Stream].into_iter().filter_map(first_of);
+            let firsts = config.sinks().into_iter().filter_map(first_of);
             let failure = || {
                 Err(Failure {
                     extent: Extent::LaterRoutes,
@@ -243,9 +245,9 @@ impl Wal {
 
 fn message(label: Label, flaw: Option<Flaw>) -> Message {
     Message {
-        destination: match label.target.sink() {
-            Sink::Amqp => Destination::Exchange(Text::from_static(label.target.name())),
-            Sink::Stream => Destination::Stream(0),
+        destination: match label.target.protocol() {
+            Protocol::Amqp => Destination::Exchange(Text::from_static(label.target.name())),
+            Protocol::Stream => Destination::Stream(0),
         },
         routing_key: Text::from_static(""),
         properties: Properties {

@@ -56,8 +56,10 @@ pub async fn replace_bare_names(
 /// The letters that keys are waiting for, oldest first.
 pub async fn holds(connection: &Connection, slot: &str) -> Result<Vec<Hold>> {
     let sql = "SELECT id, lane, state <> $2 AS blocked,
-            coalesce(route_id, route) AS route_id, is_for_one_route
-        FROM postrider.dead_letters
+            coalesce(route_id, route) AS route_id, is_for_one_route,
+            id <= rerouted_until AS is_rerouted, CASE WHEN id <= rerouted_until THEN other_routes END AS other_routes
+        FROM postrider.dead_letters,
+            (SELECT rerouted_until FROM postrider.checkpoints WHERE slot = $1) checkpoint
         WHERE slot = $1 AND lane IS NOT NULL ORDER BY id";
     let rows = connection
         .rows(
@@ -73,6 +75,9 @@ pub async fn holds(connection: &Connection, slot: &str) -> Result<Vec<Hold>> {
             route: letter_row::route(row),
             is_for_one_route: row.get("is_for_one_route"),
             blocked: row.get("blocked"),
+            rerouted_past: row
+                .get::<_, bool>("is_rerouted")
+                .then(|| letter_row::other_routes(row)),
         })
         .collect())
 }
@@ -165,15 +170,27 @@ async fn load(
     wanted: &Fetch,
     from: Bookmark,
 ) -> Result<Fetched> {
-    // A stream route's id has its sink in brackets. A letter without such an id is for an exchange.
     let kind = match wanted.scope {
         Scope::All => "",
-        Scope::Only(Sink::Stream) => "AND (request = 'discard' OR route_id LIKE '% [stream %')",
-        Scope::Only(Sink::Amqp) => {
-            "AND (request = 'discard' OR coalesce(route_id, '') NOT LIKE '% [stream %')"
+        // This reads the sink and the destination out of a route's id, as `RouteId` lays it out.
+        Scope::Except(_) => {
+            "AND (request = 'discard' OR NOT CASE WHEN route_id LIKE '% [% % %]'
+                THEN coalesce($10[array_position($9, rtrim(split_part(route_id, ' ', -1), ']'))],
+                    ltrim(split_part(route_id, ' ', -3), '['))
+                ELSE 'amqp' END = ANY ($8))"
         }
         Scope::OnlyDiscards => "AND request = 'discard'",
     };
+    let left_out: Vec<String> = match &wanted.scope {
+        Scope::Except(sinks) => sinks.iter().map(Sink::to_string).collect(),
+        Scope::All | Scope::OnlyDiscards => Vec::new(),
+    };
+    let homes = wanted.homes.iter();
+    let destinations: Vec<_> = homes
+        .clone()
+        .map(|home| format!("{:016x}", home.destination))
+        .collect();
+    let sinks_today: Vec<_> = homes.map(|home| home.sink.to_string()).collect();
     let sql = format!(
         "WITH chosen AS (SELECT unnest($2) AS id UNION (
             SELECT id FROM postrider.dead_letters WHERE slot = $1 AND due_at <= now() AND (due_at, id) >= ($6, $7)
@@ -193,6 +210,9 @@ async fn load(
         (&(wanted.bytes as i64) as _, Type::INT8),
         (&from.0 as _, Type::TIMESTAMPTZ),
         (&from.1 as _, Type::INT8),
+        (&left_out as _, Type::TEXT_ARRAY),
+        (&destinations as _, Type::TEXT_ARRAY),
+        (&sinks_today as _, Type::TEXT_ARRAY),
     ];
     let mut fetched = Fetched::default();
     let mut records = RecordReader::default();

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use postrider_delivery::{Broker, Settings};
+use futures_util::future::join_all;
+use postrider_delivery::{Broker, Brokers, Settings};
 use postrider_event::{Fault, Result, Unroutable};
 use postrider_management::{Management, Topology};
 use postrider_routing::{Router, Target};
@@ -11,11 +12,44 @@ use super::findings::Findings;
 
 const CHECK: &str = "exchanges";
 
-/// Checks the login, the permissions, the management API, and the routes' exchanges and queues. It
-/// fails where it can't go on checking.
-pub async fn rabbitmq(settings: &Settings, router: &Router, findings: &mut Findings) -> Result<()> {
-    settings.try_login().await?;
+/// Checks every broker that is in use, all at the same time. With several, each finding names its own.
+pub async fn rabbitmq(brokers: &Brokers, router: &Router, findings: &mut Findings) {
+    let checks = brokers
+        .in_use()
+        .map(|settings| one_broker(settings, router));
+    for own in join_all(checks).await {
+        findings.all.extend(own.all);
+        findings.needs_a_person |= own.needs_a_person;
+    }
+    for settings in brokers.unused() {
+        let message = settings.labelled("no route or queue names it, so it gets nothing");
+        let fix = format!(
+            "Add `broker = {:?}` to a [[route]], or remove it.",
+            settings.name.as_str()
+        );
+        findings.warn("rabbitmq", message, fix);
+    }
+}
+
+async fn one_broker(settings: &Settings, router: &Router) -> Findings {
+    let mut findings = Findings::default();
+    if let Err(fault) = settings.try_login().await {
+        findings.fail("rabbitmq", fault);
+        return findings;
+    }
     findings.ok("rabbitmq", "the broker accepts the login");
+    if let Err(fault) = after_login(settings, router, &mut findings).await {
+        findings.fail("rabbitmq", fault);
+    }
+    for finding in &mut findings.all {
+        finding.message = settings.labelled(&finding.message);
+    }
+    findings
+}
+
+/// Checks the permissions, the management API, and the routes' exchanges and queues. It fails where it
+/// can't go on checking.
+async fn after_login(settings: &Settings, router: &Router, findings: &mut Findings) -> Result<()> {
     let mut refusals = settings.stream_refusals().await?;
     if settings.uses_amqp {
         let topology = read_topology(settings, findings).await?;
@@ -23,7 +57,7 @@ pub async fn rabbitmq(settings: &Settings, router: &Router, findings: &mut Findi
         exchanges(&broker, settings, topology.as_deref(), findings).await?;
         queues(&broker, settings, findings).await?;
         if let Some(topology) = &topology {
-            delaying_exchanges(topology, router, findings);
+            delaying_exchanges(settings, topology, router, findings);
             full_queues(topology, findings);
         }
         refusals.extend(broker.refusals(settings).await?);
@@ -65,7 +99,7 @@ async fn exchanges(
         } else {
             Some(configured)
         };
-        judge_bindings(exchange, count, findings);
+        judge_bindings(settings, exchange, count, findings);
     }
     Ok(())
 }
@@ -90,9 +124,15 @@ async fn queues(broker: &Broker, settings: &Settings, findings: &mut Findings) -
     Ok(())
 }
 
-fn delaying_exchanges(topology: &Topology, router: &Router, findings: &mut Findings) {
+fn delaying_exchanges(
+    settings: &Settings,
+    topology: &Topology,
+    router: &Router,
+    findings: &mut Findings,
+) {
     for (route, target) in router.routes() {
         if let Target::Exchange(exchange, _) = target
+            && route.sink.broker == settings.name.id()
             && topology.delays_messages(exchange)
             && route.unroutable != Unroutable::Drop
         {
@@ -137,9 +177,19 @@ async fn read_topology(
     Ok(reading.ok())
 }
 
-fn judge_bindings(exchange: &str, count: Option<usize>, findings: &mut Findings) {
+fn judge_bindings(
+    settings: &Settings,
+    exchange: &str,
+    count: Option<usize>,
+    findings: &mut Findings,
+) {
+    let broker = if settings.name.is_default() {
+        String::new()
+    } else {
+        format!("broker = {:?}, ", settings.name.as_str())
+    };
     let fix = format!(
-        "Start its consumers first, or add: [[queue]] name = \"...\", \
+        "Start its consumers first, or add: [[queue]] name = \"...\", {broker}\
         bindings = [{{ exchange = {exchange:?}, routing_key = \"#\" }}]"
     );
     match count {
@@ -154,8 +204,9 @@ fn judge_bindings(exchange: &str, count: Option<usize>, findings: &mut Findings)
                 "no [[queue]] is bound to {exchange:?}, and only the management API shows other bindings"
             );
             let fix = format!(
-                "Set `management_url` under [rabbitmq], or look with `rabbitmqctl list_bindings`. \
-                If nothing is bound: {fix}"
+                "Set `management_url` under {}, or look with `rabbitmqctl list_bindings`. \
+                If nothing is bound: {fix}",
+                settings.section()
             );
             findings.warn(CHECK, message, fix);
         }

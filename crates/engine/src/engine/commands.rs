@@ -6,6 +6,7 @@ use postrider_event::{Lsn, Scope};
 
 use super::{Command, Engine};
 use crate::{
+    bursts::Bursts,
     database::{DatabaseRequest, Pending, Probe},
     limits::Time,
     phase::{End, Phase},
@@ -28,8 +29,11 @@ impl Engine {
             self.window.spool_stuck();
             // The transaction at the frontier has committed too.
             let committed = self.end_of_wal.max(Lsn(self.frontier().lsn.0 + 1));
-            if self.window.bursts.poll_question(committed, self.now()) {
-                return Some(Command::ReadBroker);
+            let now = self.now();
+            for (&broker, bursts) in &mut self.window.bursts {
+                if bursts.poll_question(committed, now) {
+                    return Some(Command::ReadBroker(broker));
+                }
             }
         }
         self.next_phase()
@@ -163,7 +167,7 @@ impl Engine {
                 self.probe_due(),
                 self.window.save_due(),
                 self.fetch_scope()
-                    .and_then(|scope| self.window.fetch_due(scope)),
+                    .and_then(|scope| self.window.fetch_due(&scope)),
                 self.window
                     .schedule_look_due()
                     .filter(|_| self.takes_due_events()),
@@ -175,7 +179,11 @@ impl Engine {
                 let due = [
                     window.outgoing.next_due(),
                     window.look_due(),
-                    window.bursts.question_due(),
+                    window
+                        .bursts
+                        .values()
+                        .filter_map(Bursts::question_due)
+                        .min(),
                     self.drain_until,
                 ];
                 due.into_iter().flatten().min()

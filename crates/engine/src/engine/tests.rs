@@ -27,14 +27,14 @@ fn engine_with_an_unconfirmed_event(goal: Goal) -> Engine {
         goal,
         routes: samples::routes(&["orders"], |_, _| true),
         routing: 0,
-        can_read_broker: false,
-        sinks: vec![Sink::Amqp],
+        readable_brokers: Vec::new(),
+        sinks: vec![Sink::AMQP],
         progress: Progress::default(),
         holds: Vec::new(),
         lists_delivered: false,
         keeps_notes: false,
     });
-    engine.handle_sink_state(Sink::Amqp, SinkState::Up);
+    engine.handle_sink_state(Sink::AMQP, SinkState::Up);
     let record = samples::record(Position::at(Lsn(8)));
     engine.handle_event(&record, &mut vec![samples::dispatch("orders", None)]);
     engine.handle_boundary(Lsn(16));
@@ -115,7 +115,7 @@ fn a_drain_fails_on_a_broker_fault_that_arrives_as_its_sinks_close() {
     probe_at(0, true, &mut engine);
     assert!(matches!(engine.poll_command(), Some(Command::CloseSinks)));
     let fault = Fault::new(FaultKind::Setup, "");
-    engine.handle_sink_state(Sink::Amqp, SinkState::Down(fault.clone()));
+    engine.handle_sink_state(Sink::AMQP, SinkState::Down(fault.clone()));
     engine.handle_sinks_closed();
     assert_eq!(engine.phase(), &Phase::LastSave(End::Failed(fault)));
 }

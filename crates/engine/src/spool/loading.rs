@@ -38,6 +38,8 @@ pub(crate) struct Loaded {
 
 /// What the rest of the engine can take.
 pub(crate) trait Readiness {
+    /// The sinks that are running.
+    fn sinks(&self) -> Vec<Sink>;
     /// Whether the sink has a connection.
     fn is_connected(&self, sink: Sink) -> bool;
     /// Whether the lane waits for stored letters.
@@ -114,7 +116,8 @@ impl Spool {
             let mut budget = self.budget(line.sink, line.is_shared());
             self.plan_line(line, self.limits.window(), &mut budget, &mut plan);
         }
-        for sink in Sink::ALL
+        for sink in world
+            .sinks()
             .into_iter()
             .filter(|&sink| world.is_connected(sink))
         {

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use postrider_event::{
-    Cause, Chunk, ChunkOutline, Delivered, Discipline, Dispatch, LineNumber, Record, Sink,
-    SpooledMessage, Ticket, WantedChunks, places,
+    Cause, Chunk, ChunkOutline, Delivered, Discipline, Dispatch, LineNumber, Protocol, Record,
+    Sink, SpooledMessage, Ticket, WantedChunks, places,
 };
 
 use super::Window;
@@ -55,7 +55,7 @@ impl Window {
             let is_overtaken = |&sequence: &u64| {
                 from == SOURCE
                     && route.discipline() == Discipline::Fifo
-                    && self.ledger.is_overtaken(sequence)
+                    && self.ledger.is_overtaken(route.sink.broker, sequence)
             };
             let lane = dispatch.key.map(|key| self.lanes.of(key, route));
             if from == SOURCE {
@@ -99,6 +99,13 @@ impl Window {
 
     pub(crate) fn restore_chunk(&mut self, chunk: &ChunkOutline) {
         self.spool.restore(chunk, &self.lanes);
+        if chunk.sink.protocol == Protocol::Stream && self.spool.line(chunk.id.line).is_stale {
+            // Today's routes may send its messages to any broker.
+            let sinks = self.sinks.all().into_iter();
+            for sink in sinks.filter(|sink| sink.protocol == Protocol::Stream) {
+                self.ledger.inherit_all_spooled(sink.broker);
+            }
+        }
     }
 
     /// Messages that only move from one stored place to another must not pile up in memory.

@@ -29,13 +29,18 @@ enum Turn {
 }
 
 impl Window {
-    pub(crate) fn fetch_due(&self, scope: Scope) -> Option<Time> {
+    pub(crate) fn fetch_due(&self, scope: &Scope) -> Option<Time> {
         self.replays.fetch_due(scope, &self.keys, &self.limits)
     }
 
     pub(crate) fn poll_fetch(&mut self, scope: Scope) -> Option<Fetch> {
-        self.replays
-            .poll_fetch(scope, &mut self.keys, &self.limits, self.now)
+        let mut fetch = self
+            .replays
+            .poll_fetch(scope, &mut self.keys, &self.limits, self.now)?;
+        if let Scope::Except(_) = fetch.scope {
+            fetch.homes = self.lanes.routes.homes();
+        }
+        Some(fetch)
     }
 
     /// Takes fetched letters, oldest first, each with all that today's routes make of its event.
@@ -61,9 +66,9 @@ impl Window {
             }
             let lane = letter
                 .holds
-                .map(|key| self.lanes.of_stored(key, &letter.route));
+                .map(|key| self.lanes.of_stored(id, key, &letter.route));
             let lane = lane.filter(|&lane| self.is_awaited(id, lane));
-            letter.holds = lane.map(|lane| lane.key);
+            letter.holds = letter.holds.filter(|_| lane.is_some());
             match self.take_turn(id, lane, intent) {
                 Turn::Send => {
                     keys_with_messages.extend(lane);
@@ -131,6 +136,10 @@ impl Window {
             unfinished: dispatches.len(),
             letter,
             lane: holds,
+            sinks: dispatches
+                .iter()
+                .map(|dispatch| dispatch.route.sink)
+                .collect(),
             delivered_to: Vec::new(),
             verdict: None,
         });

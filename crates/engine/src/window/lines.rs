@@ -1,6 +1,6 @@
 //! Moves messages through their keys' lines.
 
-use postrider_event::{Discipline, Failure, Ticket, Verdict};
+use postrider_event::{Discipline, Failure, Sink, Ticket, Verdict};
 
 use super::Window;
 use crate::{
@@ -16,9 +16,10 @@ impl Window {
     pub(super) fn line_up(&mut self, ticket: Ticket) {
         let flight = &self.flights[ticket.0];
         let line = flight.line;
+        let sink = flight.dispatch.route.sink;
         let is_fifo = flight.discipline() == Discipline::Fifo;
         let is_first = match line {
-            _ if is_fifo => self.fifo_line.is_empty(),
+            _ if is_fifo => self.first_in_fifo_line(sink).is_none(),
             Some(line) => self.keys.get(line).is_none_or(|key| key.waiting.is_empty()),
             None => true,
         };
@@ -28,7 +29,7 @@ impl Window {
         self.waiting += 1;
         match line {
             Some(line) if !is_fifo => self.keys.get_mut(line).waiting.push_back(ticket),
-            _ => self.fifo_line.push_back(ticket),
+            _ => self.fifo_lines.entry(sink).or_default().push_back(ticket),
         }
         let state = line.and_then(|line| self.keys.get(line)).map(Key::state);
         self.note(Happening::Waits(state.unwrap_or_default()), ticket);
@@ -36,6 +37,10 @@ impl Window {
 
     fn step(&self, ticket: Ticket, discipline: Discipline) -> Step {
         let flight = &self.flights[ticket.0];
+        let is_behind = |lane| self.keys.is_behind_old_letters(lane, &self.lanes);
+        if !flight.is_replay() && flight.lane().is_some_and(is_behind) {
+            return Step::AwaitLetters;
+        }
         let candidate = Candidate {
             is_awaited_letter: flight.is_replay() && flight.lane().is_some(),
             discipline,
@@ -50,7 +55,8 @@ impl Window {
     /// The burst that the message may join, if its lane is busy enough for one.
     fn burst(&mut self, ticket: Ticket) -> Option<Discipline> {
         let flight = &self.flights[ticket.0];
-        if !self.bursts.are_possible()
+        let broker = flight.dispatch.route.sink.broker;
+        if !self.bursts.contains_key(&broker)
             || flight.is_replay()
             || flight.discipline() != Discipline::OneAtATime
         {
@@ -70,9 +76,10 @@ impl Window {
         let destination = flight.destination();
         let destination = destination.filter(|&id| !self.outgoing.refused.knows(id))?;
         let lsn = self.record(flight).position.lsn;
-        let burst = self
-            .bursts
-            .admit(flight.message(), destination, lsn, self.now);
+        let burst =
+            self.bursts
+                .get_mut(&broker)?
+                .admit(flight.message(), destination, lsn, self.now);
         burst.map(Discipline::Burst)
     }
 
@@ -128,7 +135,8 @@ impl Window {
             Discipline::Burst(_) => discipline,
             _ => flight.dispatch.route.discipline(),
         };
-        self.outgoing.push(ticket, pace);
+        self.outgoing
+            .push(ticket, flight.dispatch.route.sink.broker, pace);
     }
 
     pub(super) fn verdict(&self, flight: &Flight, failure: Failure) -> Verdict {
@@ -176,12 +184,23 @@ impl Window {
             .change_letters(key, |letters| letters.messages.pop_front())
     }
 
-    pub(super) fn advance_fifo_line(&mut self) {
-        while let Some(&ticket) = self.fifo_line.front()
+    fn first_in_fifo_line(&self, sink: Sink) -> Option<Ticket> {
+        self.fifo_lines.get(&sink)?.front().copied()
+    }
+
+    pub(super) fn advance_fifo_line(&mut self, sink: Sink) {
+        while let Some(ticket) = self.first_in_fifo_line(sink)
             && self.try_to_leave(ticket)
         {
-            self.fifo_line.pop_front();
+            self.fifo_lines.entry(sink).or_default().pop_front();
             self.waiting -= 1;
+        }
+    }
+
+    pub(super) fn advance_fifo_lines(&mut self) {
+        let sinks: Vec<Sink> = self.fifo_lines.keys().copied().collect();
+        for sink in sinks {
+            self.advance_fifo_line(sink);
         }
     }
 
@@ -190,6 +209,6 @@ impl Window {
         for key in std::mem::take(&mut self.awaiting_letters) {
             self.advance(LineId::Main(key));
         }
-        self.advance_fifo_line();
+        self.advance_fifo_lines();
     }
 }

@@ -28,13 +28,10 @@ impl Window {
             .limits
             .repeatable()
             .saturating_sub(self.unsaved.repeatable());
-        let destination_of = |ticket: Ticket| {
-            let flight = &self.flights[ticket.0];
-            destination_of(flight.message(), &flight.dispatch.route)
-        };
-        let ticket =
-            self.outgoing
-                .pop(self.now, room, self.unsaved.last_durable(), destination_of)?;
+        let last_durable = self.unsaved.last_durable();
+        let ticket = self
+            .outgoing
+            .pop(self.now, room, last_durable, &self.flights)?;
         self.note(Happening::Sent, ticket);
         let flight = &self.flights[ticket.0];
         let route = &flight.dispatch.route;
@@ -43,6 +40,7 @@ impl Window {
             flight.dispatch.key.is_some() && route.discipline() == Discipline::OneAtATime;
         Some(Publish {
             ticket,
+            broker: route.sink.broker,
             message: flight.message().clone(),
             sequence: flight.sequence,
             is_replay: flight.is_replay(),
@@ -57,14 +55,17 @@ impl Window {
     pub(crate) fn take_outcome(&mut self, ticket: Ticket, outcome: Outcome) -> Option<Confirmed> {
         let flight = &self.flights[ticket.0];
         let route = &flight.dispatch.route;
-        self.sinks.answered(route.sink, self.now);
-        self.outgoing.answered(route.discipline());
+        let sink = route.sink;
+        self.sinks.answered(sink, self.now);
+        self.outgoing.answered(sink.broker, route.discipline());
         match (flight.sent_as, &outcome) {
             (
                 Some(Discipline::Burst(number)),
                 Outcome::Nacked | Outcome::GivenBack | Outcome::Failed(_),
             ) => {
-                self.bursts.handle_break(number);
+                if let Some(bursts) = self.bursts.get_mut(&sink.broker) {
+                    bursts.handle_break(number);
+                }
             }
             (_, Outcome::Nacked) => {
                 self.take_nack(ticket);
@@ -110,7 +111,7 @@ impl Window {
             self.advance(line);
         }
         if discipline == Discipline::Fifo {
-            self.advance_fifo_line();
+            self.advance_fifo_line(sink);
         }
         confirmed
     }
@@ -134,7 +135,8 @@ impl Window {
         let discipline = flight.dispatch.route.discipline();
         self.unsaved.add_confirmed(discipline, self.now);
         if let Some(sequence) = flight.sequence.filter(|_| discipline == Discipline::Fifo) {
-            self.ledger.stream_confirmed(sequence);
+            self.ledger
+                .stream_confirmed(flight.dispatch.route.sink.broker, sequence);
         }
         if let Origin::Spooled(id) = flight.origin {
             self.spool.handle_confirm(id);

@@ -75,9 +75,10 @@ impl Window {
             self.keys.forget_if_unused(LineId::Main(lane));
         }
         if !fifo_tickets.is_empty() {
-            self.fifo_line
-                .retain(|ticket| !fifo_tickets.contains(ticket));
-            self.advance_fifo_line();
+            for line in self.fifo_lines.values_mut() {
+                line.retain(|ticket| !fifo_tickets.contains(ticket));
+            }
+            self.advance_fifo_lines();
         }
     }
 
@@ -115,7 +116,8 @@ impl Window {
             .sequence
             .filter(|_| is_fifo && cause.takes_whole_sink());
         if let Some(sequence) = sequence {
-            self.ledger.stream_spooled(sequence);
+            self.ledger
+                .stream_spooled(flight.dispatch.route.sink.broker, sequence);
         } else if is_fifo && flight.sequence.is_some() {
             // If a crash undid this move, the message might be sent after all, behind a higher number.
             self.outgoing.hold_fifo_until(self.unsaved.next_number());

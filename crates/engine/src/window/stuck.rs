@@ -47,7 +47,6 @@ impl Window {
     /// Whether anything may be stuck. It is cheap, and false while all is well.
     fn has_trouble(&self) -> bool {
         let may_spool = self.limits.max_spool_bytes > 0 || !self.spool.is_empty();
-        let is_in_trouble = |sink| self.sinks.is_in_trouble(sink, self.now);
         let is_crowded = self.waiting * 2 > self.flights.len() - self.waiting
             || self.waiting * 2 >= self.limits.window_events;
         may_spool
@@ -56,7 +55,7 @@ impl Window {
                 || !self.outgoing.refused.is_empty()
                 || !self.awaiting_letters.is_empty()
                 || self.wal_pressure.is_high()
-                || Sink::ALL.into_iter().any(is_in_trouble))
+                || self.sinks.is_any_in_trouble(self.now))
     }
 
     /// When [`Self::spool_stuck`] next has something to do.
@@ -82,7 +81,7 @@ impl Window {
                 self.lookout.last_look = self.now;
                 self.lookout.arrivals_then = self.arrivals;
                 self.spool.begin_due_sorting(self.now);
-                for sink in Sink::ALL {
+                for sink in self.sinks.all() {
                     self.spool_sink_if_stuck(sink);
                 }
                 self.spool_stuck_lanes();
@@ -110,9 +109,11 @@ impl Window {
             Origin::Spooled(id) => self.spool.line_of(id).is_stale,
             Origin::Replay(_) => false,
         };
-        let fills_window = self.wal_pressure.is_high()
-            && self.sinks.unanswered_by(sink) * 2 >= self.sinks.unanswered();
-        let is_stuck = |flight: &Flight| fills_window || is_in_trouble && self.has_waited(flight);
+        let fills_window = self.wal_pressure.is_high() && self.sinks.is_slowest(sink, self.now);
+        let delays_others = !self.has_room() && self.sinks.has_broker_other_than(sink.broker);
+        let is_stuck = |flight: &Flight| {
+            fills_window || is_in_trouble && (delays_others || self.has_waited(flight))
+        };
         let is_reason = |flight: &Flight| {
             flight.dispatch.route.sink == sink && holds_wal(flight) && is_stuck(flight)
         };
@@ -219,9 +220,12 @@ impl Window {
             .lane
             .filter(|lane| self.awaiting_letters.contains(lane))
         {
-            return Some(match self.keys.letters(lane) {
-                Some(_) => Cause::DeadLetter,
-                None => Cause::MaxHeld,
+            let has_letters = self.keys.letters(lane).is_some()
+                || self.keys.is_behind_old_letters(lane, &self.lanes);
+            return Some(if has_letters {
+                Cause::DeadLetter
+            } else {
+                Cause::MaxHeld
             });
         }
         if let Some(&destination) = unit.tickets.iter().find_map(|ticket| refused.get(ticket)) {
@@ -261,7 +265,10 @@ impl Window {
         if is_at_home == unit.tickets.len() {
             return false;
         }
-        let is_parked = unit.lane.map(|lane| self.keys.state(lane)) == Some(KeyState::Parked);
+        let is_parked = unit.lane.is_some_and(|lane| {
+            self.keys.state(lane) == KeyState::Parked
+                || self.keys.is_behind_old_letters(lane, &self.lanes)
+        });
         let is_known = is_parked || self.spool.has_line_for(cause, unit.lane);
         let keeps_others_out = is_from_spool || self.is_filling_up();
         cause == Cause::BusyKey

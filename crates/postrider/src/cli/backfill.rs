@@ -3,6 +3,7 @@
 use std::num::NonZeroU32;
 
 use clap::Args;
+use postrider_event::BrokerName;
 
 #[derive(Args)]
 #[command(after_help = "\
@@ -19,6 +20,9 @@ pub(crate) struct Backfill {
     /// Send only to this queue, as for a new consumer
     #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub queue: Option<String>,
+    /// The broker of that queue, where the config leaves a choice
+    #[arg(long, value_name = "NAME", requires = "queue")]
+    pub broker: Option<BrokerName>,
     /// Send at most this many messages a second
     #[arg(long, value_name = "N")]
     pub rate: Option<NonZeroU32>,

@@ -71,6 +71,8 @@ fn request(plan: &Plan, arguments: &Backfill) -> BackfillRequest {
             .iter()
             .map(|name| shell::flag("queue", name)),
     );
+    let broker = arguments.broker.as_ref();
+    flags.extend(broker.map(|name| shell::flag("broker", name.as_str())));
     BackfillRequest {
         selection: Selection {
             tables: plan.tables().map(|table| table.name().into()).collect(),
@@ -79,6 +81,7 @@ fn request(plan: &Plan, arguments: &Backfill) -> BackfillRequest {
         condition: arguments.condition.clone(),
         routes,
         queue: arguments.queue.clone(),
+        broker: arguments.broker.clone(),
         rate: arguments.rate,
     }
 }

@@ -67,7 +67,8 @@ async fn postgres(config: &Config, findings: &mut Findings) -> Result<()> {
 
 async fn rabbitmq(config: &Config, findings: &mut Findings) -> Result<()> {
     config.require_broker()?;
-    check::rabbitmq(&config.delivery, &config.router, findings).await
+    check::rabbitmq(&config.delivery, &config.router, findings).await;
+    Ok(())
 }
 
 fn print(findings: &Findings) {

@@ -57,9 +57,10 @@ pub(super) async fn dlq(config: &Config, command: Dlq, format: Format) -> Result
             view::list(session, &selection, limit).await?;
         }
         Dlq::Show(selection) => view::show(session, &selection).await?,
-        Dlq::Import { queue } => {
+        Dlq::Import { queue, broker } => {
             config.require_broker()?;
-            import::import(session, &queue).await?;
+            let settings = config.delivery.of_queue(&queue, broker.as_ref())?;
+            import::import(session, settings, &queue).await?;
         }
         Dlq::Edit(change) => edit::edit(session, change).await?,
         Dlq::Replay {

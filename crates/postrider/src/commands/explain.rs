@@ -9,9 +9,11 @@ mod report;
 mod search;
 mod verdict;
 
-use std::{process::ExitCode, sync::Arc};
+use std::{collections::BTreeMap, process::ExitCode, sync::Arc};
 
-use postrider_event::Result;
+use futures_util::future::join_all;
+use postrider_delivery::Settings;
+use postrider_event::{BrokerId, Result};
 use postrider_management::{Management, Topology};
 
 use self::{report::Reporter, search::Search};
@@ -28,9 +30,9 @@ pub(super) async fn explain(global: Global, wanted: Explain, format: Format) -> 
     let connection = relay.source.postgres.connect().await?;
     let search = Search::new(&connection, &relay, &wanted, only_table.as_deref()).await?;
     let found = Box::pin(search.run()).await?;
-    let topology = read_topology(&config).await;
+    let topologies = read_topologies(&config).await;
 
-    let mut reporter = Reporter::new(&connection, &relay, &found, topology.as_deref());
+    let mut reporter = Reporter::new(&connection, &relay, &found, &topologies);
     let mut events = Vec::new();
     for case in found.cases.in_order() {
         events.push(reporter.describe(case).await?);
@@ -55,10 +57,19 @@ pub(super) async fn explain(global: Global, wanted: Explain, format: Format) -> 
     Ok(ExitCode::SUCCESS)
 }
 
+/// Those of the brokers that can be seen.
+async fn read_topologies(config: &Config) -> BTreeMap<BrokerId, Arc<Topology>> {
+    let readings = config
+        .delivery
+        .in_use()
+        .map(async |settings| Some((settings.name.id(), read_topology(settings).await?)));
+    join_all(readings).await.into_iter().flatten().collect()
+}
+
 /// The answer is useful without the broker too, so a failure here is only remarked on.
-async fn read_topology(config: &Config) -> Option<Arc<Topology>> {
+async fn read_topology(settings: &Settings) -> Option<Arc<Topology>> {
     let read = async {
-        let Some(management) = Management::of(&config.delivery)? else {
+        let Some(management) = Management::of(settings)? else {
             return Ok(None);
         };
         let topology = management.read().await;
@@ -66,7 +77,7 @@ async fn read_topology(config: &Config) -> Option<Arc<Topology>> {
         topology.map(Some)
     };
     Box::pin(read).await.unwrap_or_else(|fault| {
-        output::note(format!("Queues are left out: {fault}"));
+        output::note(format!("Queues are left out: {}", settings.blame(fault)));
         None
     })
 }

@@ -1,11 +1,13 @@
 //! `setup`, `reset` and `teardown`.
 
+use std::collections::BTreeMap;
+
 use postrider_admin::{
     setup::{self, TableCensus},
     teardown::{self, Removal},
 };
 use postrider_checkpoint::Checkpoint;
-use postrider_delivery::Node;
+use postrider_delivery::{Node, Settings};
 use postrider_event::Result;
 use postrider_store::existing::ExistingRows;
 use serde_json::json;
@@ -49,11 +51,26 @@ pub(super) async fn print_setup_sql(
 }
 
 pub(super) fn print_permissions(config: &Config, format: Format) {
-    let settings = &config.delivery;
-    let permissions = settings.permissions();
-    if format == Format::Json {
-        return output::json(&permissions);
+    let brokers: Vec<_> = config.delivery.in_use().collect();
+    match (format, &brokers[..]) {
+        (Format::Json, [only]) if !only.is_one_of_several => output::json(&only.permissions()),
+        (Format::Json, _) => {
+            let named = brokers
+                .iter()
+                .map(|settings| (settings.name.as_str(), settings.permissions()));
+            output::json(&named.collect::<BTreeMap<_, _>>());
+        }
+        (Format::Text, _) => brokers
+            .iter()
+            .for_each(|settings| print_permissions_of(settings)),
     }
+}
+
+fn print_permissions_of(settings: &Settings) {
+    if let Some(name) = settings.label() {
+        output::line(format!("# On broker {name:?}:"));
+    }
+    let permissions = settings.permissions();
     let node = settings.nodes.first().or(settings.stream_nodes.first());
     let vhost = shell::word(node.map_or("/", Node::vhost));
     let login = node.and_then(|node| node.credentials().ok());

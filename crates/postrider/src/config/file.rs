@@ -4,7 +4,7 @@ use std::path::Path;
 
 use postrider_admin::OnHole;
 use postrider_delivery::QueueConfig;
-use postrider_event::{Fault, FaultKind, Result};
+use postrider_event::{BrokerName, Fault, FaultKind, Result};
 use postrider_relay::Limits;
 use postrider_routing::RouteConfig;
 use postrider_tls::url_parts::holds_password;
@@ -29,6 +29,7 @@ pub(super) fn invalid(what: impl Into<String>) -> Fault {
 pub(super) struct ConfigFile {
     pub postgres: PostgresSection,
     pub rabbitmq: RabbitmqSection,
+    pub broker: Vec<BrokerSection>,
     pub http: HttpSection,
     pub relay: RelaySection,
     /// Absent means the default table. Empty means none.
@@ -72,7 +73,33 @@ pub(super) struct RabbitmqSection {
     pub management_url: Option<String>,
 }
 
+/// A name, and all that `[rabbitmq]` takes. serde can't both flatten a section and refuse unknown keys.
 #[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [[broker]] section")]
+pub(super) struct BrokerSection {
+    pub name: BrokerName,
+    url: Option<Urls>,
+    user: Option<Unresolved>,
+    password: Option<Unresolved>,
+    stream_url: Option<Urls>,
+    stream_frame_max: Option<u32>,
+    management_url: Option<String>,
+}
+
+impl BrokerSection {
+    pub(super) fn settings(&self) -> RabbitmqSection {
+        RabbitmqSection {
+            url: self.url.clone(),
+            user: self.user.clone(),
+            password: self.password.clone(),
+            stream_url: self.stream_url.clone(),
+            stream_frame_max: self.stream_frame_max,
+            management_url: self.management_url.clone(),
+        }
+    }
+}
+
+#[derive(Clone, Deserialize)]
 #[serde(untagged, expecting = "a URL or a list of URLs")]
 pub(super) enum Urls {
     One(Unresolved),

@@ -130,7 +130,8 @@ fn a_character_that_only_looks_right_is_named_as_the_cause() {
 
 /// The login of the first AMQP node and of the first stream node, each as `user:password`.
 fn broker_logins(config: &Config) -> [String; 2] {
-    [&config.delivery.nodes, &config.delivery.stream_nodes].map(|nodes| {
+    let broker = config.delivery.in_use().next().unwrap();
+    [&broker.nodes, &broker.stream_nodes].map(|nodes| {
         let login = nodes[0].credentials().unwrap();
         format!("{}:{}", login.user, login.password)
     })
@@ -168,5 +169,90 @@ fn a_password_without_quotes_is_refused_and_not_shown() {
     assert!(
         what.ends_with(":2: this value must be text, in quotes"),
         "{what}"
+    );
+}
+
+const EU: &str = "[[broker]]\nname = 'eu'\nurl = 'amqp://mq-eu'\n";
+
+#[test]
+fn each_mistake_about_a_broker_is_named() {
+    let many: String = (0..33)
+        .map(|n| EU.replace("'eu'", &format!("'b{n}'")))
+        .collect();
+    for (config, words) in [
+        (
+            format!("{EU}[[route]]\nbroker = 'us'"),
+            "route \"route-1\": there is no broker \"us\"",
+        ),
+        (
+            "[[queue]]\nname = 'q'\nbroker = 'eu'".into(),
+            "queue \"q\": there is no broker \"eu\"",
+        ),
+        (EU.repeat(2), "name \"eu\" is used twice"),
+        (EU.replace("'eu'", "'default'"), "is that of [rabbitmq]"),
+        (EU.replace("name = 'eu'\n", ""), "missing field `name`"),
+        (
+            EU.replace("'eu'", "'amqp://u:hunter2@h'"),
+            ":2: a broker's name has 1 to 63",
+        ),
+        (
+            "[[broker]]\nname = 'eu'".into(),
+            "the [[broker]] \"eu\" has no `url`",
+        ),
+        (
+            EU.replace("amqp:", "http:"),
+            "broker \"eu\": the RabbitMQ URL is not valid",
+        ),
+        (EU.replace("[[broker]]", "[broker]"), "[[double brackets]]"),
+        (many, "the limit is 32"),
+    ] {
+        let what = refusal(&config);
+        assert!(what.contains(words) && !what.contains("hunter2"), "{what}");
+    }
+}
+
+#[test]
+fn the_default_brokers_flags_and_login_reach_no_other() {
+    let flags = Global {
+        amqp: Some("amqp://flag:secret@other".into()),
+        management: Some("http://other".into()),
+        ..no_flags()
+    };
+    let config = load_with(flags, &format!("{LOGIN}{EU}[[route]]\nbroker = 'eu'")).unwrap();
+    assert_eq!(broker_logins(&config), ["guest:guest"; 2]);
+    let eu = config.delivery.in_use().next().unwrap();
+    assert_eq!(
+        (eu.nodes[0].to_string(), &eu.management_url),
+        ("mq-eu:5672".into(), &None)
+    );
+}
+
+/// What the store and the streams know a config by.
+fn identity(text: &str) -> (u64, Vec<String>) {
+    let config = load_with(no_flags(), text).unwrap();
+    let ids = config
+        .router
+        .policies()
+        .map(|route| route.id.as_str().to_owned());
+    (config.routing_hash, ids.collect())
+}
+
+#[test]
+fn nothing_that_is_stored_depends_on_other_brokers_or_their_order() {
+    let plain = identity("[[route]]");
+    assert_eq!(
+        plain.1,
+        ["route-1 [amqp 1349cde127705c16 5440a178e3302a27]"]
+    );
+    assert_eq!(
+        identity(&format!("{EU}[[route]]\nbroker = 'default'")),
+        plain
+    );
+
+    let us = EU.replace("eu", "us");
+    let routes = "[[route]]\nbroker = 'eu'\ncontinue = true\n[[route]]\nbroker = 'us'";
+    assert_eq!(
+        identity(&[EU, &us, routes].concat()),
+        identity(&[&us, EU, routes].concat())
     );
 }

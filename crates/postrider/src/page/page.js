@@ -232,13 +232,14 @@ function queueHealth({ role, down, messages, consumers, fill }, problem) {
 }
 
 function showQueues({ queues, problems, management }) {
-  const places = new Map(problems.map((problem, place) => [problem.queue, place]));
-  const place = queue => places.get(queue.name) ?? problems.length;
+  const nameOf = (name, broker) => (broker ? `${name} on ${broker}` : name);
+  const places = new Map(problems.map((problem, place) => [nameOf(problem.queue, problem.broker), place]));
+  const place = queue => places.get(nameOf(queue.name, queue.broker)) ?? problems.length;
   const limit = ({ max_length: length, max_bytes: size }) =>
     [length !== null && count(length), size !== null && bytes(size)].filter(Boolean).join(", ") || "–";
   const shown = [...queues].sort((first, second) => place(first) - place(second)).slice(0, MAX_QUEUE_ROWS);
   showTable("queues", ["Queue", "Status", "From routes", "#Ready", "#Limit", "#Consumers"], shown.map(queue => [
-    queue.name,
+    nameOf(queue.name, queue.broker),
     queueHealth(queue, problems[place(queue)]),
     queue.routes.join(", ") || "–",
     count(queue.messages),
@@ -252,11 +253,24 @@ function showQueues({ queues, problems, management }) {
   show(byId("queues-note"), ...prose(notes.filter(Boolean).join(" ")));
 }
 
+/** A config with one broker gives it no name, and the banner says all there is to say of it. */
+function showBrokers({ brokers, routes }) {
+  const named = brokers.filter(broker => broker.name);
+  const health = up => (up === null ? pill("idle", "not tried") : up ? pill("good", "up") : pill("bad", "down or blocked"));
+  byId("brokers-card").hidden = !named.length;
+  showTable("brokers", ["Broker", "Status", "Routes", "Management API"], named.map(({ name, up, management }) => [
+    name,
+    health(up),
+    routes.filter(route => route.broker === name).map(route => route.name).join(", ") || "–",
+    management.replace("_", " "),
+  ]));
+}
+
 function showRoutes({ routes, server }, reading) {
   const spooled = name => sum(server.spool.groups.filter(group => group.route === name).map(group => group.events));
-  showTable("routes", ["Route", "Sends to", "#Per second", "#Published", "#Spooled"], routes.map(({ name, kind, target }) => [
+  showTable("routes", ["Route", "Sends to", "#Per second", "#Published", "#Spooled"], routes.map(({ name, broker, kind, target }) => [
     name,
-    html("span", {}, html("span", { class: "muted" }, `${kind.replace("_", " ")} `), target || "(default)"),
+    html("span", {}, html("span", { class: "muted" }, `${kind.replace("_", " ")} `), target || "(default)", broker ? ` on ${broker}` : ""),
     count(reading.rates.get(name)),
     count(reading.published.get(name)),
     server ? count(spooled(name)) : "–",
@@ -328,6 +342,7 @@ async function poll() {
     showPath(status, reading);
     showSpool(status);
     showDeadLetters(status);
+    showBrokers(status);
     showQueues(status);
     showRoutes(status, reading);
     show(byId("identity"), `database ${status.database} · slot ${status.slot}`);

@@ -1,6 +1,9 @@
 //! What to do about dead letters, and commands that are ready to paste.
 
+use std::collections::BTreeMap;
+
 use postrider_admin::operator::Group;
+use postrider_event::BrokerId;
 use serde::Serialize;
 
 use crate::{config::Config, shell};
@@ -13,7 +16,7 @@ const DEFAULT_NAME: &str = "postrider";
 pub(super) struct Commands {
     /// Each with a space before it.
     flags: String,
-    vhost: String,
+    vhosts: BTreeMap<BrokerId, String>,
 }
 
 /// What a group of dead letters needs.
@@ -32,24 +35,22 @@ impl Commands {
                 flags += &format!(" {}", shell::flag(flag, name));
             }
         }
-        let vhost = config
-            .delivery
-            .nodes
-            .first()
-            .map_or("/", |node| node.vhost());
-        Self {
-            flags,
-            vhost: shell::word(vhost),
+        let mut vhosts = BTreeMap::new();
+        for settings in config.delivery.in_use() {
+            let vhost = settings.nodes.first().map_or("/", |node| node.vhost());
+            vhosts.insert(settings.name.id(), shell::word(vhost));
         }
+        Self { flags, vhosts }
     }
 
     pub(super) fn postrider(&self, arguments: &str) -> String {
         format!("postrider {arguments}{}", self.flags)
     }
 
-    pub(super) fn list_queues(&self) -> String {
+    pub(super) fn list_queues(&self, broker: BrokerId) -> String {
         let columns = "name state messages_ready consumers policy";
-        format!("rabbitmqctl list_queues -p {} {columns}", self.vhost)
+        let vhost = self.vhosts.get(&broker).map_or("/", String::as_str);
+        format!("rabbitmqctl list_queues -p {vhost} {columns}")
     }
 
     /// Completes the commands that a fault's fix has between backticks.

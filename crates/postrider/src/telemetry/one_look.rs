@@ -2,17 +2,19 @@
 
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use postrider_admin::Measurements;
-use postrider_delivery::Broker;
+use postrider_delivery::{Broker, Settings};
 use postrider_event::Result;
 use postrider_management::Management;
 use postrider_relay::Status;
+use postrider_routing::Router;
 
 use super::{
     advice::Commands,
-    monitor::{ApiState, Seen},
     problems::{Diagnosis, Problem},
     queues::{self, WatchedQueue},
+    seen::{ApiState, Seen, SeenBroker},
 };
 use crate::config::Config;
 
@@ -25,16 +27,15 @@ pub(crate) async fn problems(
     status: &Status,
     server: Option<Measurements>,
 ) -> Vec<Problem> {
-    let mut seen = Seen {
+    let looks = config
+        .delivery
+        .in_use()
+        .map(|settings| look_at(settings, config));
+    let seen = Seen {
         server,
-        queues: queues::watched(config, None),
-        ..Seen::default()
+        server_fault: None,
+        brokers: join_all(looks).await,
     };
-    if config.require_broker().is_ok() {
-        ask_api(config, &mut seen).await;
-        // A queue that can't be measured has no figures, as on the page.
-        let _ = tokio::time::timeout(AMQP_DEADLINE, ask_amqp(config, &mut seen.queues)).await;
-    }
     let diagnosis = Diagnosis {
         status,
         seen: &seen,
@@ -44,26 +45,37 @@ pub(crate) async fn problems(
     diagnosis.problems()
 }
 
-async fn ask_api(config: &Config, seen: &mut Seen) {
+async fn look_at(settings: &Settings, config: &Config) -> SeenBroker {
+    let mut seen = SeenBroker::as_configured(settings, &config.router);
+    // A command may have been given no URL for the default broker.
+    if !settings.nodes.is_empty() {
+        ask_api(settings, &config.router, &mut seen).await;
+        // A queue that can't be measured has no figures, as on the page.
+        let _ = tokio::time::timeout(AMQP_DEADLINE, ask_amqp(settings, &mut seen.queues)).await;
+    }
+    seen
+}
+
+async fn ask_api(settings: &Settings, router: &Router, seen: &mut SeenBroker) {
     // Loading the config has refused a URL that is not valid.
-    let Ok(Some(management)) = Management::of(&config.delivery) else {
+    let Ok(Some(management)) = Management::of(settings) else {
         return;
     };
     match management.measure().await {
         Ok(topology) => {
-            seen.queues = queues::watched(config, Some(&topology));
+            seen.queues = queues::watched(settings, router, Some(&topology));
             seen.management = ApiState::Up;
         }
-        Err(fault) => seen.management = ApiState::Failing(fault),
+        Err(fault) => seen.management = ApiState::Failing(settings.blame(fault)),
     }
     management.disconnect().await;
 }
 
-async fn ask_amqp(config: &Config, queues: &mut [WatchedQueue]) -> Result<()> {
+async fn ask_amqp(settings: &Settings, queues: &mut [WatchedQueue]) -> Result<()> {
     if !queues.iter().any(|queue| queue.wants_amqp) {
         return Ok(());
     }
-    let broker = Broker::connect(&config.delivery.nodes).await?;
+    let broker = Broker::connect(&settings.nodes).await?;
     for queue in queues.iter_mut().filter(|queue| queue.wants_amqp) {
         if let Ok(Some(depth)) = broker.queue_depth(&queue.name).await {
             queue.add_amqp_depth(depth);

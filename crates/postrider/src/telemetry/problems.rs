@@ -7,14 +7,14 @@ use std::time::Duration;
 
 use postrider_admin::Measurements;
 use postrider_checkpoint::record::{HoleRecord, HoleState};
-use postrider_event::{Cause, Fault, FaultKind};
+use postrider_event::{BrokerId, Cause, Fault, FaultKind};
 use postrider_relay::Status;
 use serde::Serialize;
 
 use super::{
     advice::Commands,
-    monitor::{ApiState, Seen},
     queues::{Role, WatchedQueue},
+    seen::{ApiState, Seen},
 };
 
 /// A queue with a slow consumer hovers just under its limit, and refuses messages all the same.
@@ -41,6 +41,8 @@ pub(crate) struct Problem {
     pub commands: Vec<String>,
     /// The queue at fault.
     pub queue: Option<String>,
+    /// The broker of that queue, if the config has several.
+    pub broker: Option<String>,
 }
 
 impl Problem {
@@ -51,6 +53,7 @@ impl Problem {
             fix: fix.into(),
             commands: Vec::new(),
             queue: None,
+            broker: None,
         }
     }
 
@@ -71,8 +74,11 @@ pub(super) struct Diagnosis<'a> {
 impl Diagnosis<'_> {
     /// The most urgent first.
     pub(super) fn problems(&self) -> Vec<Problem> {
-        let queues = &self.seen.queues;
-        let mut problems: Vec<_> = queues.iter().filter_map(|own| self.of_queue(own)).collect();
+        let mut problems = Vec::new();
+        for broker in &self.seen.brokers {
+            let queues = broker.queues.iter();
+            problems.extend(queues.filter_map(|queue| self.of_queue(broker.id, queue)));
+        }
         if let Some(fault) = &self.status.reason {
             // Where the relay only knows that it is refused, the queue says more.
             let place = if self.is_refused() { problems.len() } else { 0 };
@@ -86,8 +92,10 @@ impl Diagnosis<'_> {
             problems.extend(self.of_spool_age(server));
         }
         problems.extend(self.of_measuring());
-        if let ApiState::Failing(fault) = &self.seen.management {
-            problems.push(self.of_fault(Level::Warning, fault));
+        for broker in &self.seen.brokers {
+            if let ApiState::Failing(fault) = &broker.management {
+                problems.push(self.of_fault(Level::Warning, fault));
+            }
         }
         problems.sort_by_key(|problem| problem.level);
         problems
@@ -102,9 +110,14 @@ impl Diagnosis<'_> {
 
     fn of_state(&self, fault: &Fault) -> Problem {
         let mut problem = self.of_fault(Level::Error, fault);
-        if self.is_refused() && self.seen.management == ApiState::NotConfigured {
+        let brokers = self.seen.brokers.iter();
+        let unseen = brokers.filter(|broker| broker.management == ApiState::NotConfigured);
+        let looks: Vec<_> = unseen
+            .map(|broker| self.commands.list_queues(broker.id))
+            .collect();
+        if self.is_refused() && !looks.is_empty() {
             problem.fix += " With `management_url`, Postrider names any full queue.";
-            problem.commands.push(self.commands.list_queues());
+            problem.commands.extend(looks);
         } else if !problem.fix.contains('`') && fault.kind != FaultKind::Pushback {
             problem.commands.push(self.commands.postrider("check"));
         }
@@ -146,21 +159,24 @@ impl Diagnosis<'_> {
         reason.is_some_and(|fault| fault.what.contains("refusing messages"))
     }
 
-    fn of_queue(&self, queue: &WatchedQueue) -> Option<Problem> {
-        let name = &queue.name;
+    fn of_queue(&self, broker: BrokerId, queue: &WatchedQueue) -> Option<Problem> {
+        let name = in_words(queue);
         let waiting = queue.messages.unwrap_or_default();
         let fill = queue.fill().unwrap_or_default();
-        let look = self.commands.list_queues();
+        let look = self.commands.list_queues(broker);
         let problem = if queue.down {
-            let what = format!("Queue {name:?} is down.{}", self.who_waits_for(queue));
+            let what = format!("Queue {name} is down.{}", self.who_waits_for(queue));
             let fix = "Start the broker nodes that it has members on.";
             Problem::new(Level::Error, what, fix).with_command(look)
         } else if queue.role == Role::DeadLetter && waiting > 0 {
             let what = format!(
-                "Queue {name:?} holds {} that consumers rejected.",
+                "Queue {name} holds {} that consumers rejected.",
                 counted(waiting, "message")
             );
-            let import = format!("dlq import {}", crate::shell::flag("queue", name));
+            let mut import = format!("dlq import {}", crate::shell::flag("queue", &queue.name));
+            if let Some(broker) = &queue.broker {
+                import += &format!(" {}", crate::shell::flag("broker", broker));
+            }
             Problem::new(
                 Level::Warning,
                 what,
@@ -171,7 +187,7 @@ impl Diagnosis<'_> {
             self.of_full_queue(queue, fill).with_command(look)
         } else if queue.role == Role::Main && waiting > 0 && queue.consumers == Some(0) {
             let what = format!(
-                "Queue {name:?} has {} and no consumer.",
+                "Queue {name} has {} and no consumer.",
                 counted(waiting, "message")
             );
             Problem::new(Level::Warning, what, "Start the service that reads it.")
@@ -179,7 +195,8 @@ impl Diagnosis<'_> {
             return None;
         };
         Some(Problem {
-            queue: Some(name.clone()),
+            queue: Some(queue.name.clone()),
+            broker: queue.broker.clone(),
             ..problem
         })
     }
@@ -197,17 +214,17 @@ impl Diagnosis<'_> {
             Some(0) => "It has no consumer. Start one, or raise its limit.",
             _ => "Speed up its consumers, or raise its limit.",
         };
-        let name = &queue.name;
+        let name = in_words(queue);
         if fill >= 1.0 || self.is_refused() {
             let what = format!(
-                "Queue {name:?} is full: {usage}.{}",
+                "Queue {name} is full: {usage}.{}",
                 self.who_waits_for(queue)
             );
             return Problem::new(Level::Error, what, fix);
         }
         Problem::new(
             Level::Warning,
-            format!("Queue {name:?} is nearly full: {usage}."),
+            format!("Queue {name} is nearly full: {usage}."),
             fix,
         )
     }
@@ -311,6 +328,14 @@ impl Diagnosis<'_> {
         Some(
             Problem::new(Level::Warning, what, fix).with_command(self.commands.postrider("status")),
         )
+    }
+}
+
+/// A queue's name in quotes, with its broker if there are several.
+fn in_words(queue: &WatchedQueue) -> String {
+    match &queue.broker {
+        Some(broker) => format!("{:?} on broker {broker:?}", queue.name),
+        None => format!("{:?}", queue.name),
     }
 }
 

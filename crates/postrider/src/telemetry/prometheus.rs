@@ -6,7 +6,7 @@ use postrider_admin::Measurements;
 use postrider_event::LetterState;
 use postrider_relay::{LATENCY_BUCKETS, State, Status};
 
-use super::monitor::Seen;
+use super::seen::Seen;
 use crate::config::Config;
 
 const COUNTERS: [(&str, &str); 13] = [

@@ -2,14 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use postrider_delivery::{Names, QueueConfig, QueueDepth, QueueType};
+use postrider_delivery::{Names, QueueConfig, QueueDepth, QueueType, Settings};
 use postrider_management::{Address, Queue, QueueKind, Topology};
-use postrider_routing::Target;
+use postrider_routing::{Router, Target};
 use serde::Serialize;
 
-use crate::config::Config;
-
-/// Each queue adds series to the metrics, so their number is limited.
+/// Each queue adds series to the metrics, so their number on one broker is limited.
 const MAX_QUEUES: usize = 1000;
 
 /// What a queue's depth means.
@@ -39,6 +37,8 @@ impl Role {
 #[derive(Clone, Debug, Default, Serialize)]
 pub(super) struct WatchedQueue {
     pub name: String,
+    /// The name of its broker, if the config has several.
+    pub broker: Option<String>,
     pub role: Role,
     /// Whether the config names it.
     pub listed: bool,
@@ -140,25 +140,32 @@ impl WatchedQueue {
     }
 }
 
-/// The queues, with what the config and a reading of the API say of them.
-pub(super) fn watched(config: &Config, topology: Option<&Topology>) -> Vec<WatchedQueue> {
+/// One broker's queues, with what the config and a reading of the API say of them.
+pub(super) fn watched(
+    settings: &Settings,
+    router: &Router,
+    topology: Option<&Topology>,
+) -> Vec<WatchedQueue> {
     let mut queues = BTreeMap::new();
-    for queue in &config.delivery.queues {
+    for queue in &settings.queues {
         queues.insert(queue.name.clone(), WatchedQueue::as_configured(queue));
         if let Some(name) = queue.dead_letter_queue() {
             queues.insert(name.clone(), WatchedQueue::listed(name, Role::DeadLetter));
         }
     }
-    for (route, target) in config.router.routes() {
+    for (route, target) in router
+        .routes()
+        .filter(|(route, _)| route.sink.broker == settings.name.id())
+    {
         let exchanges = match target {
             Target::Exchange(name, _) => Names::Exactly(name.clone()),
             Target::Templated(template) => Names::of_template(template),
             Target::Stream { .. } => continue,
         };
-        let routing_key = config.router.fixed_routing_key(route);
+        let routing_key = router.fixed_routing_key(route);
         let reached = match topology {
             Some(topology) => reached_on_broker(topology, &exchanges, routing_key),
-            None => reached_in_config(config, &exchanges),
+            None => reached_in_config(settings, &exchanges),
         };
         for Reached {
             queue: name,
@@ -178,6 +185,7 @@ pub(super) fn watched(config: &Config, topology: Option<&Topology>) -> Vec<Watch
     }
     let mut queues: Vec<_> = queues.into_values().collect();
     for queue in &mut queues {
+        queue.broker = settings.label().map(str::to_owned);
         if let Some(figures) = topology.and_then(|topology| topology.queue(&queue.name)) {
             queue.add_api_figures(figures);
         }
@@ -216,9 +224,9 @@ fn reached_on_broker<'a>(
     reached
 }
 
-fn reached_in_config<'a>(config: &'a Config, exchanges: &Names) -> Vec<Reached<'a>> {
+fn reached_in_config<'a>(settings: &'a Settings, exchanges: &Names) -> Vec<Reached<'a>> {
     let mut reached = Vec::new();
-    for queue in &config.delivery.queues {
+    for queue in &settings.queues {
         let mut bindings = queue.bindings.iter();
         if bindings.any(|binding| exchanges.contains(&binding.exchange)) {
             reached.push(Reached {

@@ -1,4 +1,4 @@
-//! The metrics of what waits: in the spool, for its time, and in the broker's queues.
+//! The metrics of what waits: in the spool, for its time, and in the brokers' queues.
 //!
 //! Queues come and go, and so do the spool's routes. A recorder never forgets a series, so each
 //! scrape makes these in a recorder of its own.
@@ -8,15 +8,20 @@ use std::collections::BTreeMap;
 use metrics::{describe_gauge, gauge};
 use metrics_exporter_prometheus::PrometheusBuilder;
 use postrider_event::Cause;
+use postrider_relay::Status;
 use postrider_store::spool::Summary;
 
 use super::{
-    monitor::{ApiState, Seen},
     queues::WatchedQueue,
+    seen::{ApiState, Seen, SeenBroker},
 };
 use crate::config::Config;
 
-const GAUGES: [(&str, &str); 11] = [
+const GAUGES: [(&str, &str); 12] = [
+    (
+        "postrider_broker_up",
+        "1 if the broker takes the leader's messages, else 0. NaN on a relay that does not lead.",
+    ),
     (
         "postrider_spooled_events",
         "Events that wait in the spool for a route.",
@@ -63,7 +68,7 @@ const GAUGES: [(&str, &str); 11] = [
     ),
 ];
 
-pub(super) fn render(config: &Config, seen: &Seen) -> String {
+pub(super) fn render(config: &Config, status: &Status, seen: &Seen) -> String {
     let recorder = PrometheusBuilder::new().build_recorder();
     metrics::with_local_recorder(&recorder, || {
         for (name, help) in GAUGES {
@@ -74,12 +79,9 @@ pub(super) fn render(config: &Config, seen: &Seen) -> String {
         gauge!("postrider_scheduled_events").set(or_nan(scheduled.map(|all| all.events)));
         let overdue = scheduled.map_or(f64::NAN, |all| all.overdue_seconds());
         gauge!("postrider_scheduled_overdue_seconds").set(overdue);
-        seen.queues.iter().for_each(set_queue_gauges);
-        match seen.management {
-            ApiState::NotConfigured => {}
-            ApiState::NotReadYet => gauge!("postrider_management_up").set(f64::NAN),
-            ApiState::Up => gauge!("postrider_management_up").set(1),
-            ApiState::Failing(_) => gauge!("postrider_management_up").set(0),
+        seen.queues().for_each(set_queue_gauges);
+        for broker in &seen.brokers {
+            set_broker_gauges(broker, status);
         }
     });
     recorder.handle().render()
@@ -107,11 +109,27 @@ fn set_spool_gauges(config: &Config, spool: Option<&Summary>) {
     gauge!("postrider_oldest_spooled_seconds").set(oldest);
 }
 
+/// Empty unless the config has several brokers.
+fn broker_label(name: Option<&String>) -> Vec<(&'static str, String)> {
+    Vec::from_iter(name.map(|name| ("broker", name.clone())))
+}
+
+fn set_broker_gauges(broker: &SeenBroker, status: &Status) {
+    let labels = broker_label(broker.label.as_ref());
+    gauge!("postrider_broker_up", &labels).set(or_nan(status.is_up(broker.id).map(u64::from)));
+    let api_is_up = match broker.management {
+        ApiState::NotConfigured => return,
+        ApiState::NotReadYet => f64::NAN,
+        ApiState::Up => 1.0,
+        ApiState::Failing(_) => 0.0,
+    };
+    gauge!("postrider_management_up", &labels).set(api_is_up);
+}
+
 fn set_queue_gauges(queue: &WatchedQueue) {
-    let labels = [
-        ("queue", queue.name.clone()),
-        ("role", queue.role.name().into()),
-    ];
+    let mut labels = broker_label(queue.broker.as_ref());
+    labels.push(("queue", queue.name.clone()));
+    labels.push(("role", queue.role.name().into()));
     gauge!("postrider_queue_messages", &labels).set(or_nan(queue.messages));
     gauge!("postrider_queue_consumers", &labels).set(or_nan(queue.consumers));
     if let Some(fill) = queue.fill() {

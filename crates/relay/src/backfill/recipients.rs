@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use postrider_delivery::{Broker, QueueConfig};
+use postrider_delivery::{Broker, QueueConfig, Settings};
 use postrider_engine::Routes;
 use postrider_event::{
-    Audience, Dispatch, Fault, FaultKind, Message, Record, Relation, Result, RoutePolicy, Sink,
+    Audience, BrokerId, BrokerName, Dispatch, Fault, FaultKind, Message, Record, Relation, Result,
+    RoutePolicy, Sink,
 };
 use postrider_management::{Management, Topology};
 use postrider_routing::Binding;
@@ -19,7 +20,7 @@ use crate::{
 /// Where the bindings of the audience's queue are known from.
 enum Bindings<'a> {
     Broker(Arc<Topology>),
-    Config(&'a QueueConfig),
+    Config(&'a Settings, &'a QueueConfig),
 }
 
 /// A relation of the copied rows, and what follows from it.
@@ -43,6 +44,7 @@ impl<'a> Recipients<'a> {
         config: &'a RelayConfig,
         route_names: &[String],
         queue: Option<&str>,
+        chosen_broker: Option<&BrokerName>,
     ) -> Result<Self> {
         let routes = config.routes();
         let mut named = Vec::new();
@@ -50,14 +52,20 @@ impl<'a> Recipients<'a> {
             named.push(route_named(&routes, name)?.clone());
         }
         let mut bindings = None;
+        let mut broker = BrokerName::default();
         if let Some(queue) = queue {
-            let is_amqp = |route: &Arc<RoutePolicy>| route.sink == Sink::Amqp;
+            let settings = config.delivery.of_queue(queue, chosen_broker)?;
+            broker = settings.name.clone();
+            let is_amqp = |route: &Arc<RoutePolicy>| route.sink == Sink::amqp(broker.id());
             if !routes.configured.iter().any(is_amqp) || !named.iter().all(is_amqp) {
-                let what = "--queue takes only the messages of routes to an exchange";
+                let what =
+                    "--queue takes only the messages of routes to an exchange of its own broker";
                 let fix = "To fill a stream, name its route with --route alone.";
-                return Err(Fault::new(FaultKind::Refused, what).with_fix(fix));
+                return Err(settings.blame(Fault::new(FaultKind::Refused, what).with_fix(fix)));
             }
-            bindings = bindings_of(config, queue).await?;
+            bindings = bindings_of(settings, queue)
+                .await
+                .map_err(|fault| settings.blame(fault))?;
         }
         Ok(Self {
             config,
@@ -65,10 +73,20 @@ impl<'a> Recipients<'a> {
             audience: Audience {
                 routes: named.iter().map(|route| route.id.clone()).collect(),
                 queue: queue.map(str::to_owned),
+                broker,
             },
             bindings,
             last_shape: None,
         })
+    }
+
+    /// Whether any of them is on this broker.
+    pub(super) fn are_on(&self, broker: BrokerId) -> bool {
+        let Audience { routes, queue, .. } = &self.audience;
+        match queue {
+            Some(_) => broker == self.audience.broker.id(),
+            None => routes.is_empty() || routes.iter().any(|route| route.sink().broker == broker),
+        }
     }
 
     /// Fills the empty `dispatches` with what they get of a row, which may be nothing. Returns the row as its
@@ -104,7 +122,7 @@ impl<'a> Recipients<'a> {
             let routes = dispatches.iter().map(|dispatch| dispatch.route.id.clone());
             let audience = Audience {
                 routes: routes.collect(),
-                queue: self.audience.queue.clone(),
+                ..self.audience.clone()
             };
             Arc::make_mut(&mut record).relation = with_audience(&record.relation, audience);
         }
@@ -121,7 +139,7 @@ impl<'a> Recipients<'a> {
     fn is_bound(&self, message: &Message) -> bool {
         match &self.bindings {
             None => true,
-            Some(Bindings::Config(queue)) => self.config.delivery.binds(queue, message),
+            Some(Bindings::Config(settings, queue)) => settings.binds(queue, message),
             Some(Bindings::Broker(topology)) => {
                 let mut taking = topology.queues_taking(message).into_iter();
                 taking.any(|queue| Some(queue.name) == self.audience.queue.as_deref())
@@ -147,8 +165,7 @@ fn route_named<'r>(routes: &'r Routes, name: &str) -> Result<&'r Arc<RoutePolicy
 }
 
 /// None if the queue has no binding that can be seen. It fails unless the queue exists or will be declared.
-async fn bindings_of<'a>(config: &'a RelayConfig, name: &str) -> Result<Option<Bindings<'a>>> {
-    let settings = &config.delivery;
+async fn bindings_of<'a>(settings: &'a Settings, name: &str) -> Result<Option<Bindings<'a>>> {
     let configured = settings.queues.iter().find(|queue| queue.name == name);
     if !configured.is_some_and(QueueConfig::is_declared) {
         let broker = Broker::connect(&settings.nodes).await?;
@@ -176,5 +193,5 @@ async fn bindings_of<'a>(config: &'a RelayConfig, name: &str) -> Result<Option<B
             "neither a [[queue]] nor `management_url` shows bindings of the queue, so it gets every selected message"
         );
     }
-    Ok(bound.map(Bindings::Config))
+    Ok(bound.map(|queue| Bindings::Config(settings, queue)))
 }

@@ -14,7 +14,7 @@ const LONGEST_STREAM_NAME: usize = 200;
 /// What a route's messages are addressed to.
 pub(super) enum Address {
     Exchange(Template),
-    /// A stream, by its route's number among the stream routes.
+    /// A stream, by its route's number among its broker's stream routes.
     Stream(usize),
 }
 
@@ -24,7 +24,7 @@ pub(super) struct Addressing {
     pub target: Target,
 }
 
-/// `earlier_streams` is how many stream routes come before this one.
+/// `earlier_streams` is how many stream routes of its broker come before this one.
 pub(super) fn compile(
     config: &RouteConfig,
     earlier_streams: usize,

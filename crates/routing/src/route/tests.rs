@@ -244,7 +244,7 @@ fn an_imported_message_keeps_its_first_routing_key() {
         "postrider-rejected-by".into(),
         HeaderValue::Text("other".into()),
     );
-    let (tuple, body_is_text) = imported::tuple("billing", &rejected);
+    let (tuple, body_is_text) = imported::tuple(&Default::default(), "billing", &rejected);
     let relation = imported::relation(body_is_text);
     let mut dispatches = dispatch_record(
         &router(&[]).unwrap(),

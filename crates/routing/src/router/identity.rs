@@ -1,6 +1,6 @@
 //! The traits by which a route is recognised after its config has changed.
 
-use postrider_event::{RouteTraits, Sink};
+use postrider_event::{BrokerId, RouteId, RouteTraits, Sink};
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -25,6 +25,7 @@ fn without_unset(value: Value) -> Value {
 
 fn messages(route: &RouteConfig) -> u64 {
     hash(&without_unset(json!({
+        "broker": Some(&route.broker).filter(|broker| !broker.is_default()),
         "exchange": route.exchange,
         "stream": route.stream,
         "super_stream": route.super_stream,
@@ -45,6 +46,19 @@ fn destination(route: &RouteConfig) -> u64 {
     ]))
 }
 
+/// The id of what stands in for a route. It names its sink, unless that is the default broker's.
+pub(super) fn of_stand_in(name: &str, sink: Sink) -> RouteId {
+    if sink.broker == BrokerId::DEFAULT {
+        return name.into();
+    }
+    let traits = RouteTraits {
+        sink,
+        messages: 0,
+        destination: None,
+    };
+    RouteId::new(name, traits)
+}
+
 /// The traits of the route at `index`.
 pub(super) fn traits(routes: &[RouteConfig], index: usize, sink: Sink) -> RouteTraits {
     let route = &routes[index];
@@ -54,7 +68,7 @@ pub(super) fn traits(routes: &[RouteConfig], index: usize, sink: Sink) -> RouteT
         .count();
     let same_destination = routes
         .iter()
-        .filter(|other| destination(other) == destination(route))
+        .filter(|other| other.broker == route.broker && destination(other) == destination(route))
         .count();
     RouteTraits {
         sink,

@@ -297,7 +297,7 @@ mod tests {
         };
         Chunk {
             id: ChunkId { line: 1, number: 0 },
-            sink: Sink::Amqp,
+            sink: Sink::AMQP,
             cause: Cause::Broker,
             routing: 0,
             messages: vec![message("a", ["c", "b"]), message("b", ["c", "a"])],

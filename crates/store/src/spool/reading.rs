@@ -3,7 +3,7 @@
 use std::{collections::HashSet, time::Duration};
 
 use postrider_event::{
-    Cause, Chunk, ChunkOutline, Delivered, Mask, Position, Record, Result, SpooledMessage,
+    Cause, Chunk, ChunkOutline, Delivered, Mask, Position, Record, Result, Sink, SpooledMessage,
     WantedChunks, places,
 };
 use postrider_postgres::{Connection, within};
@@ -145,11 +145,19 @@ pub(crate) async fn undelivered(
     Ok(positions)
 }
 
-/// The lowest publishing id that is spooled for a stream.
-pub async fn first_sequence(connection: &Connection, slot: &str) -> Result<Option<u64>> {
+/// The lowest publishing id that is spooled for a sink's streams.
+pub async fn first_sequence(
+    connection: &Connection,
+    slot: &str,
+    sink: Sink,
+) -> Result<Option<u64>> {
     let sql = "SELECT min((array_remove(sequences, NULL))[1]) AS first
-        FROM postrider.spool WHERE slot = $1 AND sequences IS NOT NULL";
-    let row = connection.row(sql, &[(&slot, Type::TEXT)]).await?;
+        FROM postrider.spool WHERE slot = $1 AND sink = $2 AND sequences IS NOT NULL";
+    let parameters = [
+        (&slot as _, Type::TEXT),
+        (&sink.to_string() as _, Type::TEXT),
+    ];
+    let row = connection.row(sql, &parameters).await?;
     Ok(row.get::<_, Option<i64>>("first").map(|id| id as u64))
 }
 

@@ -97,7 +97,7 @@ async fn insert_one(
                 &slot,
                 &(chunk.id.line as i64),
                 &(chunk.id.number as i64),
-                &chunk.sink.name(),
+                &chunk.sink.to_string(),
                 &chunk.cause.name(),
                 &destination,
                 &(chunk.routing as i64),

@@ -15,6 +15,7 @@ const CONNECTION_FORCED: u16 = 320;
 /// The config names the exchange `outbox` and binds a queue to it. It does not name `other`.
 fn resender() -> Resender {
     let queue = QueueConfig {
+        broker: Default::default(),
         name: "orders".into(),
         kind: QueueType::Quorum,
         declare: None,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use postrider_delivery::{Broker, Rejected};
+use postrider_delivery::{Broker, Rejected, Settings};
 use postrider_event::{
     Failure, Fault, FaultKind, LetterState, NewLetter, Position, Reason, Record, Result, Verdict,
 };
@@ -12,12 +12,14 @@ use postrider_store::leader;
 use super::session::Session;
 use crate::{output, progress};
 
-pub(super) async fn import(session: &Session, queue: &str) -> Result<()> {
+pub(super) async fn import(session: &Session, settings: &Settings, queue: &str) -> Result<()> {
     let Session {
         relay, connection, ..
     } = session;
-    let broker = Broker::connect(&relay.delivery.nodes).await?;
-    let mut messages = broker.rejected_messages(queue).await?;
+    let blame = |fault| settings.blame(fault);
+    let broker = Broker::connect(&settings.nodes).await.map_err(blame)?;
+    let mut messages = broker.rejected_messages(queue).await.map_err(blame)?;
+    let route = relay.source.router.imported(settings.name.id());
     let bar = progress::bar(messages.left().into());
     let text_relation = imported::relation(true);
     let binary_relation = imported::relation(false);
@@ -45,7 +47,7 @@ pub(super) async fn import(session: &Session, queue: &str) -> Result<()> {
                     "It is still there. Name a dead-letter queue, not the queue that consumers read.",
                 )
             })?;
-            let (tuple, is_text) = imported::tuple(origin, message);
+            let (tuple, is_text) = imported::tuple(&settings.name, origin, message);
             let relation = if is_text {
                 &text_relation
             } else {
@@ -53,7 +55,7 @@ pub(super) async fn import(session: &Session, queue: &str) -> Result<()> {
             };
             let failure = Failure::new(
                 Reason::Rejected,
-                format!("queue {origin:?} gave up on it: {error}"),
+                settings.labelled(&format!("queue {origin:?} gave up on it: {error}")),
             );
             letters.push(NewLetter {
                 is_for_one_route: true,
@@ -64,7 +66,7 @@ pub(super) async fn import(session: &Session, queue: &str) -> Result<()> {
                     xid: None,
                     tuple,
                 }),
-                route: IMPORTED.into(),
+                route: route.id.clone(),
                 other_routes: Vec::new(),
                 verdict: Verdict {
                     state: LetterState::Dead,

@@ -1,9 +1,14 @@
 //! Joins what was found of an event with what today's routes and bindings make of it.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
 
 use postrider_admin::operator;
-use postrider_event::{Destination, Dispatch, KeyId, LetterId, Message, Position, Result, RouteId};
+use postrider_event::{
+    BrokerId, Destination, Dispatch, KeyId, LetterId, Message, Position, Result, RouteId,
+};
 use postrider_management::{Certainty, Topology};
 use postrider_postgres::Connection;
 use postrider_relay::{Dispatcher, RelayConfig};
@@ -31,6 +36,9 @@ pub(super) struct EventReport {
 #[derive(Serialize)]
 struct MessageReport {
     route: String,
+    /// None if the config has only one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    broker: Option<String>,
     #[serde(flatten)]
     verdict: Verdict,
     /// None if today's config can't make the message.
@@ -67,7 +75,7 @@ struct Queues {
 pub(super) struct Reporter<'a> {
     connection: &'a Connection,
     relay: &'a RelayConfig,
-    topology: Option<&'a Topology>,
+    topologies: &'a BTreeMap<BrokerId, Arc<Topology>>,
     slot_was_searched: bool,
     dispatcher: Dispatcher<'a>,
     /// The oldest letter of each key that has been asked about.
@@ -93,12 +101,12 @@ impl<'a> Reporter<'a> {
         connection: &'a Connection,
         relay: &'a RelayConfig,
         found: &Found,
-        topology: Option<&'a Topology>,
+        topologies: &'a BTreeMap<BrokerId, Arc<Topology>>,
     ) -> Self {
         Self {
             connection,
             relay,
-            topology,
+            topologies,
             slot_was_searched: found.doubt.is_none(),
             dispatcher: Dispatcher::new(relay, &found.checkpoint),
             holders: HashMap::new(),
@@ -196,25 +204,30 @@ impl<'a> Reporter<'a> {
         };
         MessageReport {
             route: route.into(),
+            broker: self
+                .relay
+                .delivery
+                .label_of(&dispatch.route)
+                .map(str::to_owned),
             verdict,
             address: dispatch
                 .message
                 .as_ref()
                 .ok()
-                .map(|message| self.address(message)),
+                .map(|message| self.address(dispatch.route.sink.broker, message)),
         }
     }
 
-    fn address(&self, message: &Message) -> Address {
+    fn address(&self, broker: BrokerId, message: &Message) -> Address {
         let target = match &message.destination {
             Destination::Exchange(name) => Target::Exchange(name.to_string()),
             Destination::Stream(number) => {
-                Target::Stream(self.relay.delivery.streams[*number].name.clone())
+                Target::Stream(self.relay.delivery.stream_name(broker, *number).into())
             }
         };
         Address {
             queues: match &target {
-                Target::Exchange(name) => self.queues(name, message),
+                Target::Exchange(name) => self.queues(broker, name, message),
                 Target::Stream(_) => None,
             },
             target,
@@ -222,11 +235,18 @@ impl<'a> Reporter<'a> {
         }
     }
 
-    fn queues(&self, exchange: &str, message: &Message) -> Option<Queues> {
-        let topology = self.topology?;
+    fn queues(&self, broker: BrokerId, exchange: &str, message: &Message) -> Option<Queues> {
+        let topology = self.topologies.get(&broker)?;
         let bound = topology.bound_queues(exchange);
         // A reading is sure to cover only the exchanges that routes name.
-        if bound.is_empty() && !self.relay.delivery.exchanges.contains_key(exchange) {
+        if bound.is_empty()
+            && !self
+                .relay
+                .delivery
+                .get(broker)?
+                .exchanges
+                .contains_key(exchange)
+        {
             return None;
         }
         let taking = topology.queues_taking(message);
@@ -293,6 +313,7 @@ fn add_message(fields: &mut Fields, message: &MessageReport) {
         name => format!("  Route {name}"),
     };
     fields.add(&route, format!("{state} ({basis}): {why}"));
+    fields.add_if_any("    Broker", message.broker.clone());
     let Some(address) = &message.address else {
         return;
     };

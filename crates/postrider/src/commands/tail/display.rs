@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use postrider_delivery::Settings;
+use postrider_delivery::Brokers;
 use postrider_event::{Destination, Dispatch, EventLabels, Record};
 use serde_json::json;
 
@@ -21,7 +21,7 @@ pub(super) struct Sighting {
 }
 
 impl Sighting {
-    pub(super) fn to_lines(&self, format: Format, delivery: &Settings) -> String {
+    pub(super) fn to_lines(&self, format: Format, delivery: &Brokers) -> String {
         match format {
             Format::Json => output::to_json(&self.to_json(delivery)) + "\n",
             Format::Text => {
@@ -39,7 +39,7 @@ impl Sighting {
         }
     }
 
-    fn to_json(&self, delivery: &Settings) -> serde_json::Value {
+    fn to_json(&self, delivery: &Brokers) -> serde_json::Value {
         let message = |dispatch| rows::dispatch_json(dispatch, delivery);
         json!({
             "committed_at": in_words(self.record.committed_at),
@@ -81,7 +81,7 @@ fn in_words(microseconds: i64) -> String {
     format!("{time:.3}")
 }
 
-fn describe(dispatch: &Dispatch, delivery: &Settings) -> String {
+fn describe(dispatch: &Dispatch, delivery: &Brokers) -> String {
     let route = match &*dispatch.route.name {
         "" => "no route".into(),
         name => format!("route {name}"),
@@ -96,10 +96,16 @@ fn describe(dispatch: &Dispatch, delivery: &Settings) -> String {
             );
         }
     };
-    let destination = match &message.destination {
+    let mut destination = match &message.destination {
         Destination::Exchange(name) => format!("exchange {:?}", &**name),
-        Destination::Stream(number) => format!("stream {:?}", delivery.streams[*number].name),
+        Destination::Stream(number) => format!(
+            "stream {:?}",
+            delivery.stream_name(dispatch.route.sink.broker, *number)
+        ),
     };
+    if let Some(name) = delivery.label_of(&dispatch.route) {
+        destination += &format!(" on broker {name:?}");
+    }
     let body = match str::from_utf8(&message.body) {
         Ok(text) => output::abridged(text),
         Err(_) => format!("{} bytes, which --json prints", message.body.len()),

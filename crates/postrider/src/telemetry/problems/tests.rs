@@ -2,6 +2,7 @@ use postrider_relay::State;
 use postrider_store::spool;
 
 use super::*;
+use crate::telemetry::seen::SeenBroker;
 
 fn server() -> Measurements {
     Measurements {
@@ -51,6 +52,13 @@ fn queue(name: &str, messages: u64, consumers: u64) -> WatchedQueue {
     }
 }
 
+fn broker_with(queues: Vec<WatchedQueue>) -> Vec<SeenBroker> {
+    vec![SeenBroker {
+        queues,
+        ..SeenBroker::default()
+    }]
+}
+
 fn problems(status: &Status, seen: &Seen) -> Vec<String> {
     let diagnosis = Diagnosis {
         status,
@@ -65,7 +73,7 @@ fn problems(status: &Status, seen: &Seen) -> Vec<String> {
 #[test]
 fn a_queue_that_hovers_under_its_limit_is_blamed_ahead_of_a_harmless_one() {
     let seen = Seen {
-        queues: vec![queue("audit", 1, 0), queue("billing", 97, 1)],
+        brokers: broker_with(vec![queue("audit", 1, 0), queue("billing", 97, 1)]),
         ..spooled(10, 1.0)
     };
     let blocked = Status {
@@ -95,7 +103,7 @@ fn a_young_spool_a_stream_and_an_idle_queue_are_no_problem() {
         ..queue("history", 50, 0)
     };
     let seen = Seen {
-        queues: vec![stream, queue("idle", 0, 0)],
+        brokers: broker_with(vec![stream, queue("idle", 0, 0)]),
         ..spooled(799, 59.0)
     };
     assert_eq!(problems(&Status::default(), &seen), [""; 0]);
