@@ -96,6 +96,7 @@ async fn rows_from_before_a_table_had_a_key_go_without_one() -> Result<()> {
             INSERT INTO outbox (aggregate_id) VALUES ('a')",
         )
         .await?;
+    stack.configure("[[outbox]]\ncolumns = { key = 'aggregate_id' }")?;
     stack.once().await?;
     assert_eq!(drained_keys(&stack).await?, ["", "a"]);
     Ok(())

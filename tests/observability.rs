@@ -102,6 +102,8 @@ async fn counters_equal_the_audit_and_100000_keys_and_errors_add_no_series_and_f
 -> Result<()> {
     let stack = stack().await?;
     stack.configure("[[route]]\nname = 'good'\nwhen = \"aggregate == 'order'\"")?;
+    let add = "ALTER TABLE outbox ADD correlation_id text DEFAULT 'talk'";
+    stack.sql.run(add).await?;
     let relay = Relay::spawn(stack.command(&["run", "--log-format", "json"]))?;
     relay.reaches("streaming").await?;
     let at_start = series(&relay)?;
@@ -115,8 +117,7 @@ async fn counters_equal_the_audit_and_100000_keys_and_errors_add_no_series_and_f
     stack
         .sql
         .run(
-            "ALTER TABLE outbox ADD correlation_id text DEFAULT 'talk';
-            INSERT INTO outbox (aggregate_type, aggregate_id, payload)
+            "INSERT INTO outbox (aggregate_type, aggregate_id, payload)
             SELECT 'stray' || n, n, 'private-payload' FROM generate_series(1, 100000) n",
         )
         .await?;

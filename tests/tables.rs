@@ -1,5 +1,9 @@
 //! Tables as other tools make them, rows that were there before the slot, and cleaning up.
 
+mod keys;
+mod mapping;
+mod shapes;
+
 use std::time::Duration;
 
 use postrider_testkit::{Expected, QUEUE, Received, Result, Sql, Writers, eventually};

@@ -208,6 +208,39 @@ async fn a_stream_drops_what_the_first_release_sent_and_did_not_save() -> Result
     Ok(())
 }
 
+#[tokio::test]
+async fn a_table_of_the_first_release_is_read_as_before_whatever_is_recognised_today() -> Result<()>
+{
+    let mut stack = stack_of_first_release(&format!("{STREAM}continue = true\n[[route]]")).await?;
+    let table = "DROP TABLE outbox;
+        CREATE TABLE outbox (id serial, aggregate_type text DEFAULT 'order', key text DEFAULT 'k',
+            customer_id int DEFAULT 7, event_name text DEFAULT 'Paid', payload text DEFAULT '{}',
+            occurred_at timestamptz DEFAULT '2020-01-01')";
+    stack.sql.run(table).await?;
+    stack.amqp.bind(QUEUE, "outbox", "#").await?;
+    stack.setup().await?;
+    stack.sql.run("INSERT INTO outbox DEFAULT VALUES").await?;
+    send_and_forget(&stack).await?;
+
+    stack.binary = BINARY.into();
+    stack.once().await?;
+    let change = "ALTER TABLE outbox ADD type text DEFAULT 'New', ADD metadata text DEFAULT 'v2';
+        INSERT INTO outbox DEFAULT VALUES";
+    stack.sql.run(change).await?;
+    stack.once().await?;
+    let messages = stack.amqp.drain(QUEUE).await?;
+    let ids: Vec<&str> = messages.iter().map(Received::id).collect();
+    assert_eq!(ids, ["1", "1", "2"]);
+    assert_eq!(messages[1].properties, messages[0].properties);
+    for message in &messages {
+        assert_eq!(message.routing_key, "order");
+        assert_eq!(message.header("event-key"), None);
+    }
+    // The stream drops the repeat only if the producer has kept its name.
+    assert_eq!(stack.amqp.read_stream("all").await?.len(), 2);
+    Ok(())
+}
+
 /// One row with every column that the samples name, and one that breaks their contracts.
 const ROWS: [&str; 2] = [
     r#"{"id": "e1", "uuid": "u1", "aggregate_type": "order", "aggregate_id": "42", "order_id": 42, "tenant_id": 7, "destination": "orders", "type": "OrderPlaced", "payload": {"total": 1000.50, "note": "<é>"}, "headers": {"PARTITION_ID": "p", "n": 1}, "processed_at": null, "created_at": "2027-01-02 03:04:05+01"}"#,

@@ -1,6 +1,7 @@
 //! The findings of `postrider check`. Every problem comes with its fix, and no check changes anything.
 
 mod broker;
+mod columns;
 mod findings;
 mod holes;
 mod leader;

@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use postrider_checkpoint::Checkpoint;
 use postrider_event::{Column, Fault, Lsn, Relation, Result};
 use postrider_outbox::Table;
-use postrider_routing::{Binding, Field, TableConfig};
+use postrider_routing::{Binding, Columns, Field, Reading};
 use serde::{Deserialize, Serialize};
 
 /// Without these, events would lose their order or their ids.
@@ -23,7 +23,7 @@ struct FieldHistory {
     /// Every row that commits from here on has the field.
     since: Lsn,
     /// The latest is last.
-    columns: Vec<String>,
+    columns: Vec<Columns>,
 }
 
 impl ColumnHistory {
@@ -38,7 +38,7 @@ impl ColumnHistory {
     }
 
     /// Begins the history of a table that has none, from the columns that its set-up or last takeover saw.
-    pub fn begin(&mut self, checkpoint: &Checkpoint, table: &Table, reading: &TableConfig) {
+    pub fn begin(&mut self, checkpoint: &Checkpoint, table: &Table, reading: &Reading) {
         if self.0.contains_key(table.name()) {
             return;
         }
@@ -53,28 +53,29 @@ impl ColumnHistory {
         let mut adapted = reading.without_columns_absent_from(&then);
         for field in Field::ALL {
             if let Some(former) = renamed(&then, reading, field, &table.relation.columns) {
-                adapted.columns.insert(field, former.into());
+                adapted.config.columns.insert(field, former);
             }
         }
-        if let Ok(binding) = Binding::new(Arc::new(then), &adapted) {
+        if let Ok(binding) = adapted.bind(&Arc::new(then)) {
             self.note(table.name(), &binding, reading, Lsn(0));
         }
     }
 
     /// Takes note of the columns of a row that commits at `lsn`.
-    pub fn note(&mut self, table: &str, binding: &Binding, reading: &TableConfig, lsn: Lsn) {
+    pub fn note(&mut self, table: &str, binding: &Binding, reading: &Reading, lsn: Lsn) {
         let fields = self.0.entry(table.into()).or_default();
-        fields.retain(|&field, _| !reading.turns_off(field));
+        fields.retain(|&field, _| !reading.config.turns_off(field));
         for field in Field::ALL {
-            let Some(column) = binding.column_name(field) else {
+            let columns = binding.columns(field);
+            if columns.is_none() {
                 continue;
-            };
+            }
             let known = fields.entry(field).or_insert(FieldHistory {
                 since: lsn,
                 columns: Vec::new(),
             });
-            if !known.columns.iter().any(|other| other == column) {
-                known.columns.push(column.into());
+            if !known.columns.contains(&columns) {
+                known.columns.push(columns);
             }
         }
     }
@@ -91,30 +92,34 @@ impl ColumnHistory {
         &self,
         row: &Relation,
         lsn: Lsn,
-        reading: &TableConfig,
+        reading: &Reading,
         today: &[Column],
-    ) -> TableConfig {
+    ) -> Reading {
         let mut adapted = reading.without_columns_absent_from(row);
         for field in Field::ALL {
-            let is_wanted = reading.columns.contains_key(&field)
-                || reading.column_among(field, today).is_some();
-            if !is_wanted
-                || reading.turns_off(field)
-                || reading.column_among(field, &row.columns).is_some()
-            {
+            let Some(wanted) = reading.columns_among(field, today) else {
+                continue;
+            };
+            if reading.columns_among(field, &row.columns).is_some() {
                 continue;
             }
             let Some(known) = self.field(&row.table, field, lsn) else {
                 continue;
             };
-            let former = known
-                .columns
-                .iter()
-                .rev()
-                .map(String::as_str)
-                .find(|name| row.column(name).is_some());
-            if let Some(column) = former.or_else(|| renamed(row, reading, field, today)) {
-                adapted.columns.insert(field, column.into());
+            let is_in_row = |columns: &&Columns| {
+                let mut names = columns.names().iter();
+                names.all(|name| row.column(name).is_some())
+            };
+            let mut former = known.columns.iter().rev().filter(is_in_row);
+            // A key that had fewer columns has another text, so it is the last resort.
+            let found = former
+                .clone()
+                .find(|columns| columns.names().len() == wanted.names().len())
+                .cloned()
+                .or_else(|| renamed(row, reading, field, today))
+                .or_else(|| former.next().cloned());
+            if let Some(columns) = found {
+                adapted.config.columns.insert(field, columns);
             }
         }
         adapted
@@ -125,11 +130,10 @@ impl ColumnHistory {
         &self,
         table: &str,
         binding: &Binding,
-        reading: &TableConfig,
+        reading: &Reading,
         lsn: Lsn,
     ) -> Result<()> {
-        let is_lacking =
-            |field: &Field| binding.column_name(*field).is_none() && !reading.turns_off(*field);
+        let is_lacking = |field: &Field| !binding.has(*field) && !reading.config.turns_off(*field);
         for field in ESSENTIAL.into_iter().filter(is_lacking) {
             if let Some(column) = self
                 .field(table, field, lsn)
@@ -138,7 +142,7 @@ impl ColumnHistory {
                 let field = field.name();
                 return Err(Fault::setup(
                     format!(
-                        "table {table} or the config no longer has the column {column:?}, \
+                        "table {table} or the config no longer has the column {column}, \
                         which was the event's {field}"
                     ),
                     format!(
@@ -152,15 +156,19 @@ impl ColumnHistory {
     }
 }
 
-/// The name that today's column for a field had in an earlier shape.
-fn renamed<'a>(
-    earlier: &'a Relation,
-    reading: &TableConfig,
+/// The names that today's columns for a field had in an earlier shape.
+fn renamed(
+    earlier: &Relation,
+    reading: &Reading,
     field: Field,
     today: &[Column],
-) -> Option<&'a str> {
-    let place = earlier.column_later_called(reading.column_among(field, today)?, today)?;
-    Some(&earlier.columns[place].name)
+) -> Option<Columns> {
+    let former_name = |name: &String| {
+        let place = earlier.column_later_called(name, today)?;
+        Some(&*earlier.columns[place].name)
+    };
+    let columns = reading.columns_among(field, today)?;
+    columns.names().iter().map(former_name).collect()
 }
 
 #[cfg(test)]
@@ -184,28 +192,23 @@ mod tests {
         })
     }
 
-    fn key_is(column: &str) -> TableConfig {
-        TableConfig {
-            columns: [(Field::Key, column.into())].into(),
-            source: None,
-        }
+    fn key_is(columns: impl Into<Columns>) -> Reading {
+        let mut reading = Reading::default();
+        reading.config.columns.insert(Field::Key, columns.into());
+        reading
     }
 
     /// The history of a table whose key has been in `customer` since `lsn`.
     fn history_since(lsn: Lsn) -> ColumnHistory {
         let reading = key_is("customer");
-        let binding = Binding::new(relation(&["payload", "customer"]), &reading).unwrap();
+        let binding = reading.bind(&relation(&["payload", "customer"])).unwrap();
         let mut history = ColumnHistory::default();
         history.note(TABLE, &binding, &reading, lsn);
         history
     }
 
-    fn check_row_without_key(
-        history: &ColumnHistory,
-        reading: &TableConfig,
-        lsn: Lsn,
-    ) -> Result<()> {
-        let binding = Binding::new(relation(&["payload"]), reading).unwrap();
+    fn check_row_without_key(history: &ColumnHistory, reading: &Reading, lsn: Lsn) -> Result<()> {
+        let binding = reading.bind(&relation(&["payload"])).unwrap();
         history.require_essentials(TABLE, &binding, reading, lsn)
     }
 
@@ -215,13 +218,25 @@ mod tests {
         let today = relation(&["client", "payload"]);
         let reading =
             history_since(Lsn(0)).reading_for(&row, Lsn(5), &key_is("client"), &today.columns);
-        assert_eq!(reading.columns[&Field::Key], "customer");
+        assert_eq!(reading.config.columns[&Field::Key], "customer".into());
+    }
+
+    #[test]
+    fn a_row_keeps_every_part_of_its_key_through_a_rename() {
+        let row = relation(&["payload", "shop", "customer"]);
+        let today = relation(&["payload", "tenant", "customer"]);
+        let key = key_is(Columns::from_iter(["tenant", "customer"]));
+        let reading = history_since(Lsn(0)).reading_for(&row, Lsn(5), &key, &today.columns);
+        assert_eq!(
+            reading.config.columns[&Field::Key].names(),
+            ["shop", "customer"]
+        );
     }
 
     #[test]
     fn a_row_may_lack_its_key_only_if_it_is_older_than_the_column() {
         let history = history_since(Lsn(10));
-        let reading = TableConfig::default();
+        let reading = Reading::default();
         assert_eq!(check_row_without_key(&history, &reading, Lsn(9)), Ok(()));
         let fault = check_row_without_key(&history, &reading, Lsn(10)).unwrap_err();
         assert!(

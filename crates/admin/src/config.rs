@@ -7,11 +7,12 @@ use postrider_event::{Column, ColumnKind, EMITTED, Fault, FaultKind, Lsn, Relati
 use postrider_outbox::{AfterPublish, Outbox, Plan, Seed, Table, cleanup};
 use postrider_postgres::{Connection, Target};
 use postrider_replication::publication;
-use postrider_routing::{Binding, Field, Router, TableConfig};
+use postrider_routing::{Binding, Field, Reading, Router, TableConfig};
 use serde::Deserialize;
 
 use crate::{
     column_history::{ColumnHistory, ESSENTIAL},
+    mapping,
     tables::{find_table, settle_identity},
 };
 
@@ -109,13 +110,22 @@ impl SourceConfig {
         mut table: Table,
         checkpoint: Option<&Checkpoint>,
     ) -> Result<Outbox> {
-        let reading = &config.reading;
-        reject_generated(&table, reading)?;
-        let binding = Binding::new(table.relation.clone(), reading)?;
+        let guess = mapping::find(
+            connection,
+            &config.table,
+            &config.reading,
+            &table,
+            checkpoint,
+        )
+        .await?;
+        let mut reading = guess.require_answers(table.name())?;
+        reject_generated(&table, &reading)?;
+        let binding = reading.bind(&table.relation)?;
+        reading.settle(&binding);
         if let Some(checkpoint) = checkpoint {
             let mut history = ColumnHistory::of(checkpoint);
-            history.begin(checkpoint, &table, reading);
-            history.require_essentials(table.name(), &binding, reading, Lsn(u64::MAX))?;
+            history.begin(checkpoint, &table, &reading);
+            history.require_essentials(table.name(), &binding, &reading, Lsn(u64::MAX))?;
         }
         self.reject_unlisted(connection, &table, &binding, config.after_publish)
             .await?;
@@ -129,8 +139,12 @@ impl SourceConfig {
             after_publish: config.after_publish,
             retention: config.retention,
             has_reported_unfit_keys: Arc::default(),
+            // The table's identity, and so the source of its events, may just have changed.
+            binding: Arc::new(reading.bind(&table.relation)?),
+            reading,
             table,
         };
+        mapping::require_usable(connection, &outbox, checkpoint).await?;
         cleanup::require_possible(connection, &outbox).await?;
         Ok(outbox)
     }
@@ -158,8 +172,11 @@ impl SourceConfig {
                 or choose another publication with --publication.",
             ))
         };
-        for field in ESSENTIAL.into_iter().chain([Field::Payload]) {
-            if let Some(column) = binding.column_name(field) {
+        for field in ESSENTIAL
+            .into_iter()
+            .chain([Field::Payload, Field::DeliverAt])
+        {
+            for column in binding.columns(field).names() {
                 require_listed(column, &format!("the event's {}", field.name()))?;
             }
         }
@@ -205,8 +222,11 @@ fn oldest_first(table: &Table, binding: &Binding) -> Vec<String> {
         .find(is_number);
 
     // An event store numbers each aggregate's events in the last part of its key.
-    let number_within_key = match (row_key.split_last(), binding.column_name(Field::Key)) {
-        (Some((last, rest)), Some(key)) if rest.contains(&key) => Some(*last).filter(is_number),
+    let key = binding.columns(Field::Key);
+    let number_within_key = match row_key.split_last() {
+        Some((last, rest)) if key.names().iter().any(|part| rest.contains(&&**part)) => {
+            Some(*last).filter(is_number)
+        }
         _ => None,
     };
     let order = [
@@ -218,7 +238,7 @@ fn oldest_first(table: &Table, binding: &Binding) -> Vec<String> {
 }
 
 /// Replication leaves generated columns out, so a key in one would be lost without a word.
-fn reject_generated(table: &Table, reading: &TableConfig) -> Result<()> {
+fn reject_generated(table: &Table, reading: &Reading) -> Result<()> {
     let mut relation = Relation::clone(&table.relation);
     for name in &table.generated {
         relation.columns.push(Column {
@@ -226,10 +246,13 @@ fn reject_generated(table: &Table, reading: &TableConfig) -> Result<()> {
             kind: ColumnKind::Text,
         });
     }
-    let binding = Binding::new(Arc::new(relation), reading)?;
+    let binding = reading.bind(&Arc::new(relation))?;
     for field in Field::ALL {
-        if let Some(column) = binding.column_name(field)
-            && table.generated.iter().any(|generated| generated == column)
+        let columns = binding.columns(field);
+        if columns
+            .names()
+            .iter()
+            .any(|name| table.generated.contains(name))
         {
             let field = field.name();
             return Err(Fault::setup(
@@ -280,6 +303,7 @@ mod tests {
             }),
             identity: Default::default(),
             generated: Vec::new(),
+            facts: Vec::new(),
             row_key: row_key.iter().map(key_column).collect(),
             serials: Vec::new(),
             is_logged: true,
@@ -319,9 +343,9 @@ mod tests {
     fn a_generated_column_is_refused_only_if_it_is_a_field_of_the_event() {
         let mut table = table(&["id"], &[], &["id"]);
         table.generated.push("search".into());
-        assert_eq!(reject_generated(&table, &TableConfig::default()), Ok(()));
+        assert_eq!(reject_generated(&table, &Reading::default()), Ok(()));
         table.generated.push("aggregate_id".into());
-        let fault = reject_generated(&table, &TableConfig::default()).unwrap_err();
+        let fault = reject_generated(&table, &Reading::default()).unwrap_err();
         assert!(fault.what.starts_with("the key of table public.outbox"));
     }
 }

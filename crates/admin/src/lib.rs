@@ -4,6 +4,7 @@
 pub mod check;
 mod column_history;
 mod config;
+pub mod mapping;
 mod measurements;
 pub mod operator;
 mod readiness;

@@ -26,7 +26,7 @@ use tokio_postgres::types::{Json, PgLsn, Type};
 
 use self::{first_run::FirstRun, lock::exclusively};
 pub use self::{missing_tables::TableCensus, script::administrator_sql};
-use crate::{Purpose, SourceConfig, can_run};
+use crate::{Purpose, SourceConfig, can_run, mapping};
 
 /// Creates a missing outbox table, unless the server could not relay it anyway.
 pub async fn create_table(connection: &Connection, sql_name: &str) -> Result<()> {
@@ -49,6 +49,7 @@ pub async fn make_ready(
             Err(fault) => return Err(fault),
             Ok(()) => {
                 can_run(connection, &plan, Purpose::Act).await?;
+                mapping::log(&plan);
                 return existing::total(connection, &plan.slot).await;
             }
         }

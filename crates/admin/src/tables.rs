@@ -16,13 +16,7 @@ pub async fn find_table(
     checkpoint: Option<&Checkpoint>,
 ) -> Result<Table> {
     let lookup = Table::find(connection, configured).await?;
-    let mark = checkpoint.and_then(|checkpoint| {
-        let fingerprint = &checkpoint.fingerprint;
-        fingerprint
-            .tables
-            .get(configured)
-            .or_else(|| fingerprint.mark_of(lookup.oid?))
-    });
+    let mark = mark_of(checkpoint, configured, lookup.oid);
     let Some(mut table) = describe(connection, &lookup, mark).await? else {
         if let Some((checkpoint, mark)) = checkpoint.zip(mark) {
             let cause = format!("table {} was dropped, and must be created again", mark.name);
@@ -49,6 +43,17 @@ pub async fn find_table(
         table.set_identity(identity);
     }
     Ok(table)
+}
+
+/// What the checkpoint has of the table with this name in the config, or else of the one with this oid.
+pub(crate) fn mark_of<'a>(
+    checkpoint: Option<&'a Checkpoint>,
+    configured: &str,
+    oid: Option<u32>,
+) -> Option<&'a TableMark> {
+    let fingerprint = &checkpoint?.fingerprint;
+    let by_name = fingerprint.tables.get(configured);
+    by_name.or_else(|| fingerprint.mark_of(oid?))
 }
 
 /// Earlier versions stored no identity, and made each source anew from where its table was.

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use postrider_event::{Column, ColumnKind, Relation, Result};
 use postrider_postgres::{Connection, quote_identifier};
-use tokio_postgres::types::Type;
+use postrider_routing::guess::{ColumnFacts, Uniqueness, ValueType};
+use tokio_postgres::{Row, types::Type};
 
 use crate::identity::{Identity, Seed};
 
@@ -37,7 +38,11 @@ const COLUMNS_SQL: &str = "WITH RECURSIVE typed AS (
         attidentity <> '' OR EXISTS (SELECT FROM pg_attrdef d
             JOIN pg_depend ON objid = d.oid AND classid = d.tableoid
             JOIN pg_class s ON s.oid = refobjid AND s.relkind = 'S'
-            WHERE adrelid = $1 AND adnum = a.attnum) AS is_serial
+            WHERE adrelid = $1 AND adnum = a.attnum) AS is_serial,
+        typcategory IN ('S', 'E') AS is_text, NOT attnotnull AND NOT atthasdef AS starts_null,
+        (SELECT min(indnkeyatts) FROM pg_index WHERE indrelid = $1 AND indisunique
+            AND indpred IS NULL AND a.attnum = ANY ((indkey::int2[])[0:indnkeyatts - 1])
+        ) AS narrowest_unique_index
     FROM typed JOIN pg_type USING (oid)
         JOIN pg_attribute a ON attrelid = $1 AND a.attnum = typed.attnum
     WHERE typtype <> 'd' ORDER BY a.attnum";
@@ -90,6 +95,8 @@ pub struct Table {
     pub identity: Identity,
     /// The generated columns, which it does not.
     pub generated: Vec<String>,
+    /// What the catalog says of every column, also of a generated one. There are no samples.
+    pub facts: Vec<ColumnFacts>,
     /// The columns of its primary key, or of another key without NULLs.
     pub row_key: Vec<KeyColumn>,
     /// The columns that take their values from a sequence.
@@ -114,6 +121,31 @@ pub fn column_kind(type_name: &str) -> ColumnKind {
         "int2" | "int4" | "int8" | "float4" | "float8" | "numeric" => ColumnKind::Number,
         "bool" => ColumnKind::Boolean,
         _ => ColumnKind::Text,
+    }
+}
+
+/// Reads a row of [`COLUMNS_SQL`].
+fn column_facts(row: &Row) -> ColumnFacts {
+    let value_type = match row.get("base_type") {
+        "json" | "jsonb" => ValueType::Json,
+        "bytea" => ValueType::Bytes,
+        "oid" => ValueType::LargeObject,
+        "uuid" => ValueType::Uuid,
+        "int2" | "int4" | "int8" => ValueType::Integer,
+        "bool" => ValueType::Boolean,
+        "timestamp" | "timestamptz" => ValueType::Time,
+        _ if row.get("is_text") => ValueType::Text,
+        _ => ValueType::Other,
+    };
+    let uniqueness = match row.get::<_, Option<i16>>("narrowest_unique_index") {
+        None => Uniqueness::None,
+        Some(1) => Uniqueness::Alone,
+        Some(_) => Uniqueness::WithOthers,
+    };
+    ColumnFacts {
+        uniqueness,
+        starts_null: row.get("starts_null"),
+        ..ColumnFacts::new(row.get("name"), value_type)
     }
 }
 
@@ -174,10 +206,12 @@ impl Table {
         };
         let mut columns = Vec::new();
         let mut generated = Vec::new();
+        let mut facts = Vec::new();
         let mut row_key = Vec::new();
         let mut serials = Vec::new();
         for row in connection.prepared_rows(COLUMNS_SQL, &this).await? {
             let name: String = row.get("name");
+            facts.push(column_facts(&row));
             if row.get("is_serial") {
                 serials.push(name.clone());
             }
@@ -209,6 +243,7 @@ impl Table {
             identity: Identity::new(relation.source.clone()),
             relation: Arc::new(relation),
             generated,
+            facts,
             row_key,
             serials,
             is_partitioned: table.get("is_partitioned"),
@@ -234,6 +269,26 @@ impl Table {
     /// Whether this oid is its own, or that of a table that it replaced.
     pub fn has_or_had_oid(&self, oid: u32) -> bool {
         self.oid == oid || self.former_oids.contains(&oid)
+    }
+
+    /// What the column with exactly this name can hold.
+    pub fn value_type(&self, column: &str) -> Option<ValueType> {
+        let facts = self.facts.iter().find(|facts| facts.name == column)?;
+        Some(facts.value_type)
+    }
+
+    /// The columns that choose a row's partition, at any level and also within an expression.
+    pub async fn partition_columns(&self, connection: &Connection) -> Result<Vec<String>> {
+        // Postgres makes each such column an internal part of its table, so that it can't be dropped.
+        let sql = "WITH RECURSIVE tree(oid) AS (
+                SELECT $1 UNION ALL SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = tree.oid)
+            SELECT DISTINCT attname::text AS name FROM tree
+                JOIN pg_depend ON objid = tree.oid AND refobjid = tree.oid AND deptype = 'i'
+                    AND classid = 'pg_class'::regclass AND refclassid = classid
+                JOIN pg_attribute ON attrelid = tree.oid AND attnum = objsubid
+            ORDER BY name";
+        let rows = connection.rows(sql, &[(&self.oid, Type::OID)]).await?;
+        Ok(rows.iter().map(|row| row.get("name")).collect())
     }
 
     /// Whether it holds any row. A role that may not look gets an error.

@@ -7,6 +7,7 @@ mod key_values;
 mod merged_scan;
 mod plan;
 mod row_set;
+pub mod sample;
 mod scan;
 pub mod succession;
 mod transactions;
@@ -17,6 +18,7 @@ pub use catalog::{
 pub use identity::{Identity, Relations, Seed};
 pub use merged_scan::{Chronology, SelectedRow, Selection, merged_scan};
 pub use plan::{AfterPublish, Outbox, Plan};
+pub use postrider_routing::Mapping;
 pub use row_set::RowSet;
 pub use scan::Scan;
 pub use transactions::{Moment, Span, Xid};

@@ -7,6 +7,7 @@ use std::{
 
 use postrider_event::{Fault, Result};
 use postrider_postgres::quote_identifier;
+use postrider_routing::{Binding, Reading};
 use serde::{Deserialize, Serialize};
 
 use crate::{Relations, Scan, Table};
@@ -31,6 +32,10 @@ pub struct Outbox {
     pub configured: String,
     /// The table.
     pub table: Table,
+    /// How its rows are read.
+    pub reading: Reading,
+    /// What its columns mean today.
+    pub binding: Arc<Binding>,
     /// The columns that put its oldest row first.
     pub order: Vec<String>,
     /// The column with the events' ids.

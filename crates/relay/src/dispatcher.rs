@@ -10,7 +10,7 @@ use postrider_event::{
     Relation, Result, RouteId, Save,
 };
 use postrider_outbox::Plan;
-use postrider_routing::{Binding, TableConfig};
+use postrider_routing::{Binding, Reading, TableConfig};
 use postrider_store::SaveLabels;
 
 use crate::{audience, config::RelayConfig, instruments::deprecated};
@@ -30,10 +30,10 @@ pub(crate) enum Age {
 }
 
 /// A relayed table.
-struct Source<'a> {
+struct Source {
     /// The name that its records carry.
     name: String,
-    reading: &'a TableConfig,
+    reading: Reading,
     columns: Vec<Column>,
 }
 
@@ -41,7 +41,7 @@ struct Source<'a> {
 pub struct Dispatcher<'a> {
     config: &'a RelayConfig,
     routes: Routes,
-    tables: Vec<Source<'a>>,
+    tables: Vec<Source>,
     bindings: Vec<(Arc<Relation>, Arc<Binding>)>,
     history: ColumnHistory,
     saved_history: ColumnHistory,
@@ -50,21 +50,21 @@ pub struct Dispatcher<'a> {
 impl<'a> Dispatcher<'a> {
     /// For the tables as the checkpoint's last leader saw them.
     pub fn new(config: &'a RelayConfig, checkpoint: &Checkpoint) -> Self {
+        // A command may be run without the config, and the stored mapping then still applies.
+        let unconfigured = TableConfig::default();
         let tables = checkpoint
             .fingerprint
             .tables
             .iter()
-            .filter_map(|(configured, mark)| {
-                let outbox = config
-                    .source
-                    .outboxes
-                    .iter()
-                    .find(|outbox| outbox.table == *configured)?;
-                Some(Source {
+            .map(|(configured, mark)| {
+                let mut outboxes = config.source.outboxes.iter();
+                let outbox = outboxes.find(|outbox| outbox.table == *configured);
+                let named = outbox.map_or(&unconfigured, |outbox| &outbox.reading);
+                Source {
                     name: mark.name.clone(),
-                    reading: &outbox.reading,
+                    reading: Reading::resume(named, mark.mapping.as_ref(), &mark.columns),
                     columns: mark.columns.clone(),
-                })
+                }
             });
         let history = ColumnHistory::of(checkpoint);
         Self {
@@ -87,12 +87,13 @@ impl<'a> Dispatcher<'a> {
     ) -> Result<Self> {
         let mut dispatcher = Self::new(config, checkpoint);
         dispatcher.tables.clear();
-        for (table, outbox) in plan.tables().zip(&config.source.outboxes) {
+        for outbox in &plan.outboxes {
+            let table = &outbox.table;
             dispatcher.history.begin(checkpoint, table, &outbox.reading);
             let columns = table.relation.columns.clone();
             dispatcher.tables.push(Source {
                 name: table.name().into(),
-                reading: &outbox.reading,
+                reading: outbox.reading.clone(),
                 columns,
             });
             dispatcher.bind(&table.relation, planned_at, Age::Current)?;
@@ -148,11 +149,11 @@ impl<'a> Dispatcher<'a> {
             return Ok(self.remember(relation, binding));
         };
         let binding = match age {
-            Age::Current => Binding::new(relation.clone(), reading)?,
-            Age::Backlog | Age::Stored => Binding::new(
-                relation.clone(),
-                &self.history.reading_for(relation, lsn, reading, columns),
-            )?,
+            Age::Current => reading.bind(relation)?,
+            Age::Backlog | Age::Stored => {
+                let adapted = self.history.reading_for(relation, lsn, reading, columns);
+                adapted.bind(relation)?
+            }
         };
         let is_whole = self
             .history

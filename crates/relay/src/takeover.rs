@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use postrider_admin::{Purpose, Ready, can_run, recovery, require_none_passed_over, setup};
+use postrider_admin::{
+    Purpose, Ready, can_run, mapping, recovery, require_none_passed_over, setup,
+};
 use postrider_checkpoint::{Checkpoint, emit_key};
 use postrider_engine::{Mode, Restarts};
 use postrider_event::{Column, Fault, FaultKind, Lsn, Result};
@@ -119,6 +121,7 @@ impl<'a> Candidate<'a> {
             let show = |wait: Option<&Fault>| self.board.show(State::Starting, wait);
             reporting_waits(connection, &plan.slot, show, ensure).await?;
         }
+        mapping::log(plan);
         self.was_set_up = true;
         Ok(())
     }

@@ -10,7 +10,9 @@ mod settings;
 use std::collections::BTreeMap;
 
 use postrider_event::{Column, Fault, Result};
-use postrider_outbox::{HAS_CHILD_TABLES_SQL, IS_LOGGED_SQL, Identity, Plan, Table};
+use postrider_outbox::{
+    HAS_CHILD_TABLES_SQL, IS_LOGGED_SQL, Identity, Mapping, Outbox, Plan, Table,
+};
 use postrider_postgres::{Connection, quote_identifier};
 use serde::{Deserialize, Serialize};
 use tokio_postgres::types::Type;
@@ -49,6 +51,8 @@ pub struct TableMark {
     pub sought_as: String,
     /// Its columns when a relay last took over.
     pub columns: Vec<Column>,
+    /// What its columns mean where the config does not say. Earlier versions stored none.
+    pub mapping: Option<Mapping>,
     /// The catalog rows that put it in the publication. Empty if its inserts are not published.
     pub published_by: Vec<String>,
 }
@@ -67,19 +71,20 @@ impl TableMark {
 impl Fingerprint {
     /// The fingerprint of a plan's publication and tables as they are now.
     pub async fn take(connection: &Connection, plan: &Plan) -> Result<Self> {
-        let mark = |table: &Table| TableMark {
+        let mark = |Outbox { table, reading, .. }: &Outbox| TableMark {
             oid: table.oid,
             former_oids: table.former_oids.clone(),
             name: table.name().into(),
             identity: Some(table.identity.clone()),
             sought_as: table.sought_as.clone(),
             columns: table.relation.columns.clone(),
+            mapping: Some(reading.mapping.clone()),
             published_by: Vec::new(),
         };
         let tables = plan
             .outboxes
             .iter()
-            .map(|outbox| (outbox.configured.clone(), mark(&outbox.table)));
+            .map(|outbox| (outbox.configured.clone(), mark(outbox)));
         let blank = Self {
             publication: None,
             settings: None,
@@ -345,6 +350,7 @@ mod tests {
             identity: None,
             sought_as: configured.into(),
             columns: Vec::new(),
+            mapping: None,
             published_by: entries.iter().map(|&entry| entry.into()).collect(),
         };
         Fingerprint {

@@ -8,11 +8,12 @@ use postrider_event::{
 };
 
 use crate::{
+    columns::Columns,
     content_type,
     fields::Field,
-    headers,
+    headers, joined_key,
     recognition::{FieldColumns, find_columns},
-    table_config::TableConfig,
+    table_config::{TableConfig, entries},
     times::{due_time, microseconds_since_1970},
 };
 
@@ -29,11 +30,26 @@ pub struct Binding {
 }
 
 /// A record's values by field.
-pub(crate) struct Values<'a>([Option<&'a [u8]>; Field::ALL.len()]);
+pub(crate) struct Values<'a> {
+    stored: [Option<&'a [u8]>; Field::ALL.len()],
+    /// A key of several columns is not in the row as such.
+    joined_key: Option<Bytes>,
+}
 
-impl<'a> Values<'a> {
-    pub(crate) fn get(&self, field: Field) -> Option<&'a [u8]> {
-        self.0[field as usize]
+impl Values<'_> {
+    pub(crate) fn get(&self, field: Field) -> Option<&[u8]> {
+        match &self.joined_key {
+            Some(key) if field == Field::Key => Some(key),
+            _ => self.stored[field as usize],
+        }
+    }
+
+    /// The value, in the memory that it already has.
+    fn shared(&self, field: Field, record: &Record) -> Option<Bytes> {
+        match &self.joined_key {
+            Some(key) if field == Field::Key => Some(key.clone()),
+            _ => Some(record.tuple.bytes().slice_ref(self.stored[field as usize]?)),
+        }
     }
 }
 
@@ -47,9 +63,9 @@ impl Binding {
     pub fn new(relation: Arc<Relation>, config: &TableConfig) -> Result<Self> {
         let columns = find_columns(&relation, config)?;
         let mut fields_by_column = vec![Vec::new(); relation.columns.len()];
-        for (field, column) in Field::ALL.into_iter().zip(columns) {
-            if let Some(column) = column {
-                fields_by_column[column].push(field);
+        for (field, places) in Field::ALL.into_iter().zip(&columns) {
+            if let [place] = places[..] {
+                fields_by_column[place].push(field);
             }
         }
         let source = config.source.as_deref().unwrap_or(&relation.source).into();
@@ -61,29 +77,66 @@ impl Binding {
         })
     }
 
-    /// The name of the column that stands for a field.
+    /// Whether any column stands for a field.
+    pub fn has(&self, field: Field) -> bool {
+        !self.columns[field as usize].is_empty()
+    }
+
+    /// The columns that stand for a field.
+    pub fn columns(&self, field: Field) -> Columns {
+        let places = self.columns[field as usize].iter();
+        places
+            .map(|&place| &*self.relation.columns[place].name)
+            .collect()
+    }
+
+    /// Says which columns give which field, as a config would.
+    pub fn summary(&self) -> String {
+        let fields = Field::ALL.into_iter().filter(|&field| self.has(field));
+        entries(fields.map(|field| (field, self.columns(field))))
+    }
+
+    /// What each of the key's columns holds in the rows that have this key. None is NULL. The list has
+    /// another length than the key has columns if no row can have the key.
+    pub fn values_of_key(&self, key: &str) -> Vec<Option<String>> {
+        match self.columns[Field::Key as usize][..] {
+            [_, _, ..] => joined_key::split(key),
+            _ => vec![Some(key.into())],
+        }
+    }
+
+    /// The name of the column that stands for a field, unless that is a key of several.
     pub fn column_name(&self, field: Field) -> Option<&str> {
         Some(&self.column(field)?.name)
     }
 
     fn column(&self, field: Field) -> Option<&Column> {
-        let index = self.columns[field as usize]?;
-        Some(&self.relation.columns[index])
+        match self.columns[field as usize][..] {
+            [place] => Some(&self.relation.columns[place]),
+            _ => None,
+        }
     }
 
     pub(crate) fn values<'a>(&self, record: &'a Record) -> Values<'a> {
-        let mut values = [None; Field::ALL.len()];
+        let mut stored = [None; Field::ALL.len()];
         for (value, fields) in record.tuple.values().zip(&self.fields_by_column) {
             for &field in fields {
-                values[field as usize] = value;
+                stored[field as usize] = value;
             }
         }
-        Values(values)
+        let joined_key = match &self.columns[Field::Key as usize][..] {
+            places @ [_, _, ..] => {
+                let parts = places.iter().map(|&place| record.tuple.value(place));
+                joined_key::join(parts).map(Bytes::from)
+            }
+            _ => None,
+        };
+        Values { stored, joined_key }
     }
 
     /// The record's `deliver_at`, in microseconds since 1970.
     pub fn deliver_at(&self, record: &Record) -> Option<i64> {
-        let column = self.columns[Field::DeliverAt as usize]?;
+        let &column = self.columns[Field::DeliverAt as usize].first()?;
         record.tuple.values().nth(column)?.map(due_time)
     }
 
@@ -111,7 +164,7 @@ impl Binding {
         position: &Text,
     ) -> Result<Event, Failure> {
         // The event shares the row's memory.
-        let bytes = |field| Some(record.tuple.bytes().slice_ref(values.get(field)?));
+        let bytes = |field| values.shared(field, record);
         let text = |field| match bytes(field).map(Text::try_from) {
             None => Ok(None),
             Some(Ok(text)) => Ok(Some(text)),
@@ -136,7 +189,9 @@ impl Binding {
             headers: Vec::new(),
             created_at: created_at.unwrap_or(record.committed_at),
         };
-        if let Some(json) = text(Field::Headers)? {
+        if let Some(stored) = bytes(Field::Headers) {
+            let json = Text::try_from(self.decoded(Field::Headers, stored)?)
+                .map_err(|_| self.invalid(Field::Headers, "is not valid UTF-8"))?;
             event.headers = headers::from_json(&json)
                 .ok_or_else(|| self.invalid(Field::Headers, "is not a JSON object"))?;
         }
@@ -150,15 +205,10 @@ impl Binding {
                 bytes: stored,
                 content_type: content_type::JSON,
             }),
-            Some(ColumnKind::Bytea) => {
-                let hex = stored.strip_prefix(b"\\x").unwrap_or(&stored);
-                let decoded = const_hex::decode(hex)
-                    .map_err(|_| self.invalid(Field::Payload, "is not bytea in hex"))?;
-                Ok(Payload {
-                    bytes: decoded.into(),
-                    content_type: content_type::BINARY,
-                })
-            }
+            Some(ColumnKind::Bytea) => Ok(Payload {
+                bytes: self.decoded(Field::Payload, stored)?,
+                content_type: content_type::BINARY,
+            }),
             _ => Ok(Payload {
                 content_type: content_type::of_text(&stored),
                 bytes: stored,
@@ -166,8 +216,19 @@ impl Binding {
         }
     }
 
+    /// The bytes that a value stands for, which Postgres prints in hex if the column is `bytea`.
+    fn decoded(&self, field: Field, stored: Bytes) -> Result<Bytes, Failure> {
+        if self.column(field).map(|column| column.kind) != Some(ColumnKind::Bytea) {
+            return Ok(stored);
+        }
+        let hex = stored.strip_prefix(b"\\x").unwrap_or(&stored);
+        let decoded =
+            const_hex::decode(hex).map_err(|_| self.invalid(field, "is not bytea in hex"))?;
+        Ok(decoded.into())
+    }
+
     fn invalid(&self, field: Field, problem: &str) -> Failure {
-        let column = self.column_name(field).unwrap_or_default();
+        let column = self.columns(field).names().join(" or ");
         Failure::new(Reason::Invalid, format!("column {column} {problem}"))
     }
 }

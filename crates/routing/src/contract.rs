@@ -29,6 +29,31 @@ const STEPS_PER_BYTE: usize = 4;
 /// The text of a problem can quote names from the payload, which may be of any length.
 const PROBLEM_CHARACTERS: usize = 2000;
 
+/// A row's version may be text of any length.
+const VERSION_CHARACTERS: usize = 40;
+
+/// Fails if some of the contracts are for the event's type, and none is for its version. A wrong version
+/// would otherwise get any payload past them.
+pub fn require_known_version(contracts: &[Contract], event: &Event) -> Result<(), Failure> {
+    let mut of_its_type = contracts
+        .iter()
+        .filter(|contract| event.kind.as_deref() == Some(&contract.kind))
+        .peekable();
+    let Some(Contract { kind, .. }) = of_its_type.peek().copied() else {
+        return Ok(());
+    };
+    if of_its_type.any(|contract| contract.applies_to(event)) {
+        return Ok(());
+    }
+    let version = event.version.as_deref().unwrap_or("1");
+    let version: String = version.chars().take(VERSION_CHARACTERS).collect();
+    let detail = format!(
+        "{kind} has contracts, but none for version {version:?}; add one, or if that column is not \
+        the version of the payload's schema, set columns = {{ version = \"\" }}"
+    );
+    Err(Failure::new(Reason::Contract, detail))
+}
+
 /// A compiled `[[contract]]`.
 pub struct Contract {
     /// The event type.

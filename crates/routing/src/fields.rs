@@ -1,4 +1,4 @@
-//! The fields of an event, and the column names that stand for them.
+//! The fields of an event, and their usual column names.
 
 use serde::{Deserialize, Serialize};
 
@@ -49,18 +49,30 @@ impl Field {
             Self::Key => "key",
             Self::DeliverAt => "deliver_at",
             // The other fields are named after their most usual column.
-            _ => self.column_names()[0],
+            _ => self.usual_names()[0],
         }
     }
 
-    /// Whether a column with this name stands for it.
+    /// Whether messages show it. The other fields only tell the relay what to do with a row.
+    pub fn is_sent(self) -> bool {
+        !matches!(self, Self::PublishedAt | Self::DeliverAt)
+    }
+
+    /// The column that gives the field to one stored row, whatever its table's columns mean.
+    pub fn edited_column(self) -> String {
+        format!("postrider.{}", self.name())
+    }
+
+    /// Whether this is one of its usual column names.
     pub fn recognises(self, column: &str) -> bool {
-        self.column_names()
+        self.usual_names()
             .iter()
             .any(|known| is_same_name(column, known))
     }
 
-    fn column_names(self) -> &'static [&'static str] {
+    /// Tables that were set up before mappings were stored are read by these names, so the lists must not
+    /// change. A new name belongs in `guess/names.rs`.
+    pub(crate) fn usual_names(self) -> &'static [&'static str] {
         match self {
             Self::Id => &["id", "event_id", "message_id"],
             Self::Aggregate => &["aggregate_type"],
@@ -80,12 +92,14 @@ impl Field {
     }
 }
 
+/// A name in lower case, without its underscores.
+pub(crate) fn letters(name: &str) -> impl Iterator<Item = char> {
+    name.chars()
+        .filter(|&letter| letter != '_')
+        .flat_map(char::to_lowercase)
+}
+
 /// Whether two names differ only in letter case and underscores.
 pub(crate) fn is_same_name(one: &str, other: &str) -> bool {
-    fn letters(name: &str) -> impl Iterator<Item = char> {
-        name.chars()
-            .filter(|&letter| letter != '_')
-            .flat_map(char::to_lowercase)
-    }
     letters(one).eq(letters(other))
 }

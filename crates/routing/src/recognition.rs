@@ -1,32 +1,30 @@
-//! Finds the column that stands for each field: by the config first, and otherwise by its name.
+//! Finds the columns that stand for each field: by the config first, and otherwise by their usual names.
 
-use postrider_event::{EMITTED, Fault, FaultKind, Relation, Result};
+use postrider_event::{Column, EMITTED, Fault, FaultKind, Relation, Result};
 
 use crate::{
-    fields::{Field, is_same_name},
-    table_config::TableConfig,
+    fields::Field,
+    table_config::{TableConfig, place_of},
 };
 
-/// The index of each field's column, in the order of [`Field::ALL`].
-pub(crate) type FieldColumns = [Option<usize>; Field::ALL.len()];
+/// The places of each field's columns, in the order of [`Field::ALL`].
+pub(crate) type FieldColumns = [Vec<usize>; Field::ALL.len()];
 
 pub(crate) fn find_columns(relation: &Relation, config: &TableConfig) -> Result<FieldColumns> {
-    let mut configured = FieldColumns::default();
-    for (&field, name) in &config.columns {
-        if !config.turns_off(field) {
-            configured[field as usize] = Some(configured_column(relation, field, name)?);
+    let mut columns = FieldColumns::default();
+    for (&field, named) in &config.columns {
+        for name in named.names() {
+            columns[field as usize].push(configured_column(relation, field, name)?);
         }
     }
-    let mut columns = configured;
     for field in Field::ALL {
-        if !config.columns.contains_key(&field) {
-            columns[field as usize] = recognised_column(relation, field, &configured)?;
+        if let Some(edited) = relation.column(&field.edited_column()) {
+            columns[field as usize] = vec![edited];
+        } else if !config.columns.contains_key(&field) {
+            columns[field as usize].extend(recognised_column(relation, field, config)?);
         }
     }
-    if relation.table == EMITTED {
-        columns[Field::DeliverAt as usize] = relation.column(Field::DeliverAt.name());
-    }
-    if columns[Field::Payload as usize].is_none() {
+    if columns[Field::Payload as usize].is_empty() {
         let what = format!("table {} has no payload column", relation.table);
         let fix = format!(
             "Name it under [[outbox]] with columns = {{ payload = \"...\" }}. \
@@ -38,64 +36,67 @@ pub(crate) fn find_columns(relation: &Relation, config: &TableConfig) -> Result<
     Ok(columns)
 }
 
-/// The column that the config names. An exact match wins over one in another spelling.
 fn configured_column(relation: &Relation, field: Field, name: &str) -> Result<usize> {
-    let in_other_spelling = || names(relation).position(|column| is_same_name(column, name));
-    relation
-        .column(name)
-        .or_else(in_other_spelling)
-        .ok_or_else(|| {
-            let table = &relation.table;
-            let field = field.name();
-            let what =
-                format!("table {table} has no column {name:?}, which `columns` gives for {field}");
-            let fix = format!(
-                "Correct `columns`. The table's rows have: {}.",
-                column_list(relation)
-            );
-            Fault::new(FaultKind::Config, what).with_fix(fix)
-        })
+    place_of(name, &relation.columns).ok_or_else(|| {
+        let table = &relation.table;
+        let field = field.name();
+        let what =
+            format!("table {table} has no column {name:?}, which `columns` gives for {field}");
+        let fix = format!(
+            "Correct `columns`. The table's rows have: {}.",
+            column_list(relation)
+        );
+        Fault::new(FaultKind::Config, what).with_fix(fix)
+    })
 }
 
-/// The only column with one of the field's usual names, leaving out those that the config has `taken`.
+/// The places of the columns with one of the field's usual names, leaving out those that the config takes.
+pub(crate) fn usual_columns(field: Field, columns: &[Column], config: &TableConfig) -> Vec<usize> {
+    let named = config.columns.values().flat_map(|named| named.names());
+    let taken: Vec<usize> = named.filter_map(|name| place_of(name, columns)).collect();
+    (0..columns.len())
+        .filter(|place| field.recognises(&columns[*place].name) && !taken.contains(place))
+        .collect()
+}
+
 fn recognised_column(
     relation: &Relation,
     field: Field,
-    taken: &FieldColumns,
+    config: &TableConfig,
 ) -> Result<Option<usize>> {
-    let mut candidates = names(relation)
-        .enumerate()
-        .filter(|&(index, name)| field.recognises(name) && !taken.contains(&Some(index)));
-    let Some((index, first)) = candidates.next() else {
-        return Ok(None);
-    };
-    if let Some((_, second)) = candidates.next() {
-        let table = &relation.table;
-        let field = field.name();
-        let what = format!(
-            "columns {first:?} and {second:?} of table {table} could both be the event's {field}"
-        );
-        let fix = format!("Choose one under [[outbox]]: columns = {{ {field} = {second:?} }}");
-        return Err(Fault::new(FaultKind::Config, what).with_fix(fix));
+    // A table's `deliver_at` must be configured, since a column of that name may have any meaning.
+    if field == Field::DeliverAt && relation.table == EMITTED {
+        return Ok(relation.column(field.name()));
     }
-    Ok(Some(index))
-}
-
-fn names(relation: &Relation) -> impl Iterator<Item = &str> {
-    relation.columns.iter().map(|column| &*column.name)
+    match usual_columns(field, &relation.columns, config)[..] {
+        [] => Ok(None),
+        [only] => Ok(Some(only)),
+        [first, second, ..] => {
+            let table = &relation.table;
+            let first = &relation.columns[first].name;
+            let second = &relation.columns[second].name;
+            let field = field.name();
+            let what = format!(
+                "columns {first:?} and {second:?} of table {table} could both be the event's {field}"
+            );
+            let fix = format!("Choose one under [[outbox]]: columns = {{ {field} = {second:?} }}");
+            Err(Fault::new(FaultKind::Config, what).with_fix(fix))
+        }
+    }
 }
 
 fn column_list(relation: &Relation) -> String {
-    names(relation).collect::<Vec<_>>().join(", ")
+    let names = relation.columns.iter().map(|column| &*column.name);
+    names.collect::<Vec<_>>().join(", ")
 }
 
 #[cfg(test)]
-mod tests {
-    use postrider_event::{Column, ColumnKind};
+pub(crate) mod tests {
+    use postrider_event::ColumnKind;
 
     use super::*;
 
-    fn table(names: &str) -> Relation {
+    pub(crate) fn table(names: &str) -> Relation {
         let columns = names.split(' ').map(|name| Column {
             name: name.into(),
             kind: ColumnKind::Text,
@@ -108,7 +109,7 @@ mod tests {
         }
     }
 
-    fn config(columns: &[(Field, &str)]) -> TableConfig {
+    pub(crate) fn config(columns: &[(Field, &str)]) -> TableConfig {
         TableConfig {
             columns: columns
                 .iter()
@@ -123,8 +124,8 @@ mod tests {
         let relation = table(names);
         let columns = find_columns(&relation, &config(configured))?;
         let mut pairs = Vec::new();
-        for (field, column) in Field::ALL.into_iter().zip(columns) {
-            if let Some(column) = column {
+        for (field, columns) in Field::ALL.into_iter().zip(columns) {
+            for column in columns {
                 pairs.push(format!(
                     "{}={}",
                     field.name(),
@@ -209,14 +210,21 @@ mod tests {
     }
 
     #[test]
-    fn an_older_shape_falls_back_on_recognition_for_a_column_that_it_lacks() {
-        let older = table("id payload");
-        let config = config(&[(Field::Payload, "body"), (Field::Id, "")]);
-        let config = config.without_columns_absent_from(&older);
+    fn deliver_at_is_recognised_only_in_emitted_events() {
+        assert_eq!(found("payload deliver_at", &[]).unwrap(), "payload=payload");
+        let emitted = Relation {
+            table: EMITTED.into(),
+            ..table("payload deliver_at")
+        };
+        let columns = find_columns(&emitted, &TableConfig::default()).unwrap();
+        assert_eq!(columns[Field::DeliverAt as usize], [1]);
+    }
+
+    #[test]
+    fn a_column_that_an_edit_has_added_gives_a_field_that_is_off() {
         assert_eq!(
-            config.column_among(Field::Payload, &older.columns),
-            Some("payload")
+            found("payload postrider.type", &[(Field::Type, "")]).unwrap(),
+            "type=postrider.type payload=payload"
         );
-        assert_eq!(config.column_among(Field::Id, &older.columns), None);
     }
 }

@@ -2,55 +2,60 @@
 
 use std::collections::BTreeMap;
 
-use postrider_event::{Column, Relation};
+use postrider_event::Column;
 use serde::Serialize;
 
-use crate::fields::{Field, is_same_name};
+use crate::{
+    columns::Columns,
+    fields::{Field, is_same_name},
+};
 
 /// How to read one table's rows.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct TableConfig {
-    /// The column of each field that is not to be found by its usual names. An empty name turns the
-    /// field off.
-    pub columns: BTreeMap<Field, String>,
+    /// The columns of each field that the config names or turns off.
+    pub columns: BTreeMap<Field, Columns>,
     /// Replaces the generated `app_id`.
     pub source: Option<String>,
 }
 
 impl TableConfig {
-    /// This config without the entries for columns that `relation` lacks.
-    ///
-    /// The columns of those fields are then found by their usual names.
-    pub fn without_columns_absent_from(&self, relation: &Relation) -> Self {
-        let is_present = |name: &str| {
-            relation
-                .columns
-                .iter()
-                .any(|column| is_same_name(&column.name, name))
-        };
-        let mut config = self.clone();
-        config
-            .columns
-            .retain(|_, name| name.is_empty() || is_present(name));
-        config
-    }
-
-    /// Finds the column that stands for `field` among `columns`, and returns its name.
-    pub fn column_among<'a>(&self, field: Field, columns: &'a [Column]) -> Option<&'a str> {
-        let mut names = columns.iter().map(|column| &*column.name);
-        match self.columns.get(&field) {
-            Some(configured) if configured.is_empty() => None,
-            Some(configured) => names.find(|name| is_same_name(name, configured)),
-            None => {
-                let is_taken =
-                    |name: &str| self.columns.values().any(|other| is_same_name(name, other));
-                names.find(|name| field.recognises(name) && !is_taken(name))
-            }
-        }
-    }
-
     /// Whether the config says that events have no such field.
     pub fn turns_off(&self, field: Field) -> bool {
-        self.columns.get(&field).is_some_and(String::is_empty)
+        self.columns.get(&field).is_some_and(Columns::is_none)
     }
+
+    /// Whether it gives this column to some field.
+    pub(crate) fn takes(&self, column: &str) -> bool {
+        let mut names = self.columns.values().flat_map(Columns::names);
+        names.any(|name| is_same_name(name, column))
+    }
+
+    /// Its `columns` line with these entries added. A table has only one such line.
+    pub fn line_with(&self, added: impl IntoIterator<Item = (Field, Columns)>) -> String {
+        let mut columns = self.columns.clone();
+        columns.extend(added);
+        format!("columns = {{ {} }}", entries(columns))
+    }
+}
+
+/// Lists fields with their columns, as a config does.
+pub(crate) fn entries(columns: impl IntoIterator<Item = (Field, Columns)>) -> String {
+    let entries = columns
+        .into_iter()
+        .map(|(field, columns)| format!("{} = {columns}", field.name()));
+    entries.collect::<Vec<_>>().join(", ")
+}
+
+/// The place of the column that a config means by `name`. An exact match wins over one in another spelling.
+pub fn place_of(name: &str, columns: &[Column]) -> Option<usize> {
+    let in_other_spelling = || {
+        columns
+            .iter()
+            .position(|column| is_same_name(&column.name, name))
+    };
+    columns
+        .iter()
+        .position(|column| column.name == name)
+        .or_else(in_other_spelling)
 }

@@ -11,7 +11,7 @@ use postrider_replication::{
 use postrider_store::existing::ExistingRows;
 use tokio_postgres::types::Type;
 
-use super::{findings::Findings, holes, new_tables};
+use super::{columns, findings::Findings, holes, new_tables};
 use crate::{
     Purpose, SourceConfig, can_run,
     readiness::{find_hole, require_coverage},
@@ -39,6 +39,10 @@ pub(super) async fn check(
         findings.ok("tables", "there are none, only postrider.emit");
     } else {
         findings.ok("tables", format!("the config fits {}", names.join(", ")));
+    }
+
+    for outbox in &plan.outboxes {
+        columns::check(connection, outbox, findings).await?;
     }
 
     let privileges = require_privileges(connection, &plan).await;

@@ -8,7 +8,7 @@ use postrider_replication::{slot::Slot, storage::DETACHED};
 use postrider_routing::Field;
 use tokio_postgres::types::Type;
 
-use crate::{SourceConfig, find_table};
+use crate::{SourceConfig, find_table, mapping};
 
 pub(super) const EMITTED_EVENTS: &str = "events from postrider.emit";
 const DELETED_ROWS: &str = "rows that were deleted before the relay read them";
@@ -51,9 +51,17 @@ pub async fn would_be_whole(connection: &Connection, config: &SourceConfig) -> R
     let checkpoint = Checkpoint::load(connection, &config.slot).await?;
     for outbox in &config.outboxes {
         let table = find_table(connection, &outbox.table, checkpoint.as_ref()).await?;
-        let id = outbox
-            .reading
-            .column_among(Field::Id, &table.relation.columns);
+        let guess = mapping::find(
+            connection,
+            &outbox.table,
+            &outbox.reading,
+            &table,
+            checkpoint.as_ref(),
+        )
+        .await?;
+        let id = guess
+            .with_suggestions()
+            .columns_among(Field::Id, &table.relation.columns);
         let sql = "SELECT FROM pg_stat_all_tables t WHERE n_tup_del > 0
             AND (relid = $1 OR $1 IN (SELECT a.relid::oid FROM pg_partition_ancestors(t.relid) a))";
         let deletes = connection.rows(sql, &[(&table.oid, Type::OID)]).await?;

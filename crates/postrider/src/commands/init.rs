@@ -1,8 +1,9 @@
 //! Writes a config for the table as it is.
 
-use postrider_admin::{find_table, recovery};
-use postrider_event::{Column, ColumnKind, Relation, Result};
-use postrider_routing::{Field, TableConfig};
+use postrider_admin::{find_table, mapping, recovery};
+use postrider_checkpoint::Checkpoint;
+use postrider_event::{Relation, Result};
+use postrider_routing::{Field, guess::Guess};
 
 use crate::{config::Config, output};
 
@@ -43,12 +44,21 @@ listen = \"{}\"
         quoted(&source.publication),
         config.listen
     );
+    let checkpoint = Checkpoint::load(&connection, &source.slot).await?;
     for outbox in &source.outboxes {
-        let table = find_table(&connection, &outbox.table, None).await?;
+        let table = find_table(&connection, &outbox.table, checkpoint.as_ref()).await?;
+        let guess = mapping::find(
+            &connection,
+            &outbox.table,
+            &outbox.reading,
+            &table,
+            checkpoint.as_ref(),
+        )
+        .await?;
         text += &format!(
             "\n[[outbox]]\ntable = {}\n{}",
             quoted(&table.sql_name),
-            columns(&table.relation, &outbox.reading)
+            columns(&table.relation, &guess)
         );
         text += "# after_publish = \"mark\"     \
             # sets published_at; or \"delete\"; the default is \"keep\"\n";
@@ -73,82 +83,36 @@ exchange = \"outbox\"
     Ok(())
 }
 
-/// The column that a field is read from.
-struct Choice<'a> {
-    column: &'a str,
-    /// Why it is that one, if its name alone does not settle it. The config must then name it.
-    reason: Option<&'static str>,
-}
-
-fn choose<'a>(
-    field: Field,
-    relation: &'a Relation,
-    configured: &'a TableConfig,
-) -> Option<Choice<'a>> {
-    if let Some(column) = configured.columns.get(&field) {
-        return Some(Choice {
-            column,
-            reason: Some("as configured"),
-        });
-    }
-    let is_recognised = |column: &&Column| field.recognises(&column.name);
-    let candidates: Vec<&Column> = relation.columns.iter().filter(is_recognised).collect();
-    match candidates[..] {
-        [only] => Some(Choice {
-            column: &only.name,
-            reason: None,
-        }),
-        [.., last] => Some(Choice {
-            column: &last.name,
-            reason: Some("a guess: several columns could be"),
-        }),
-        [] if field == Field::Payload => Some(Choice {
-            column: &likely_payload(relation)?.name,
-            reason: Some("a guess: no column is called payload"),
-        }),
-        [] => None,
-    }
-}
-
-fn likely_payload(relation: &Relation) -> Option<&Column> {
-    let is_free = |column: &&Column| {
-        !Field::ALL
-            .iter()
-            .any(|field| field.recognises(&column.name))
-    };
-    let first_of = |kind| {
-        relation
-            .columns
-            .iter()
-            .filter(is_free)
-            .find(|column| column.kind == kind)
-    };
-    [ColumnKind::Json, ColumnKind::Bytea, ColumnKind::Text]
-        .into_iter()
-        .find_map(first_of)
-}
-
-/// Says what each column was taken for, and chooses where names alone can't.
-fn columns(relation: &Relation, configured: &TableConfig) -> String {
+/// Says what each column is taken for, and suggests an answer to each question.
+fn columns(relation: &Relation, guess: &Guess) -> String {
+    let mut reading = guess.with_suggestions();
     let mut text = String::from("# The event's fields, and their columns:\n");
-    let mut mapping = Vec::new();
     for field in Field::ALL {
-        let Some(Choice { column, reason }) = choose(field, relation, configured) else {
+        let Some(columns) = reading.columns_among(field, &relation.columns) else {
             if field == Field::Key {
                 text += "#   key            none, so events have no order. \
                     Name one with columns = { key = \"...\" }\n";
             }
             continue;
         };
-        text += &format!("#   {:14} {}", field.name(), output::inert(column));
-        if let Some(reason) = reason {
-            text += &format!(" ({reason})");
-            mapping.push(format!("{} = {}", field.name(), quoted(column)));
+        let names = columns.names().join(", ");
+        text += &format!("#   {:14} {}\n", field.name(), output::inert(&names));
+        // Naming these makes every copy of the database read them alike, whatever rows it has.
+        if !field.recognises(&names) {
+            reading.config.columns.insert(field, columns);
         }
-        text += "\n";
     }
-    if !mapping.is_empty() {
-        text += &format!("columns = {{ {} }}\n", mapping.join(", "));
+    for question in &guess.questions {
+        text += &format!(
+            "# Check this guess: {} = {}. {}\n",
+            question.field.name(),
+            output::inert(&question.suggestion.to_string()),
+            output::inert(&question.text)
+        );
+    }
+    if !reading.config.columns.is_empty() {
+        text += &reading.config.line_with([]);
+        text += "\n";
     }
     text
 }

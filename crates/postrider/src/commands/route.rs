@@ -8,8 +8,13 @@ use std::{
 };
 
 use futures_util::TryStreamExt;
-use postrider_event::{Fault, FaultKind, Lsn, Position, Record, Relation, Result, Tuple};
-use postrider_routing::{Binding, TableConfig};
+use postrider_event::{
+    ColumnKind, Fault, FaultKind, Lsn, Position, Record, Relation, Result, Tuple,
+};
+use postrider_routing::{
+    Binding, Reading, TableConfig,
+    guess::{ColumnFacts, Guess, ValueType},
+};
 
 use crate::{
     config::Config,
@@ -83,9 +88,7 @@ async fn from_tables(printer: &mut Printer<'_>, limit: u64) -> Result<()> {
     let source = printer.config.source()?;
     let connection = source.postgres.connect().await?;
     let plan = source.plan(&connection).await?;
-    for (outbox, configured) in plan.outboxes.iter().zip(&source.outboxes) {
-        let relation = &outbox.table.relation;
-        let binding = Binding::new(relation.clone(), &configured.reading)?;
+    for outbox in &plan.outboxes {
         // Any rows will do, and sorting a large table for them would take long.
         let scan = postrider_outbox::Scan {
             order: None,
@@ -94,7 +97,7 @@ async fn from_tables(printer: &mut Printer<'_>, limit: u64) -> Result<()> {
         };
         let mut rows = std::pin::pin!(scan.rows(&connection).await?);
         while let Some(tuple) = rows.try_next().await? {
-            printer.print(relation, &binding, tuple);
+            printer.print(&outbox.table.relation, &outbox.binding, tuple);
         }
     }
     Ok(())
@@ -113,7 +116,7 @@ fn from_lines(printer: &mut Printer<'_>, file: Option<PathBuf>) -> Result<()> {
     };
     let outbox = printer.config.outboxes.first();
     let unmapped = TableConfig::default();
-    let reading = outbox.map_or(&unmapped, |outbox| &outbox.reading);
+    let configured = outbox.map_or(&unmapped, |outbox| &outbox.reading);
     let table = outbox.map_or(postrider_event::EMITTED.into(), |outbox| {
         match outbox.table.replace('"', "") {
             qualified if qualified.contains('.') => qualified,
@@ -146,9 +149,36 @@ fn from_lines(printer: &mut Printer<'_>, file: Option<PathBuf>) -> Result<()> {
             columns,
             backfill: None,
         });
-        let binding = Binding::new(relation.clone(), reading)
+        let binding = reading_of(&relation, &values, configured)
+            .bind(&relation)
             .map_err(|fault| fault.context(format_args!("line {number}")))?;
         printer.print(&relation, &binding, Tuple::from_values(&values));
     }
     Ok(())
+}
+
+/// Recognises a line's columns as a set-up would. One row is too few to speak against a column, so it
+/// only gives the types, and the usual names settle whatever is left.
+fn reading_of(relation: &Relation, values: &[Option<String>], config: &TableConfig) -> Reading {
+    let is_time = |text: &str| {
+        text.parse::<jiff::civil::DateTime>().is_ok() || text.parse::<jiff::Timestamp>().is_ok()
+    };
+    let mut facts = Vec::new();
+    for (column, value) in relation.columns.iter().zip(values) {
+        let value_type = match column.kind {
+            ColumnKind::Json => ValueType::Json,
+            ColumnKind::Bytea => ValueType::Bytes,
+            ColumnKind::Number => ValueType::Integer,
+            ColumnKind::Boolean => ValueType::Boolean,
+            ColumnKind::Text if value.as_deref().is_some_and(is_time) => ValueType::Time,
+            ColumnKind::Text => ValueType::Text,
+        };
+        facts.push(ColumnFacts::new(&column.name, value_type));
+    }
+    let mut reading = Guess::new(config, &facts).reading;
+    reading
+        .mapping
+        .found
+        .retain(|_, columns| !columns.is_none());
+    reading
 }

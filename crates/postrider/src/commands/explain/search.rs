@@ -41,7 +41,6 @@ pub(super) struct Found {
 
 pub(super) struct Search<'a> {
     connection: &'a Connection,
-    relay: &'a RelayConfig,
     wanted: &'a Explain,
     /// By the name that its records carry.
     only_table: Option<String>,
@@ -66,7 +65,6 @@ impl<'a> Search<'a> {
         };
         Ok(Self {
             connection,
-            relay,
             wanted,
             only_table: only_table.map(|table| table.name().into()),
             plan: relay.source.plan(connection).await?,
@@ -130,14 +128,13 @@ impl<'a> Search<'a> {
 
     async fn search_tables(&mut self) -> Result<()> {
         let outboxes = self.plan.outboxes.clone();
-        for (outbox, configured) in outboxes.iter().zip(&self.relay.source.outboxes) {
-            let binding = Binding::new(outbox.table.relation.clone(), &configured.reading)?;
-            let Some(condition) = self.condition(&binding) else {
+        for outbox in &outboxes {
+            let Some(condition) = self.condition(&outbox.binding) else {
                 continue;
             };
             let scan = outbox.scan(Some(condition));
             if self.shows_table(outbox.table.name()) && self.can_match(&scan).await? {
-                self.search_table(outbox, &scan, &binding).await?;
+                self.search_table(outbox, &scan, &outbox.binding).await?;
             }
         }
         Ok(())
@@ -146,11 +143,18 @@ impl<'a> Search<'a> {
     /// None if the table has no column for what is asked.
     fn condition(&self, binding: &Binding) -> Option<String> {
         let mut parts = Vec::new();
-        for (field, value) in [(Field::Key, &self.wanted.key), (Field::Id, &self.wanted.id)] {
-            if let Some(value) = value {
-                let column = quote_identifier(binding.column_name(field)?);
-                parts.push(format!("{column} = {}", quote_literal(value)));
+        if let Some(key) = &self.wanted.key {
+            let columns = binding.columns(Field::Key);
+            let values = binding.values_of_key(key);
+            if values.len() != columns.names().len() {
+                return None;
             }
+            for (column, value) in columns.names().iter().zip(values) {
+                parts.push(has_value_sql(column, value.as_deref()));
+            }
+        }
+        if let Some(id) = &self.wanted.id {
+            parts.push(has_value_sql(binding.column_name(Field::Id)?, Some(id)));
         }
         Some(parts.join(" AND "))
     }
@@ -311,5 +315,13 @@ impl<'a> Search<'a> {
                 Err(_) => Vec::new(),
             };
         self.note_if_wanted(&Arc::new(record), || Trace::Unread { settled_routes });
+    }
+}
+
+fn has_value_sql(column: &str, value: Option<&str>) -> String {
+    let column = quote_identifier(column);
+    match value {
+        Some(value) => format!("{column} = {}", quote_literal(value)),
+        None => format!("{column} IS NULL"),
     }
 }

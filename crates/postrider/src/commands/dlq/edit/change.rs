@@ -81,17 +81,18 @@ pub(super) fn assign(
     Ok(())
 }
 
-/// Returns the new column's place, which is the last.
+/// Returns the column's place. A table's mapping would ignore a new column with a usual name, so a field gets one
+/// that overrides the mapping. An earlier edit may have added that already.
 fn add_column(relation: &mut Arc<Relation>, name: &str, today: &[Column]) -> Result<usize> {
     let field = Field::ALL.into_iter().find(|field| field.recognises(name));
-    let of_field = |kind| Column {
-        name: name.into(),
+    let of_field = |field: Field, kind| Column {
+        name: field.edited_column(),
         kind,
     };
     let column = match (find(today, name), field) {
         (Some(place), _) => today[place].clone(),
-        (None, Some(Field::Headers)) => of_field(ColumnKind::Json),
-        (None, Some(_)) => of_field(ColumnKind::Text),
+        (None, Some(Field::Headers)) => of_field(Field::Headers, ColumnKind::Json),
+        (None, Some(field)) => of_field(field, ColumnKind::Text),
         (None, None) => {
             let names: Vec<_> = relation
                 .columns
@@ -104,6 +105,9 @@ fn add_column(relation: &mut Arc<Relation>, name: &str, today: &[Column]) -> Res
             )));
         }
     };
+    if let Some(place) = relation.column(&column.name) {
+        return Ok(place);
+    }
     Arc::make_mut(relation).columns.push(column);
     Ok(relation.columns.len() - 1)
 }
@@ -171,7 +175,7 @@ mod tests {
         );
         assert_eq!(
             assigned("headers", "{}").unwrap(),
-            r#"{"Type":"A","headers":{},"payload":1}"#
+            r#"{"Type":"A","payload":1,"postrider.headers":{}}"#
         );
     }
 
