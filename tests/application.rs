@@ -352,7 +352,7 @@ async fn an_event_that_breaks_its_contract_names_the_field_and_a_deprecated_vers
         )
         .await?;
     stack.caught_up().await?;
-    assert_eq!(drained_ids(&stack).await?, ["1", "2", "5", "6"]);
+    assert_eq!(drained_ids(&stack).await?, ["1", "2", "6"]);
     let letters = stack
         .cli(&["dlq", "list", "--json", "--reason", "contract"])
         .await?
@@ -367,6 +367,8 @@ async fn an_event_that_breaks_its_contract_names_the_field_and_a_deprecated_vers
                 .unwrap()
                 .contains("\"total\" is a required")
     );
+    let unknown = letters[2]["error"].as_str().unwrap();
+    assert!(unknown.contains("none for version \"3\""), "{unknown}");
     assert_eq!(
         relay.metric(
             r#"postrider_deprecated_events_total{type="Placed",version="1",table="public.outbox"}"#

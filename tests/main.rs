@@ -3,6 +3,7 @@
 mod answers;
 mod application;
 mod backfill;
+mod brokers;
 mod bursts;
 mod clients;
 mod connections;

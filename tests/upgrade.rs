@@ -326,7 +326,7 @@ async fn an_upgrade_does_not_stop_a_subscriber_to_all_tables() -> Result<()> {
     stack.sql.until(is_streaming).await?;
 
     stack.binary = BINARY.into();
-    let way_on = "COMMENT ON SCHEMA postrider IS 'subscribers have version 8';";
+    let way_on = "COMMENT ON SCHEMA postrider IS 'subscribers have version 9';";
     let refused = stack.cli(&["run", "--once"]).await?;
     refused.expect(78, &["subscription \"copy\"", "setup --inbox", way_on])?;
 

@@ -7,7 +7,7 @@ use postrider_event::{Fault, Result};
 
 use crate::connection::Connection;
 
-const MIGRATIONS: [&str; 8] = [
+const MIGRATIONS: [&str; 9] = [
     include_str!("../migrations/001_relay.sql"),
     include_str!("../migrations/002_application.sql"),
     include_str!("../migrations/003_safeguards.sql"),
@@ -15,7 +15,8 @@ const MIGRATIONS: [&str; 8] = [
     include_str!("../migrations/005_recovery.sql"),
     include_str!("../migrations/006_diagnosis.sql"),
     include_str!("../migrations/007_backfill.sql"),
-    include_str!("../migrations/010_schedule.sql"),
+    include_str!("../migrations/008_brokers.sql"),
+    include_str!("../migrations/009_schedule.sql"),
 ];
 
 /// Removes all that the migrations made, and fails if anything else depends on it.

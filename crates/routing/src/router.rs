@@ -12,7 +12,7 @@ use postrider_event::{
 
 use crate::{
     Binding, Field, RouteConfig, Target,
-    contract::Contract,
+    contract::{Contract, require_known_version},
     imported::{self, IMPORTED},
     route::{Route, Subject},
     template,
@@ -209,7 +209,10 @@ impl Router {
             .contracts
             .iter()
             .find(|contract| contract.applies_to(&event));
-        let kept = contract.map_or(Ok(()), |contract| contract.check(&event));
+        let kept = match contract {
+            Some(contract) => contract.check(&event),
+            None => require_known_version(&self.contracts, &event),
+        };
         let subject = Subject {
             event: &event,
             record,

@@ -11,7 +11,8 @@ use postrider_engine::{
     Start, Time,
 };
 use postrider_event::{
-    BrokerId, Chunk, Dispatch, DueEvents, Record, Fault, FaultKind, LetterId, Lsn, Protocol, ReadFailure, Save, Sink,
+    BrokerId, Chunk, Dispatch, DueEvents, Fault, FaultKind, LetterId, Lsn, Protocol, ReadFailure,
+    Record, Save, Sink,
 };
 
 use crate::{
