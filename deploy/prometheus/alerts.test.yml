@@ -158,6 +158,23 @@ tests:
               summary: "Slot orders of shop is more than a minute behind."
               runbook: docs/alerts.md#postridereventslate
 
+  - name: "ScheduledOverdue: due events stay where they are"
+    interval: 1m
+    input_series:
+      - series: 'postrider_build_info{job="postrider", instance="a", database="shop", slot="orders"}'
+        values: 1x40
+      - series: 'postrider_scheduled_overdue_seconds{job="postrider", instance="a"}'
+        values: 1x14 90x25
+    alert_rule_test:
+      - { alertname: PostriderScheduledOverdue, eval_time: 14m, exp_alerts: [] }
+      - alertname: PostriderScheduledOverdue
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: { severity: warning, database: shop, slot: orders }
+            exp_annotations:
+              summary: "Scheduled events of slot orders of shop are more than a minute overdue."
+              runbook: docs/alerts.md#postriderscheduledoverdue
+
   - name: "SlotLag: two relays' reports are not added up"
     interval: 1m
     input_series:

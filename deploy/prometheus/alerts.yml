@@ -101,6 +101,19 @@ groups:
           summary: "Slot {{ $labels.slot }} of {{ $labels.database }} is more than a minute behind."
           runbook: docs/alerts.md#postridereventslate
 
+      - alert: PostriderScheduledOverdue
+        expr: |
+          max by (database, slot) (
+            postrider_scheduled_overdue_seconds
+            * on (job, instance) group_left (database, slot) postrider_build_info
+          ) > 60
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Scheduled events of slot {{ $labels.slot }} of {{ $labels.database }} are more than a minute overdue."
+          runbook: docs/alerts.md#postriderscheduledoverdue
+
       # A spooled event counts as settled, so PostriderEventsLate and PostriderSlotLag do not see it.
       - alert: PostriderSpoolOld
         expr: |

@@ -90,6 +90,7 @@ impl Diagnosis<'_> {
             problems.extend(self.of_dead_letters(server));
             problems.extend(self.of_spool_size(server));
             problems.extend(self.of_spool_age(server));
+            problems.extend(self.of_schedule(server));
         }
         problems.extend(self.of_measuring());
         for broker in &self.seen.brokers {
@@ -313,6 +314,14 @@ impl Diagnosis<'_> {
         );
         let fix = "Remove what its events wait for, or raise `max_spool_bytes`.";
         Some(Problem::new(Level::Error, what, fix).with_command(self.commands.postrider("status")))
+    }
+
+    fn of_schedule(&self, server: &Measurements) -> Option<Problem> {
+        let what = "Some scheduled events have been due for over a minute.";
+        let fix = "They leave in the order of their times. This shows how many are left:";
+        let problem = Problem::new(Level::Warning, what, fix);
+        (server.scheduled.overdue_seconds() > LONG_WAIT_SECONDS)
+            .then(|| problem.with_command(self.commands.postrider("status")))
     }
 
     fn of_spool_age(&self, server: &Measurements) -> Option<Problem> {

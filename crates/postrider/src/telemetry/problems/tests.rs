@@ -145,3 +145,17 @@ fn a_streaming_relay_that_cannot_measure_does_not_look_well() {
         "{found:?}"
     );
 }
+
+#[test]
+fn scheduled_events_are_a_problem_only_once_they_are_long_overdue() {
+    let count = |first_due_in_seconds| {
+        let mut seen = spooled(0, 0.0);
+        let server = seen.server.as_mut().unwrap();
+        server.scheduled.first_due_in_seconds = first_due_in_seconds;
+        problems(&Status::default(), &seen).len()
+    };
+    assert_eq!(
+        [None, Some(900.0), Some(-5.0), Some(-90.0)].map(count),
+        [0, 0, 0, 1]
+    );
+}
