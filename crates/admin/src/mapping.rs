@@ -48,7 +48,7 @@ pub async fn find(
 pub fn log(plan: &Plan) {
     for outbox in &plan.outboxes {
         let table = outbox.table.name();
-        let columns = outbox.binding.summary();
+        let columns = format!("{{ {} }}", outbox.binding.summary());
         tracing::info!(table, %columns, "reading the table");
         if outbox.reading.config.turns_off(Field::Key) {
             tracing::info!(table, "the table {NO_ORDER}");

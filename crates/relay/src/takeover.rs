@@ -78,7 +78,13 @@ impl<'a> Candidate<'a> {
     ) -> Result<(Connection, Taken)> {
         let source = &self.config.source;
         let connection = source.postgres.connect().await?;
-        let plan = source.plan(&connection);
+        let plan = async {
+            // Without its checkpoint, a plan would take the tables for new ones and might ask about them.
+            if self.was_set_up {
+                Checkpoint::require(&connection, &source.slot).await?;
+            }
+            source.plan(&connection).await
+        };
         let plan = within(STEP_DEADLINE, "reading the tables", plan).await?;
         self.set_up(&connection, &plan).await?;
         let mut fresh_plan = Some(plan);
