@@ -1,12 +1,12 @@
 //! The real resender, on model connections.
 
 use std::{
-    collections::VecDeque,
+    collections::{BTreeSet, VecDeque},
     sync::{Arc, LazyLock},
 };
 
 use postrider_delivery::{Binding, QueueConfig, Resender, Settings};
-use postrider_event::{Outcome, Publish, Ticket};
+use postrider_event::{Company, Outcome, Publish, Ticket};
 
 use crate::{audit::Queues, broker::Reaction, label::Label, routes::Target, world::World};
 
@@ -62,6 +62,8 @@ pub(crate) struct AmqpSink {
     epoch: u32,
     resender: Resender,
     connections: Vec<Connection>,
+    /// The messages that it was last given in a burst.
+    pub in_bursts: BTreeSet<Label>,
 }
 
 impl AmqpSink {
@@ -70,10 +72,16 @@ impl AmqpSink {
             epoch,
             resender: Resender::new(SETTINGS.clone()).with_run_length(1),
             connections: vec![Connection::default()],
+            in_bursts: BTreeSet::new(),
         }
     }
 
     pub(crate) fn push(&mut self, publish: Publish) {
+        let label = Label::of(&publish.message);
+        self.in_bursts.remove(&label);
+        if let Company::Burst(_) = publish.company {
+            self.in_bursts.insert(label);
+        }
         self.resender.push(publish);
     }
 
@@ -134,7 +142,7 @@ impl AmqpSink {
             ));
             let is_set_aside = reaction == Reaction::Return && label.target != Target::Ledger;
             let surprises_burst = matches!(reaction, Reaction::Nack | Reaction::Return)
-                && world.audit.in_bursts.contains(&label)
+                && self.in_bursts.contains(&label)
                 && world.broker.has_changed_since(label);
             if is_set_aside || surprises_burst || label.target == Target::Clicks {
                 world.audit.allow_overtaking(label);

@@ -1,6 +1,6 @@
 //! What consumers have seen, judged against the promises. It knows nothing of how the engine works.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use crate::{
     label::{EventNumber, Label},
@@ -29,10 +29,10 @@ struct Fate {
 #[derive(Default)]
 pub(crate) struct Audit {
     fates: BTreeMap<(EventNumber, Target), Fate>,
-    /// The messages that were last sent in a burst.
-    pub in_bursts: BTreeSet<Label>,
     /// Whether the routes have been changed.
     pub has_new_routes: bool,
+    /// Whether bindings have put routes in other groups.
+    pub has_new_groups: bool,
 }
 
 impl Audit {

@@ -5,7 +5,10 @@ use std::collections::BTreeSet;
 use postrider_engine::Time;
 use postrider_event::Outcome;
 
-use crate::label::{EventNumber, Label};
+use crate::{
+    label::{EventNumber, Label},
+    routes::Target,
+};
 
 /// The promise: a few quick retries, then ten a second in all, and more only as others get through.
 const QUICK_RETRIES: u128 = 4;
@@ -16,6 +19,8 @@ const RETRIES_PER_SUCCESS: u128 = 3;
 #[derive(Default)]
 pub(crate) struct NackBudget {
     nacked: BTreeSet<Label>,
+    /// The exchanges that have nacked. Any message that gets through to one shows that it has recovered.
+    refusing: BTreeSet<Target>,
     /// When the first message was nacked.
     since: Option<Time>,
     failed_retries: u128,
@@ -30,9 +35,11 @@ impl NackBudget {
 
     pub(crate) fn answered(&mut self, label: Label, outcome: &Outcome, now: Time) {
         if *outcome != Outcome::Nacked {
-            self.successes += u128::from(self.nacked.remove(&label));
+            self.nacked.remove(&label);
+            self.successes += u128::from(self.refusing.contains(&label.target));
             return;
         }
+        self.refusing.insert(label.target);
         let elapsed = now - *self.since.get_or_insert(now);
         if self.nacked.insert(label) {
             return;

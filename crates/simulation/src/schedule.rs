@@ -21,12 +21,16 @@ const CALM_ROUNDS: usize = 20_000;
 /// It allows for the longest pause before a line of the spool is sorted anew.
 const STARVATION_LIMIT: Duration = Duration::from_secs(600);
 
+/// How many events commit just before a broker goes down for long, and as many again after it.
+const FURTHER_EVENTS: usize = 15;
+
 /// Runs the schedule of this seed, and panics if it breaks a promise.
 pub fn run_schedule(seed: u64, tracing: Tracing) {
     let mut schedule = Schedule::new(World::new(seed, tracing));
     for _ in 0..schedule.world.random.usize(300..4000) {
         schedule.take_any_step();
     }
+    schedule.lose_one_broker_for_long();
     schedule.check_nobody_starves();
     schedule.calm_down();
     schedule.drain();
@@ -194,6 +198,7 @@ impl Schedule {
                 leader.stop(world);
             }
             Trouble::ChangedBindings => {
+                world.audit.has_new_groups = true;
                 self.launch.bindings = world.random.u64(..);
                 leader.reconfigure(world);
             }
@@ -328,6 +333,36 @@ impl Schedule {
         }
     }
 
+    /// Takes one of two brokers down in mid-work, and then commits further events, which the other must get.
+    fn lose_one_broker_for_long(&mut self) {
+        let has_spool = self.launch.limits.max_spool_bytes == u64::MAX;
+        if self.brokers == Brokers::One || !has_spool {
+            return;
+        }
+        self.troubles.clear();
+        self.commit_further_events();
+        for _ in 0..self.world.random.usize(..200) {
+            self.take_any_step();
+        }
+        let lost = all_sinks()[self.world.random.usize(..4)].broker;
+        self.world.trace(format_args!("broker: {lost:?} goes down"));
+        self.world.broker.down = all_sinks().to_vec();
+        self.world.broker.down.retain(|sink| sink.broker == lost);
+        if let Some(leader) = &mut self.leader {
+            for sink in self.world.broker.down.clone() {
+                leader.lose_broker(sink, &mut self.world);
+            }
+        }
+        self.commit_further_events();
+    }
+
+    fn commit_further_events(&mut self) {
+        self.world.wal.most_events = self.world.wal.events.len() + FURTHER_EVENTS;
+        while self.world.wal.events.len() < self.world.wal.most_events {
+            self.commit();
+        }
+    }
+
     /// Leaves full queues, dead letters and sinks that are down as they are, and ends all other faults.
     fn check_nobody_starves(&mut self) {
         self.troubles.clear();
@@ -385,7 +420,7 @@ impl Schedule {
     fn settle_down(&mut self) -> Time {
         for _ in 0..CALM_ROUNDS {
             let mut has_news = false;
-            for step in Step::all(&all_sinks()) {
+            for step in Step::all(&self.last_config.sinks()) {
                 has_news |= self.step_leader(step);
             }
             if let Some(leader) = self.leader.as_ref().filter(|_| !has_news) {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use postrider_engine::Engine;
 use postrider_event::{
-    Company, Fault, FaultKind, Outcome, Protocol, Publish, Reason, Sink, SinkState, Ticket,
+    Fault, FaultKind, Outcome, Protocol, Publish, Reason, Sink, SinkState, Ticket,
 };
 
 use crate::{
@@ -78,10 +78,6 @@ impl Sinks {
 
     pub(crate) fn push(&mut self, publish: Publish, world: &mut World) {
         let label = Label::of(&publish.message);
-        world.audit.in_bursts.remove(&label);
-        if let Company::Burst(_) = publish.company {
-            world.audit.in_bursts.insert(label);
-        }
         if label.target.is_stream() && publish.sequence.is_none() {
             check_may_lack_id(label, world);
             self.without_id.insert(label);
@@ -202,7 +198,11 @@ impl Sinks {
                 check_blame(label, failure.reason, world);
                 self.arrivals.remove(&label);
             }
-            if !world.audit.in_bursts.contains(&label) {
+            if !self
+                .amqp
+                .values()
+                .any(|sink| sink.in_bursts.contains(&label))
+            {
                 self.nack_budget.answered(label, &outcome, world.now);
             }
             engine.handle_outcome(ticket, outcome);

@@ -52,10 +52,11 @@ impl Judge<'_> {
     }
 
     fn is_behind_stuck(&self, event: EventNumber, target: Target) -> bool {
+        // Routes that come together, from two groups or two brokers, have had no order between them.
+        let audit = &self.world.audit;
+        let may_have_merged = audit.has_new_routes || audit.has_new_groups;
         let ahead: Vec<_> = self.world.wal.may_be_ahead_of(event).collect();
-        // Routes that come from two brokers to one have had no order between them.
-        let may_be_ahead =
-            |other: &EventNumber| ahead.contains(other) || self.world.audit.has_new_routes;
+        let may_be_ahead = |other: &EventNumber| ahead.contains(other) || may_have_merged;
         let mut earlier = self.of_same_key(event).filter(may_be_ahead);
         earlier.any(|earlier| {
             let mut targets = self.world.wal.events[earlier].targets.iter();

@@ -93,6 +93,8 @@ pub(crate) struct Wal {
     /// Each with the commit of its transaction.
     pub items: Vec<(Lsn, Item)>,
     pub end: Lsn,
+    /// Further rows are another table's.
+    pub most_events: usize,
     keys: u8,
     /// One event in this many has a flaw.
     flaw_rarity: u32,
@@ -107,6 +109,7 @@ impl Wal {
             events: Vec::new(),
             items: Vec::new(),
             end: Lsn(COMMIT_BYTES),
+            most_events: MOST_EVENTS,
             keys: random.u8(1..8),
             flaw_rarity: random.u32(3..40),
             scheduled_share: [0, 0, 0, 2, 7][random.usize(..5)],
@@ -125,7 +128,7 @@ impl Wal {
         let lsn = Lsn(self.end.0 + COMMIT_BYTES * random.u64(..2));
         for ordinal in 0..random.u64(..10) {
             let position = Position { lsn, ordinal };
-            if self.events.len() == MOST_EVENTS || random.u8(..8) == 0 {
+            if self.events.len() == self.most_events || random.u8(..8) == 0 {
                 self.items.push((lsn, Item::Foreign(position)));
             } else {
                 self.items.push((lsn, Item::Event(self.events.len())));
