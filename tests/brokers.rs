@@ -305,6 +305,38 @@ async fn streams_get_each_event_once_through_kills_outages_and_reordered_section
     Ok(())
 }
 
+#[tokio::test]
+async fn a_stream_drops_nothing_when_the_spools_of_two_brokers_come_together() -> Result<()> {
+    let stack = stack().await?;
+    let [odd, even] = [Further::new().await?, Further::new().await?];
+    let to_odd =
+        "[[route]]\nname = 'odd'\nwhen = 'payload.n is odd'\nbroker = 'odd'\nstream = 'all'\n";
+    let to_even = "[[route]]\nname = 'even'\nbroker = 'even'\nstream = 'all'\n";
+    let limits = "[relay]\nwindow_events = 100\n";
+    let sections = [odd.section("odd"), even.section("even")];
+    stack.configure(&[limits, &sections.concat(), to_odd, to_even].concat())?;
+    odd.set_down(true);
+    even.set_down(true);
+    let relay = stack.spawn()?;
+    relay.reaches("reconnecting").await?;
+    stack.insert(10_000, 100).await?;
+    stack.spool_holds(10_000..).await?;
+    relay.terminate().await?;
+
+    // The two lines have alternating numbers. Each new leader knows nothing of what the last one sent.
+    stack.configure(&[limits, &sections[1], to_even].concat())?;
+    even.set_down(false);
+    while stack.spooled().await? > 1000 {
+        let relay = stack.spawn()?;
+        relay.publishes(1000).await?;
+        relay.terminate().await?;
+    }
+    stack.once().await?;
+    let arrived = even.amqp.read_stream("all").await?;
+    assert_eq!(stack.expected("true").await?.audit(&arrived), CLEAN);
+    Ok(())
+}
+
 /// Both brokers have a `[[queue]]` of the same name, and "eu" has a management API.
 async fn with_billing_on_both() -> Result<(Stack, Further)> {
     let stack = stack().await?;

@@ -187,7 +187,10 @@ impl Window {
             unfinished: owed.len(),
             bytes: ledger::size(&message.record, &owed),
         });
-        let origin = Origin::Spooled(id);
-        self.admit_all(&mut owed, origin, message.sequence, place.chunk.line);
+        // Another broker's stream may have had higher numbers from a line of its own, and would drop this one.
+        let broker = self.spool.line(place.chunk.line).sink.broker;
+        let stays = |dispatch: &Dispatch| dispatch.route.sink.broker == broker;
+        let sequence = message.sequence.filter(|_| owed.iter().all(stays));
+        self.admit_all(&mut owed, Origin::Spooled(id), sequence, place.chunk.line);
     }
 }

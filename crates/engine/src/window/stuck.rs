@@ -110,7 +110,8 @@ impl Window {
             Origin::Replay(_) => false,
         };
         let fills_window = self.wal_pressure.is_high() && self.sinks.is_slowest(sink, self.now);
-        let delays_others = !self.has_room() && self.sinks.has_broker_other_than(sink.broker);
+        let is_full = !self.has_room() || !self.schedule.has_room();
+        let delays_others = is_full && self.sinks.has_broker_other_than(sink.broker);
         let is_stuck = |flight: &Flight| {
             fills_window || is_in_trouble && (delays_others || self.has_waited(flight))
         };
