@@ -49,3 +49,24 @@ pub struct EventLabels {
     /// Its correlation id.
     pub correlation_id: Option<String>,
 }
+
+/// The first number of a version such as `2`, `2.1` or `v2`.
+pub fn major_version(version: &str) -> Option<i64> {
+    if let Ok(number) = version.parse() {
+        return Some(number);
+    }
+    let numbers = version.trim().trim_start_matches(['v', 'V']);
+    let digits: String = numbers.chars().take_while(char::is_ascii_digit).collect();
+    digits.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_version_is_known_by_its_first_number() {
+        let versions = ["2", "2.1", "v2", " V2-beta", "two"].map(major_version);
+        assert_eq!(versions, [Some(2), Some(2), Some(2), Some(2), None]);
+    }
+}

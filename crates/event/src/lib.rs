@@ -31,7 +31,7 @@ pub use dispatch::{
     BurstNumber, Discipline, Dispatch, Extent, Failure, KeyId, Ordering, Reason, RoutePolicy,
     Unroutable,
 };
-pub use event::{Event, EventLabels};
+pub use event::{Event, EventLabels, major_version};
 pub use fault::{Fault, FaultKind, Result, Retry};
 pub use letter::{
     Change, Due, Fetch, Fetched, Hold, Letter, LetterId, LetterState, NewLetter, Request, Revision,

@@ -145,6 +145,7 @@ fn column_facts(row: &Row) -> ColumnFacts {
     ColumnFacts {
         uniqueness,
         starts_null: row.get("starts_null"),
+        is_serial: row.get("is_serial"),
         ..ColumnFacts::new(row.get("name"), value_type)
     }
 }

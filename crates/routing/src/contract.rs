@@ -13,7 +13,7 @@ mod tests;
 use std::{cell::Cell, sync::OnceLock};
 
 use jsonschema::{ValidationError, Validator, error::ValidationErrorKind};
-use postrider_event::{Event, Failure, Reason};
+use postrider_event::{Event, Failure, Reason, major_version};
 use serde_json::Value;
 
 pub use self::diff::{Change, Compatibility, diff};
@@ -92,7 +92,7 @@ impl Contract {
 
     pub(crate) fn applies_to(&self, event: &Event) -> bool {
         event.kind.as_deref() == Some(&self.kind)
-            && event.version.as_deref().unwrap_or("1").parse() == Ok(self.version)
+            && major_version(event.version.as_deref().unwrap_or("1")) == Some(self.version.into())
     }
 
     pub(crate) fn check(&self, event: &Event) -> Result<(), Failure> {

@@ -223,6 +223,17 @@ impl<'a> Search<'a> {
                 ),
                 suggestion: Columns::NONE,
             },
+            Field::Id if self.may_count_per_tenant(column) => Verdict::Ask {
+                text: format!(
+                    "Column {name:?} may be unique only within a tenant, and consumers would then \
+                    take different events for repeats. Which column is the event's id?"
+                ),
+                suggestion: Columns::NONE,
+            },
+            Field::Key if column.is_unused() => match self.ask_about_likely_columns(field) {
+                Verdict::Absent => Verdict::Take(column),
+                question => question,
+            },
             Field::Version if version::counts_changes(column, &key) => Verdict::Ask {
                 text: format!(
                     "Column {name:?} seems to count changes. \
@@ -242,6 +253,19 @@ impl<'a> Search<'a> {
             }
             _ => Verdict::Take(column),
         }
+    }
+
+    /// The sample settles this only if it has rows of several tenants.
+    fn may_count_per_tenant(&self, id: &ColumnFacts) -> bool {
+        let is_unproven_tenant = |column: &ColumnFacts| {
+            names_a_tenant(&column.name)
+                && column.uniqueness == Uniqueness::WithOthers
+                && column.distinct_values() < 2
+        };
+        id.value_type == ValueType::Integer
+            && id.uniqueness == Uniqueness::WithOthers
+            && !id.is_serial
+            && self.columns.iter().any(is_unproven_tenant)
     }
 
     fn ask_about_likely_columns(&self, field: Field) -> Verdict<'a> {
@@ -296,6 +320,10 @@ fn is_likely(field: Field, column: &ColumnFacts) -> bool {
     let name = &column.name;
     match field {
         Field::Payload if names::is_vague_payload(name) => column.value_type == ValueType::Text,
+        // Some frameworks store an enum as its number.
+        Field::Type if column.value_type == ValueType::Integer => {
+            names::rank(field, name).is_some()
+        }
         _ if names::is_known(name) => false,
         Field::Payload => column.holds_documents(),
         Field::Key => names::is_likely_key(name) && column.may_hold_keys(),

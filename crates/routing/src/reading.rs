@@ -1,7 +1,7 @@
 //! How a table's rows are read: by the config first, and then by what its set-up found.
 //!
 //! A field that neither of them settles is found by its usual names. So is one whose column has gone,
-//! which lets `id` be renamed to `event_id`.
+//! which lets `id` be renamed to `event_id`. A column that was passed over before never takes its place.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -24,6 +24,9 @@ pub struct Mapping {
     pub found: BTreeMap<Field, Columns>,
     /// The columns of the aggregate and the key, also where the config names them. Empty if there is no key.
     pub ordered_by: Vec<String>,
+    /// The columns that have a field's usual name, and don't give that field.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub passed_over: Vec<String>,
 }
 
 /// A table's config together with its mapping.
@@ -75,6 +78,14 @@ impl Reading {
                 self.mapping.found.entry(field).or_default();
             }
         }
+        let is_passed_over = |name: &&String| {
+            let mut fields = Field::ALL.into_iter();
+            fields.any(|field| {
+                field.recognises(name) && !binding.columns(field).names().contains(name)
+            })
+        };
+        let names = binding.relation.columns.iter().map(|column| &column.name);
+        self.mapping.passed_over = names.filter(is_passed_over).cloned().collect();
         self.mapping.ordered_by.clear();
         if binding.has(Field::Key) {
             for field in [Field::Aggregate, Field::Key] {
@@ -113,9 +124,16 @@ impl Reading {
             let is_taken = found.names().iter().any(|name| self.config.takes(name));
             if are_among(found, columns) && !is_taken {
                 completed.columns.entry(field).or_insert(found.clone());
+            } else if self.would_fall_on_passed_over(field, columns) {
+                completed.columns.entry(field).or_insert(Columns::NONE);
             }
         }
         completed
+    }
+
+    fn would_fall_on_passed_over(&self, field: Field, columns: &[Column]) -> bool {
+        let usual = usual_columns(field, columns, &self.config);
+        matches!(usual[..], [only] if self.mapping.passed_over.contains(&columns[only].name))
     }
 }
 
@@ -170,6 +188,18 @@ mod tests {
         assert_eq!(
             read(&settled("id payload"), "event_id payload"),
             r#"id = "event_id", payload = "payload""#
+        );
+    }
+
+    #[test]
+    fn a_column_that_was_passed_over_does_not_stand_in_for_a_renamed_one() {
+        let mut reading = Reading::default();
+        reading.mapping.found.insert(Field::Id, "event_id".into());
+        let binding = reading.bind(&Arc::new(table("id event_id payload")));
+        reading.settle(&binding.unwrap());
+        assert_eq!(
+            read(&reading, "id event_uuid payload"),
+            r#"payload = "payload""#
         );
     }
 

@@ -5,7 +5,7 @@ use lapin::{
     types::{AMQPValue, ShortString},
 };
 use postrider_delivery::ROUTING_KEY_HEADER;
-use postrider_event::{KEY_HEADER, TRACEPARENT_HEADER};
+use postrider_event::{KEY_HEADER, TRACEPARENT_HEADER, major_version};
 
 const VERSION_HEADER: &str = "event-version";
 
@@ -29,15 +29,6 @@ fn integer(value: &AMQPValue) -> Option<i64> {
         AMQPValue::LongLongInt(number) => Some(number),
         _ => None,
     }
-}
-
-fn major_version(version: &str) -> i64 {
-    if let Ok(number) = version.parse() {
-        return number;
-    }
-    let numbers = version.trim().trim_start_matches(['v', 'V']);
-    let digits: String = numbers.chars().take_while(char::is_ascii_digit).collect();
-    digits.parse().unwrap_or(0)
 }
 
 impl Incoming {
@@ -71,7 +62,7 @@ impl Incoming {
     ///
     /// It is 1 for a message without a version, and 0 for a version that starts with no number.
     pub fn version(&self) -> i64 {
-        major_version(&self.version_text())
+        major_version(&self.version_text()).unwrap_or(0)
     }
 
     /// The whole version, such as `2.1`. It is `1` for a message without a version.
@@ -141,7 +132,7 @@ mod tests {
             ("beta", 0),
             ("", 0),
         ] {
-            assert_eq!(major_version(version), major, "{version}");
+            assert_eq!(major_version(version).unwrap_or(0), major, "{version}");
         }
     }
 }

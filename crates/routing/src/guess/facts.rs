@@ -47,6 +47,8 @@ pub struct ColumnFacts {
     pub uniqueness: Uniqueness,
     /// Whether it is NULL in a row that is inserted without it.
     pub starts_null: bool,
+    /// Whether a sequence fills it.
+    pub is_serial: bool,
     /// How its value begins in each sampled row, as Postgres prints it. None is NULL.
     pub samples: Vec<Option<String>>,
 }
@@ -62,6 +64,7 @@ impl ColumnFacts {
             value_type,
             uniqueness: Uniqueness::None,
             starts_null: true,
+            is_serial: false,
             samples: Vec::new(),
         }
     }

@@ -141,3 +141,37 @@ fn all_questions_are_answered_by_one_line_that_keeps_the_configs_entries() {
     let line = r#"columns = { key = "customer_id", type = "action", payload = "blob" }"#;
     assert!(fix.ends_with(line), "{fix}");
 }
+
+#[test]
+fn an_id_beside_a_tenant_is_asked_about_unless_a_sequence_or_the_rows_show_it_unique() {
+    let in_primary_key = |name, samples: &[&str]| ColumnFacts {
+        uniqueness: Uniqueness::WithOthers,
+        ..column(name, ValueType::Integer, samples)
+    };
+    let id = in_primary_key("id", &["1", "2"]);
+    let serial = ColumnFacts {
+        is_serial: true,
+        ..id.clone()
+    };
+    let beside = |id: &ColumnFacts, tenants| {
+        outcome(
+            Field::Id,
+            &[in_primary_key("tenant_id", tenants), id.clone()],
+        )
+    };
+    assert_eq!(beside(&id, &["7", "7"]), "?");
+    assert_eq!(beside(&id, &["7", "8"]), "id");
+    assert_eq!(beside(&serial, &["7", "7"]), "id");
+}
+
+#[test]
+fn a_key_that_is_always_empty_or_a_type_that_is_a_number_raises_a_question() {
+    let keys = [
+        text("partition_key", &["NULL"]),
+        text("customer_id", &["7"]),
+    ];
+    assert_eq!(outcome(Field::Key, &keys), "?customer_id");
+    assert_eq!(outcome(Field::Key, &keys[..1]), "partition_key");
+    let kind = column("kind", ValueType::Integer, &["3"]);
+    assert_eq!(outcome(Field::Type, &[kind]), "?kind");
+}
