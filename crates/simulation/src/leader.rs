@@ -127,7 +127,7 @@ impl Leader {
             launch.goal,
             postgres.progress
         ));
-        let sinks = launch.config.sinks();
+        let sinks = launch.config.sinks.clone();
         let mut amqp = BTreeMap::new();
         let mut streams = BTreeMap::new();
         for &sink in &sinks {
@@ -275,7 +275,7 @@ impl Leader {
         let routes = Target::ALL.len();
         // Each sink has two windows for what it loads, and one for what it could not give back.
         let from_spool = if world.postgres.has_spooled {
-            let sinks = self.launch.config.sinks().len();
+            let sinks = self.launch.config.sinks.len();
             3 * sinks * (limits.window_events + 4 * routes)
         } else {
             0

@@ -107,6 +107,8 @@ pub(crate) struct Config {
     unmatched: Arc<RoutePolicy>,
     /// In the order of the routes.
     pub targets: Vec<Target>,
+    /// Those that its routes use.
+    pub sinks: Vec<Sink>,
 }
 
 static CONFIGS: LazyLock<Vec<Config>> =
@@ -128,7 +130,9 @@ impl Config {
             written.push(route);
         }
         let router = Router::new(&written).expect("the routes are valid");
+        let is_used = |sink: &Sink| router.policies().any(|route| route.sink == *sink);
         Self {
+            sinks: all_sinks().into_iter().filter(is_used).collect(),
             number,
             routes: router.policies().cloned().collect(),
             unmatched: router.unmatched().clone(),
@@ -141,12 +145,6 @@ impl Config {
             Brokers::One => &CONFIGS[random.usize(..CONFIG_COUNT / 2)],
             Brokers::UpToTwo => &CONFIGS[random.usize(CONFIG_COUNT * 3 / 8..CONFIG_COUNT)],
         }
-    }
-
-    /// The sinks that its routes use.
-    pub(crate) fn sinks(&self) -> Vec<Sink> {
-        let is_used = |sink: &Sink| self.routes.iter().any(|route| route.sink == *sink);
-        all_sinks().into_iter().filter(is_used).collect()
     }
 
     pub(crate) fn sink_of(&self, target: Target) -> Option<Sink> {

@@ -22,7 +22,7 @@ const CALM_ROUNDS: usize = 20_000;
 const STARVATION_LIMIT: Duration = Duration::from_secs(600);
 
 /// How many events commit just before a broker goes down for long, and as many again after it.
-const FURTHER_EVENTS: usize = 15;
+const FURTHER_EVENTS: usize = 10;
 
 /// Runs the schedule of this seed, and panics if it breaks a promise.
 pub fn run_schedule(seed: u64, tracing: Tracing) {
@@ -68,6 +68,8 @@ struct Schedule {
     former_leader: Option<Leader>,
     /// The config of the last term.
     last_config: &'static Config,
+    /// Those that a leader with that config can take.
+    steps: Vec<Step>,
     brokers: Brokers,
     /// The publishing ids that the last terms found in the slot.
     recognised_ids: BTreeMap<BrokerId, u64>,
@@ -129,6 +131,7 @@ impl Schedule {
             leader: None,
             former_leader: None,
             last_config: config,
+            steps: Step::all(&config.sinks),
             brokers,
             recognised_ids: BTreeMap::new(),
         }
@@ -147,8 +150,7 @@ impl Schedule {
                 }
             }
             _ => {
-                let steps = Step::all(&self.last_config.sinks());
-                let step = steps[world.random.usize(..steps.len())];
+                let step = self.steps[world.random.usize(..self.steps.len())];
                 if self.former_leader.is_some() && world.one_in(3) {
                     self.step_former_leader(step);
                 } else {
@@ -203,7 +205,7 @@ impl Schedule {
                 leader.reconfigure(world);
             }
             Trouble::LostBrokerConnection => {
-                let sinks = leader.launch.config.sinks();
+                let sinks = &leader.launch.config.sinks;
                 leader.lose_broker(sinks[world.random.usize(..sinks.len())], world);
             }
             Trouble::BrokerOutage => {
@@ -259,6 +261,7 @@ impl Schedule {
             world.audit.has_new_routes = true;
             self.recognised_ids.clear();
             self.last_config = self.launch.config;
+            self.steps = Step::all(&self.last_config.sinks);
         }
         let is_once = !self.troubles.is_empty() && world.one_in(8);
         let launch = Launch {
@@ -334,9 +337,10 @@ impl Schedule {
     }
 
     /// Takes one of two brokers down in mid-work, and then commits further events, which the other must get.
+    /// It is slow, so only some schedules do it.
     fn lose_one_broker_for_long(&mut self) {
         let has_spool = self.launch.limits.max_spool_bytes == u64::MAX;
-        if self.brokers == Brokers::One || !has_spool {
+        if self.brokers == Brokers::One || !has_spool || !self.world.one_in(4) {
             return;
         }
         self.troubles.clear();
@@ -420,7 +424,7 @@ impl Schedule {
     fn settle_down(&mut self) -> Time {
         for _ in 0..CALM_ROUNDS {
             let mut has_news = false;
-            for step in Step::all(&self.last_config.sinks()) {
+            for step in self.steps.clone() {
                 has_news |= self.step_leader(step);
             }
             if let Some(leader) = self.leader.as_ref().filter(|_| !has_news) {

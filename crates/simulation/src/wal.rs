@@ -218,7 +218,7 @@ impl Wal {
         if flaw == Some(Flaw::Unreadable) {
             // The first route of each sink stands for all of that sink's.
             let first_of = |sink| config.routes.iter().find(|route| route.sink == sink);
-            let firsts = config.sinks().into_iter().filter_map(first_of);
+            let firsts = config.sinks.iter().copied().filter_map(first_of);
             let failure = || {
                 Err(Failure {
                     extent: Extent::LaterRoutes,
