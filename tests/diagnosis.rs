@@ -141,7 +141,10 @@ const ROWS: &[Row] = &[
         ],
         "\"idle\" in synchronized_standby_slots has no standby",
     ),
-    halted(&[postrider_testkit::LOSE_SLOT], "may be missing"),
+    Row {
+        alerts: &["PostriderHalted", "PostriderNoLeader", "PostriderWalHeadroomLow"],
+        ..halted(&[postrider_testkit::LOSE_SLOT], "may be missing")
+    },
     blocked(
         Trouble::Sql(&[
             "ALTER SYSTEM SET synchronous_standby_names = 'gone'",

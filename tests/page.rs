@@ -54,7 +54,7 @@ async fn the_page_shows_each_state_and_keeps_markup_in_names_as_text() -> Result
         (
             "INSERT INTO outbox (aggregate_id) SELECT generate_series(1, 10)",
             "blocked",
-            "With <code>management_url</code>, this page names any full queue",
+            "With <code>management_url</code>, Postrider names any full queue",
         ),
         (
             r#"DROP PUBLICATION "<u>pub</u>""#,

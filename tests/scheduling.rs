@@ -57,7 +57,7 @@ async fn scheduled_events_hold_no_key_or_wal_and_leave_in_the_order_of_their_tim
     assert_eq!(stack.letters().await?.len(), 0);
     stack.cli(&["check"]).await?.ok()?;
     relay.terminate().await?;
-    let teardown = stack.cli(&["teardown", "--yes"]).await?;
+    let teardown = stack.cli(&["teardown"]).await?;
     teardown.expect(1, &["3 scheduled events"])?;
 
     stack.once().await?;

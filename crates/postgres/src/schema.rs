@@ -4,6 +4,7 @@
 
 use postgres_protocol::escape::escape_identifier;
 use postrider_event::{Fault, Result};
+use tokio_postgres::types::Type;
 
 use crate::connection::Connection;
 
@@ -63,6 +64,14 @@ pub async fn version(connection: &Connection) -> Result<usize> {
         return Err(Fault::setup(what, "Upgrade Postrider."));
     }
     Ok(version)
+}
+
+/// Whether the schema has this table yet. Commands that change nothing also read a schema that awaits its
+/// migration.
+pub async fn has_table(connection: &Connection, name: &str) -> Result<bool> {
+    let sql = "SELECT to_regclass('postrider.' || $1) IS NOT NULL AS has_table";
+    let row = connection.row(sql, &[(&name, Type::TEXT)]).await?;
+    Ok(row.get("has_table"))
 }
 
 /// The SQL that brings a database at `version` up to date. It is empty if there is nothing to do.

@@ -9,7 +9,7 @@ use std::{ops::Range, pin::pin};
 use futures_util::TryStreamExt;
 use postrider_event::{Fault, FaultKind, Lsn, Position, Progress, Record, Result, RouteId};
 use postrider_outbox::Plan;
-use postrider_postgres::Connection;
+use postrider_postgres::{Connection, schema::has_table};
 use serde::{Deserialize, Serialize};
 use tokio_postgres::{
     Row,
@@ -45,9 +45,7 @@ pub struct Unfinished {
 
 /// The slot's backfills, oldest first.
 pub async fn list(connection: &Connection, slot: &str) -> Result<Vec<Unfinished>> {
-    // Commands that change nothing also read a schema that awaits its migration.
-    let sql = "SELECT to_regclass('postrider.backfills') IS NOT NULL AS is_there";
-    if !connection.row(sql, &[]).await?.get::<_, bool>("is_there") {
+    if !has_table(connection, "backfills").await? {
         return Ok(Vec::new());
     }
     let sql = "SELECT id, tables, flags, total - sent AS rows_left,

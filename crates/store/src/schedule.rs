@@ -6,7 +6,7 @@ use futures_util::TryStreamExt;
 use postrider_event::{
     DueEvents, EventLabels, Result, ScheduleChanges, SchedulePlace, Scheduled, WantedDue,
 };
-use postrider_postgres::{Connection, OrFault};
+use postrider_postgres::{Connection, OrFault, schema::has_table};
 use serde::Serialize;
 use tokio_postgres::{
     Row,
@@ -156,6 +156,9 @@ pub async fn for_each(
     selection: Selection<'_>,
     mut visit: impl FnMut(Scheduled),
 ) -> Result<()> {
+    if !has_table(connection, "scheduled").await? {
+        return Ok(());
+    }
     let sql = format!(
         "SELECT {COLUMNS} FROM postrider.scheduled
         WHERE slot = $1 AND ($2::text IS NULL OR key = $2) AND ($3::text IS NULL OR event_id = $3)"
@@ -187,6 +190,9 @@ impl Summary {
 
 /// Counts a slot's scheduled events.
 pub async fn summary(connection: &Connection, slot: &str) -> Result<Summary> {
+    if !has_table(connection, "scheduled").await? {
+        return Ok(Summary::default());
+    }
     let sql = "SELECT count(*) AS events, extract(epoch FROM min(due_at) - now())::float8 AS wait
         FROM postrider.scheduled WHERE slot = $1";
     let row = connection.row(sql, &[(&slot, Type::TEXT)]).await?;

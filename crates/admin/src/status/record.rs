@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use postrider_event::{Fault, FaultKind, Result};
-use postrider_postgres::Connection;
+use postrider_postgres::{Connection, schema::has_table};
 use tokio_postgres::{Row, types::Type};
 
 use super::state::State;
@@ -52,7 +52,7 @@ impl AnswerSession {
 
     /// None while the schema has no table for answers.
     pub async fn open(connection: Connection) -> Result<Option<Self>> {
-        if !has_table(&connection).await? {
+        if !has_table(&connection, "relay_states").await? {
             return Ok(None);
         }
         let sql = format!(
@@ -103,14 +103,9 @@ impl AnswerSession {
     }
 }
 
-async fn has_table(connection: &Connection) -> Result<bool> {
-    let sql = "SELECT to_regclass('postrider.relay_states') IS NOT NULL AS has_table";
-    Ok(connection.row(sql, &[]).await?.get("has_table"))
-}
-
 /// The answers of a slot's relays, the newest first.
 pub(super) async fn read(connection: &Connection, slot: &str) -> Result<Vec<Recorded>> {
-    if !has_table(connection).await? {
+    if !has_table(connection, "relay_states").await? {
         return Ok(Vec::new());
     }
     let sql = format!(

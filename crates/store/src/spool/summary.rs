@@ -1,7 +1,7 @@
 //! What operators are shown of the spool.
 
 use postrider_event::{Cause, KeyId, Record, Result, RouteId, places};
-use postrider_postgres::Connection;
+use postrider_postgres::{Connection, schema::has_table};
 use serde::Serialize;
 use tokio_postgres::types::Type;
 
@@ -47,16 +47,10 @@ impl Summary {
     }
 }
 
-/// Commands that change nothing also read a schema that awaits its migration.
-async fn exists(connection: &Connection) -> Result<bool> {
-    let sql = "SELECT to_regclass('postrider.spool') IS NOT NULL AS is_there";
-    Ok(connection.row(sql, &[]).await?.get("is_there"))
-}
-
 /// Counts what waits.
 pub async fn summary(connection: &Connection, slot: &str) -> Result<Summary> {
     let mut summary = Summary::default();
-    if !exists(connection).await? {
+    if !has_table(connection, "spool").await? {
         return Ok(summary);
     }
     let sql = "SELECT route, cause, sum(bit_count((mask & pending)::bit(64)))::bigint AS events,
@@ -98,7 +92,7 @@ pub async fn busiest_keys(
     slot: &str,
     limit: i64,
 ) -> Result<Vec<WaitingKey>> {
-    if !exists(connection).await? {
+    if !has_table(connection, "spool").await? {
         return Ok(Vec::new());
     }
     let sql = format!(
