@@ -68,7 +68,7 @@ impl Sorting {
 
 pub(crate) struct Line {
     pub(super) number: LineNumber,
-    pub(super) sink: Sink,
+    pub sink: Sink,
     pub cause: Cause,
     pub(super) members: Members,
     /// Whether another config has routed its messages, so that nothing is known of their lanes.
