@@ -187,6 +187,7 @@ async fn existing_rows_go_oldest_first(shape: &str) -> Result<()> {
         UPDATE outbox SET type = 'B' WHERE tenant_id = 0"
     );
     stack.sql.run(&table).await?;
+    stack.configure("[[outbox]]\ncolumns = { id = 'id' }")?;
     stack
         .cli(&["run", "--once", "--existing-rows", "publish"])
         .await?

@@ -11,7 +11,12 @@ use tokio_postgres::{
 
 use crate::{large, letter_row::to_json};
 
-pub(crate) type Parameter<'a> = (&'a (dyn ToSql + Sync), Type);
+/// What a table keeps beside each record, as one array per column.
+pub(crate) struct FurtherColumns<'a> {
+    /// The columns' names, separated by commas.
+    pub names: &'a str,
+    pub arrays: &'a [(&'a (dyn ToSql + Sync), Type)],
+}
 
 /// A set of records with their labels, as one array per column.
 #[derive(Default)]
@@ -66,14 +71,15 @@ impl<'a> RecordColumns<'a> {
         self.relations.len() as i32
     }
 
-    /// Runs a statement that reads the records from a table named `records`. That has the columns `event_id`,
-    /// `aggregate`, `key`, `type`, `lsn`, `ordinal`, `committed_at`, `relation` and `tuple`, and counts its
-    /// rows in `n`. `own` are the statement's parameters, from `$1` on.
+    /// Runs a statement that reads the records from a table named `records`. That has the columns `slot`,
+    /// `event_id`, `aggregate`, `key`, `type`, `lsn`, `ordinal`, `committed_at`, `relation` and `tuple`, and
+    /// counts its rows in `n`. It also has the `further` columns.
     pub(crate) async fn insert(
         mut self,
         connection: &Connection,
+        slot: &str,
+        further: FurtherColumns<'_>,
         statement: &str,
-        own: &[Parameter<'_>],
     ) -> Result<Vec<Row>> {
         for (tuple, number) in self.tuples.iter_mut().zip(1..) {
             if let Some(bytes) = tuple.take_if(|bytes| bytes.len() > large::PART_BYTES) {
@@ -81,7 +87,8 @@ impl<'a> RecordColumns<'a> {
             }
         }
         let relations: Vec<String> = self.relations.iter().map(to_json).collect();
-        let mut parameters = own.to_vec();
+        let FurtherColumns { names, arrays } = further;
+        let mut parameters = arrays.to_vec();
         parameters.extend([
             (&self.ids as _, Type::TEXT_ARRAY),
             (&self.aggregates as _, Type::TEXT_ARRAY),
@@ -93,17 +100,19 @@ impl<'a> RecordColumns<'a> {
             (&self.relation_numbers as _, Type::INT4_ARRAY),
             (&self.tuples as _, Type::BYTEA_ARRAY),
         ]);
-        let arrays = (own.len() + 1..=parameters.len()).map(|number| format!("${number}"));
+        let arrays = (1..=parameters.len()).map(|number| format!("${number}"));
         let arrays = Vec::from_iter(arrays).join(", ");
         parameters.push((&relations, Type::TEXT_ARRAY));
+        let relations_number = parameters.len();
+        parameters.push((&slot, Type::TEXT));
+        let slot_number = parameters.len();
         let sql = format!(
-            "WITH records AS (SELECT event_id, aggregate, key, type, lsn, ordinal, n,
-                    timestamptz 'epoch' + micros * interval '1 microsecond' AS committed_at,
-                    ${}[relation] AS relation, coalesce(tuple, {}) AS tuple
+            "WITH records AS (SELECT ${slot_number} AS slot, {names}, event_id, aggregate, key, type,
+                    lsn, ordinal, n, timestamptz 'epoch' + micros * interval '1 microsecond' AS committed_at,
+                    ${relations_number}[relation] AS relation, coalesce(tuple, {}) AS tuple
                 FROM unnest({arrays}) WITH ORDINALITY
-                    AS new(event_id, aggregate, key, type, lsn, ordinal, micros, relation, tuple, n))
+                    AS new({names}, event_id, aggregate, key, type, lsn, ordinal, micros, relation, tuple, n))
             {statement}",
-            parameters.len(),
             large::joined_sql("n"),
         );
         let rows = connection.rows(&sql, &parameters).await?;

@@ -15,7 +15,7 @@ use tokio_postgres::{
 
 use crate::{
     letter_row::{RecordReader, other_routes, to_json},
-    record_columns::RecordColumns,
+    record_columns::{FurtherColumns, RecordColumns},
 };
 
 /// The columns that [`read`] needs, under the names that they have in a dead letter.
@@ -76,15 +76,18 @@ async fn insert(
 ) -> Result<()> {
     let sql = "INSERT INTO postrider.scheduled (slot, settled_routes, due_at,
             event_id, aggregate, key, type, lsn, ordinal, relation, tuple)
-        SELECT $1, CASE WHEN routes <> '[]' THEN ARRAY(SELECT json_array_elements_text(routes::json)) END,
+        SELECT slot, CASE WHEN routes <> '[]' THEN ARRAY(SELECT json_array_elements_text(routes::json)) END,
             committed_at, event_id, aggregate, key, type, lsn, ordinal, relation, tuple
-        FROM records JOIN unnest($2) WITH ORDINALITY AS settled(routes, n) USING (n) ORDER BY n";
+        FROM records ORDER BY n";
     let routes = events.iter().map(|event| to_json(&event.settled_routes));
     let routes: Vec<String> = routes.collect();
-    let parameters = [(&slot as _, Type::TEXT), (&routes as _, Type::TEXT_ARRAY)];
+    let further = FurtherColumns {
+        names: "routes",
+        arrays: &[(&routes, Type::TEXT_ARRAY)],
+    };
     let records = events.iter().map(|event| &*event.record);
     let records = RecordColumns::new(connection, records, labels);
-    records.insert(connection, sql, &parameters).await?;
+    records.insert(connection, slot, further, sql).await?;
     Ok(())
 }
 

@@ -5,7 +5,10 @@ use postrider_postgres::Connection;
 use tokio_postgres::types::Type;
 
 use super::verdicts::VerdictColumns;
-use crate::{letter_row::to_json, record_columns::RecordColumns};
+use crate::{
+    letter_row::to_json,
+    record_columns::{FurtherColumns, RecordColumns},
+};
 
 /// What a set of letters has beside their records, as one array per column.
 #[derive(Default)]
@@ -41,28 +44,29 @@ pub async fn insert(
     for letter in letters {
         columns.push(letter);
     }
-    let sql = format!(
-        "INSERT INTO postrider.dead_letters (slot, state, reason, error, attempts, due_at, lane,
+    let sql = "INSERT INTO postrider.dead_letters (slot, state, reason, error, attempts, due_at, lane,
             route, route_id, other_routes, is_for_one_route,
             event_id, aggregate, key, type, lsn, ordinal, committed_at, relation, tuple)
-        SELECT $11, state, reason, error, attempts, now() + retry_seconds * interval '1 second', lane,
+        SELECT slot, state, reason, error, attempts, now() + retry_seconds * interval '1 second', lane,
             route, route_id, ARRAY(SELECT json_array_elements_text(others::json)), is_for_one_route,
             event_id, aggregate, key, type, lsn, ordinal, committed_at, relation, tuple
-        FROM records JOIN unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)
-            WITH ORDINALITY AS letters({}, route, route_id, others, is_for_one_route, n) USING (n)
-        ORDER BY n RETURNING id",
-        VerdictColumns::NAMES
-    );
+        FROM records ORDER BY n RETURNING id";
     let mut parameters = columns.verdicts.parameters();
     parameters.extend([
         (&columns.route_names as _, Type::TEXT_ARRAY),
         (&columns.route_ids as _, Type::TEXT_ARRAY),
         (&columns.other_routes as _, Type::TEXT_ARRAY),
         (&columns.are_for_one_route as _, Type::BOOL_ARRAY),
-        (&slot as _, Type::TEXT),
     ]);
+    let further = FurtherColumns {
+        names: &format!(
+            "{}, route, route_id, others, is_for_one_route",
+            VerdictColumns::NAMES
+        ),
+        arrays: &parameters,
+    };
     let records = letters.iter().map(|letter| &*letter.record);
     let records = RecordColumns::new(connection, records, labels);
-    let inserted = records.insert(connection, &sql, &parameters).await?;
+    let inserted = records.insert(connection, slot, further, sql).await?;
     Ok(inserted.iter().map(|row| row.get("id")).collect())
 }
