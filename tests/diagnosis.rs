@@ -124,7 +124,7 @@ const ROWS: &[Row] = &[
     },
     blocked(
         Trouble::OpenTransaction("BEGIN; SELECT FROM postrider.checkpoints FOR UPDATE"),
-        "Postgres is slow",
+        "holds locks",
     ),
     standby(
         &[
