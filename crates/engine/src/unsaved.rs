@@ -41,6 +41,12 @@ pub(crate) struct Summary {
     since: Option<Time>,
 }
 
+impl Summary {
+    fn messages(&self) -> usize {
+        self.new_letters.len() + self.stored
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Unsaved {
     next: Save,
@@ -116,7 +122,7 @@ impl Unsaved {
         let summary = &self.next_summary;
         // Half a window of confirms is as much as a crash may repeat beside a full window.
         let is_large = summary.repeatable * 2 >= limits.window_events
-            || (summary.new_letters.len() + summary.stored) * 4 >= limits.window_events
+            || summary.messages() * 4 >= limits.window_events
             || summary.unstored >= limits.window_events
             || summary.changed.len() * 8 >= limits.window_events
             || summary.bytes * 4 >= limits.window_bytes;
@@ -164,7 +170,11 @@ impl Unsaved {
 
     /// How many messages are in memory until they are stored.
     pub(crate) fn messages(&self) -> usize {
-        self.total(|summary| summary.new_letters.len() + summary.stored)
+        self.total(Summary::messages)
+    }
+
+    pub(crate) fn messages_of_next_save(&self) -> usize {
+        self.next_summary.messages()
     }
 
     pub(crate) fn bytes(&self) -> usize {

@@ -173,9 +173,11 @@ impl Window {
         work(&mut self.spool, &surroundings)
     }
 
+    /// The messages of the save under way count only by their bytes. Otherwise one save could take the whole
+    /// window, and reading and storing would take turns.
     pub(crate) fn has_room(&self) -> bool {
         let used = Usage {
-            messages: self.ledger.messages() + self.unsaved.messages(),
+            messages: self.ledger.messages() + self.unsaved.messages_of_next_save(),
             bytes: self.ledger.bytes() + self.unsaved.bytes(),
         };
         used.is_below(self.limits.window())
