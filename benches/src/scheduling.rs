@@ -56,6 +56,12 @@ pub(crate) async fn measure(servers: &mut Servers, options: &Options) -> Result<
 /// Emits events that are due over the next four seconds, each with its time as its payload.
 async fn milliseconds_late(stack: &Stack) -> Result<Vec<f64>> {
     let mut consumer = stack.amqp.subscribe(QUEUE, 100, false).await?;
+    // After a start, Postgres first reads again some of the WAL that the backlog has written.
+    let first = "SELECT postrider.emit('order', 'first', 'Due')";
+    stack.sql.run(first).await?;
+    let message = consumer.next().await.context("the consumer has ended")??;
+    message.ack(Default::default()).await?;
+
     let emit = format!(
         "SELECT postrider.emit('order', n::text, 'Due', extract(epoch FROM due)::text, deliver_at => due)
         FROM generate_series(1, {REMINDERS}) n, LATERAL (SELECT now() + n * interval '20 ms' AS due) times"

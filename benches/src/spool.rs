@@ -104,10 +104,11 @@ async fn beside_live(
     Ok(())
 }
 
-/// The queue drops what it takes, since the disk has no room for it, so this run is not audited.
+/// The drain goes to an exchange without a queue, since the disk has no room for one. So it is not audited.
 async fn at_size(servers: &mut Servers, run: &Run) -> Result<()> {
     let run = Run {
         queue_type: "classic",
+        config: "[[route]]\nunroutable = 'drop'".into(),
         ..run.clone()
     };
     servers.prepare(&run).await?;
@@ -120,11 +121,6 @@ async fn at_size(servers: &mut Servers, run: &Run) -> Result<()> {
     channel
         .queue_delete(QUEUE.into(), Default::default())
         .await?;
-    stack
-        .amqp
-        .declare_queue(QUEUE, &[("x-max-length", "0")])
-        .await?;
-    stack.amqp.bind(QUEUE, "outbox", "order.*").await?;
     rows[1].add(servers.time(&run, &ONCE).await?);
     stack.sql.run("VACUUM postrider.spool").await?;
     let left = spool_size(stack).await?;
