@@ -186,7 +186,10 @@ impl Spool {
         let fits = |number: &&LineNumber| **number > floor && self.line(**number).takes(sink);
         if let (Cause::DeadLetter | Cause::BusyKey, Some(lane)) = (cause, lane) {
             let mut own = self.by_lane.get(&lane).into_iter().flatten();
-            return match own.rfind(fits) {
+            // A restored line can have several lanes, and is loaded whenever one of them is free. Messages
+            // that went back into it would be loaded again at once.
+            let is_alone = |number: &&LineNumber| self.line(**number).own_lanes().len() == 1;
+            return match own.rfind(|number| fits(number) && is_alone(number)) {
                 Some(&number) => number,
                 None => self.open(sink, cause, Members::Lanes(vec![lane])),
             };

@@ -400,8 +400,9 @@ impl Leader {
     pub(crate) fn allow_unsaved_repeats(&self, world: &mut World) {
         let mut exposed: BTreeMap<Option<Sink>, usize> = BTreeMap::new();
         for &label in &self.sinks.arrivals {
-            let has_publishing_id =
-                label.target.is_stream() && !self.sinks.without_id.contains(&label);
+            let has_publishing_id = label.target.is_stream()
+                && !self.sinks.without_id.contains(&label)
+                && !world.wal.may_be_held_later(label.event);
             if !has_publishing_id && !self.is_saved(label, world) {
                 world.audit.allow_repeat(label.event, label.target);
                 *exposed

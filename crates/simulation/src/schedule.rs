@@ -318,6 +318,15 @@ impl Schedule {
             (End::Hole(_), _) => world.postgres.has_hole = true,
             (End::Reopen(lsn), _) => world.postgres.acknowledge(lsn),
             (End::Skip(lsn), _) => skip_to(lsn, world),
+            // The spooled message with that id has gone to another broker, and its route has come back since.
+            // The relay can't tell that from a restored disk, and gives its producers new names.
+            (End::StreamAhead(broker, StreamAhead::At(id)), _)
+                if world.audit.has_new_routes && !has_event_numbered(broker, id, world) =>
+            {
+                world.postgres.incarnation += 1;
+                self.recognised_ids.clear();
+                allow_repeats_of_unsettled(&[Target::Log, Target::Archive], world);
+            }
             (End::StreamAhead(broker, StreamAhead::At(id)), _) => {
                 assert!(
                     has_event_numbered(broker, id, world),

@@ -196,6 +196,18 @@ impl Wal {
             .filter(move |&other| other <= event || is_scheduled(other) || is_scheduled(event))
     }
 
+    /// Whether a scheduled event that fails may come to hold this event's key after it was sent. If a crash has
+    /// hidden that it was, it then becomes a letter, whose replay has no publishing id.
+    pub(crate) fn may_be_held_later(&self, event: EventNumber) -> bool {
+        let key = self.events[event].key;
+        let may_hold = |other: &Event| other.deliver_at.is_some() && other.flaw.is_some();
+        key.is_some()
+            && self
+                .events
+                .iter()
+                .any(|other| other.key == key && may_hold(other))
+    }
+
     pub(crate) fn flaw(&self, event: EventNumber, replayed: Option<Replayed>) -> Option<Flaw> {
         let is_mended = replayed.is_some_and(|replayed| replayed.edits > 0);
         self.events[event].flaw.filter(|_| !is_mended)

@@ -113,6 +113,11 @@ fn a_drain_fails_on_a_broker_fault_that_arrives_as_its_sinks_close() {
     let mut engine = engine_with_an_unconfirmed_event(Goal::Until(Lsn(16)));
     engine.handle_outcome(Ticket(0), Outcome::Confirmed);
     probe_at(0, true, &mut engine);
+    assert!(matches!(
+        engine.poll_command(),
+        Some(Command::Database(DatabaseRequest::LoadDue(_)))
+    ));
+    engine.handle_due(Default::default(), |_, _| {});
     assert!(matches!(engine.poll_command(), Some(Command::CloseSinks)));
     let fault = Fault::new(FaultKind::Setup, "");
     engine.handle_sink_state(Sink::AMQP, SinkState::Down(fault.clone()));
