@@ -114,6 +114,18 @@ impl Lease {
         Ok(())
     }
 
+    /// Fails if a newer leader has taken over. What was read before this may otherwise be that leader's, and
+    /// come behind events that this one has never seen.
+    pub async fn require_current(&self, connection: &Connection) -> Result<()> {
+        let sql = "SELECT FROM postrider.checkpoints WHERE slot = $1 AND epoch = $2";
+        let fence = [
+            (&self.checkpoint.slot as _, Type::TEXT),
+            (&self.epoch as _, Type::INT8),
+        ];
+        let row = connection.prepared_rows(sql, &fence).await?.pop();
+        row.map(drop).ok_or_else(Fault::superseded)
+    }
+
     /// Makes this the fingerprint that later changes to the publication are judged against.
     pub async fn save_fingerprint(
         &self,

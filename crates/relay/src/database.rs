@@ -190,15 +190,19 @@ impl<'a> Database<'a> {
                 let look = self.probe(connection, probe, walsender_pid);
                 connection.atomically(look).await.map(Done::Probed)
             }
-            (Job::Unspool(wanted), Role::Leader { .. }) => {
+            (Job::Unspool(wanted), Role::Leader { lease, .. }) => {
                 let mut reader = self.chunk_reader.take();
                 let chunks =
                     spool::fetch(connection, &self.plan.slot, &wanted, &mut reader).await?;
                 self.chunk_reader.set(reader);
+                lease.require_current(connection).await?;
                 Ok(Done::Chunks(chunks))
             }
-            (Job::LoadDue(wanted), Role::Leader { .. }) => {
+            (Job::LoadDue(wanted), Role::Leader { lease, .. }) => {
                 let found = schedule::load_due(connection, &self.plan.slot, &wanted).await?;
+                if !found.events.is_empty() {
+                    lease.require_current(connection).await?;
+                }
                 Ok(Done::Due(found))
             }
             (Job::SourceQuestion(question), Role::Leader { lease, .. }) => {

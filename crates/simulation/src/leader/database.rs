@@ -49,6 +49,9 @@ impl Leader {
             }
             DatabaseRequest::LoadDue(wanted) => {
                 let found = world.postgres.scheduled.load_due(wanted, world.now);
+                if !found.events.is_empty() {
+                    world.postgres.check_epoch(self.epoch)?;
+                }
                 Ok(Answer::Due(found))
             }
             DatabaseRequest::Probe(probe) => {
