@@ -7,7 +7,7 @@ use postrider_testkit::{
 };
 use serde_json::{Value, json};
 
-use crate::stack;
+use crate::BINARY;
 
 /// Each row has a Postgres of its own.
 const ROWS_AT_ONCE: usize = 6;
@@ -20,6 +20,7 @@ const DELETE: &str = "[[outbox]]\nafter_publish = 'delete'";
 #[derive(Clone, Copy)]
 enum Trouble {
     BrokerOutage,
+    BrokerAlarm,
     FullQueue,
     ChangedPassword,
     RevokedPermission,
@@ -122,6 +123,7 @@ const ROWS: &[Row] = &[
             "SQLSTATE 23000",
         )
     },
+    blocked(Trouble::BrokerAlarm, "low on"),
     blocked(
         Trouble::OpenTransaction("BEGIN; SELECT FROM postrider.checkpoints FOR UPDATE"),
         "holds locks",
@@ -195,8 +197,16 @@ async fn status_check_the_page_the_metrics_and_the_alerts_agree_in_every_trouble
 
 impl Row {
     async fn run(&self) -> Result<()> {
-        let broker = RabbitMq::shared().await?;
-        let mut stack = stack().await?;
+        // An alarm would stop every other test on the shared broker.
+        let own_broker = match self.trouble {
+            Trouble::BrokerAlarm => Some(RabbitMq::start("").await?),
+            _ => None,
+        };
+        let broker = match &own_broker {
+            Some(broker) => broker,
+            None => RabbitMq::shared().await?,
+        };
+        let mut stack = Stack::start(BINARY, broker, "", &[]).await?;
         if stack.sql.version().await? < self.oldest_postgres {
             return Ok(());
         }
@@ -213,6 +223,10 @@ impl Row {
         let other_session = stack.postgres.connect().await?;
         match self.trouble {
             Trouble::BrokerOutage => proxy.set_down(true),
+            Trouble::BrokerAlarm => {
+                broker.set_alarm(true)?;
+                stack.insert(1, 1).await?;
+            }
             Trouble::FullQueue => {
                 broker.limit_queue(&stack.vhost, QUEUE, Some(5))?;
                 stack.insert(3000, 100).await?;
