@@ -20,6 +20,7 @@ const DELETE: &str = "[[outbox]]\nafter_publish = 'delete'";
 #[derive(Clone, Copy)]
 enum Trouble {
     BrokerOutage,
+    StreamOutage,
     BrokerAlarm,
     FullQueue,
     ChangedPassword,
@@ -123,6 +124,11 @@ const ROWS: &[Row] = &[
             "SQLSTATE 23000",
         )
     },
+    Row {
+        state: "reconnecting",
+        alerts: &["PostriderNoLeader", "PostriderReconnecting"],
+        ..blocked(Trouble::StreamOutage, "stream")
+    },
     blocked(Trouble::BrokerAlarm, "low on"),
     blocked(
         Trouble::OpenTransaction("BEGIN; SELECT FROM postrider.checkpoints FOR UPDATE"),
@@ -217,12 +223,21 @@ impl Row {
             _ => url.replace(&format!(":{}/", broker.port), &format!(":{}/", proxy.port)),
         };
         stack.configure(self.config)?;
+        let stream_proxy = Proxy::to(broker.stream_port)?;
+        if let Trouble::StreamOutage = self.trouble {
+            let url = RabbitMq::url_at(stream_proxy.port, &stack.vhost);
+            let url = url.replace("amqp://", "rabbitmq-stream://");
+            stack.configure(&format!(
+                "[rabbitmq]\nstream_url = '{url}'\n[[route]]\nstream = 'all'"
+            ))?;
+        }
         stack.sql.run(self.prepare).await?;
         let relay = start_relay(&stack).await?;
 
         let other_session = stack.postgres.connect().await?;
         match self.trouble {
             Trouble::BrokerOutage => proxy.set_down(true),
+            Trouble::StreamOutage => stream_proxy.set_down(true),
             Trouble::BrokerAlarm => {
                 broker.set_alarm(true)?;
                 stack.insert(1, 1).await?;
