@@ -100,16 +100,7 @@ impl Lease {
     /// Notes a moment for the horizon. It fails if this leader has been fenced off, so that one with
     /// nothing to save lets go of the slot too.
     async fn note_moment(&self, connection: &Connection) -> Result<()> {
-        let sql = format!(
-            "SELECT {} FROM postrider.checkpoints WHERE slot = $1 AND epoch = $2",
-            Moment::COLUMNS
-        );
-        let fence = [
-            (&self.checkpoint.slot as _, Type::TEXT),
-            (&self.epoch as _, Type::INT8),
-        ];
-        let row = connection.prepared_rows(&sql, &fence).await?.pop();
-        let moment = Moment::from_row(&row.ok_or_else(Fault::superseded)?);
+        let moment = Moment::from_row(&self.select(connection, Moment::COLUMNS).await?);
         self.horizons.borrow_mut().note(moment);
         Ok(())
     }
@@ -117,13 +108,20 @@ impl Lease {
     /// Fails if a newer leader has taken over. What was read before this may otherwise be that leader's, and
     /// come behind events that this one has never seen.
     pub async fn require_current(&self, connection: &Connection) -> Result<()> {
-        let sql = "SELECT FROM postrider.checkpoints WHERE slot = $1 AND epoch = $2";
+        self.select(connection, "epoch").await?;
+        Ok(())
+    }
+
+    /// Reads from the checkpoint's row, unless a newer leader has taken over.
+    async fn select(&self, connection: &Connection, columns: &str) -> Result<tokio_postgres::Row> {
+        let sql =
+            format!("SELECT {columns} FROM postrider.checkpoints WHERE slot = $1 AND epoch = $2");
         let fence = [
             (&self.checkpoint.slot as _, Type::TEXT),
             (&self.epoch as _, Type::INT8),
         ];
-        let row = connection.prepared_rows(sql, &fence).await?.pop();
-        row.map(drop).ok_or_else(Fault::superseded)
+        let row = connection.prepared_rows(&sql, &fence).await?.pop();
+        row.ok_or_else(Fault::superseded)
     }
 
     /// Makes this the fingerprint that later changes to the publication are judged against.
